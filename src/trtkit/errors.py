@@ -1,0 +1,5 @@
+"""The one error that users are meant to see."""
+
+
+class TrtkitError(Exception):
+    """Bad input or an unfit machine. The message names the cause and, where there is one, the remedy."""

@@ -1,0 +1,1 @@
+"""The decoder's operations, for each kind of device."""

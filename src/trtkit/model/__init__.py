@@ -1,0 +1,1 @@
+"""The vocabulary of every stage: what a model is, and how it is stored."""

@@ -1,0 +1,51 @@
+"""The tables by which attention knows positions: RoPE's angles and ALiBi's slopes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.model.spec import ModelSpec, Rope
+
+
+def rope_table(rope: Rope, max_seq_len: int) -> NDArray[np.float32]:
+    """[max_seq_len, rope.dims]: for each position, the cosine of each pair's angle, then the sines."""
+    # Angles are rounded to float32 as they were in training.
+    angles = np.outer(np.arange(max_seq_len, dtype=np.float32), _frequencies(rope, max_seq_len).astype(np.float32))
+    return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.magnitude).astype(np.float32)
+
+
+def _frequencies(rope: Rope, max_seq_len: int) -> NDArray[np.float64]:
+    pairs = np.arange(rope.dims // 2, dtype=np.float64)
+    plain: NDArray[np.float64] = rope.base ** (-2 * pairs / rope.dims)
+    match rope.scaling:
+        case "none":
+            return plain
+        case "longrope":
+            # Cached keys cannot change factors in mid-sequence, so the engine's limit chooses once.
+            return plain / np.array(rope.long_factors if max_seq_len > rope.original_length else rope.short_factors)
+        case "linear":
+            stretched = np.ones_like(plain)
+        case "llama3":
+            turns = rope.original_length * plain / (2 * math.pi)
+            stretched = np.clip((rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns), 0, 1)
+        case "yarn":
+            first = max(math.floor(_pair_with_turns(rope, rope.fast_turns)), 0)
+            last = min(math.ceil(_pair_with_turns(rope, rope.slow_turns)), rope.dims - 1)
+            stretched = np.clip((pairs - first) / max(last - first, 1e-3), 0, 1)
+    return plain * (1 - stretched + stretched / rope.factor)
+
+
+def _pair_with_turns(rope: Rope, turns: float) -> float:
+    """Which pair turns this often over the original context."""
+    return rope.dims * math.log(rope.original_length / (2 * math.pi * turns)) / (2 * math.log(rope.base))
+
+
+def alibi_slopes(spec: ModelSpec) -> NDArray[np.float32]:
+    """For each head, what a scaled score loses for each position between key and query."""
+    whole = 1 << (spec.heads.bit_length() - 1)
+    # Heads past a power of two take the slopes that lie between the others.
+    steps = np.concatenate([np.arange(1, whole + 1), np.arange(spec.heads - whole) + 0.5])
+    return np.asarray(2.0 ** (-8 * steps / whole) * spec.attention_scale, dtype=np.float32)

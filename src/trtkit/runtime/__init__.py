@@ -1,0 +1,1 @@
+"""Runs engines: scheduling, KV blocks, sampling and text."""

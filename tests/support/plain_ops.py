@@ -1,0 +1,120 @@
+"""The decoder's operations in plain float64 NumPy, over one whole sequence: what every kernel must compute."""
+
+import math
+
+import numpy as np
+
+from trtkit.model.decoder import forward
+from trtkit.model.positions import alibi_slopes, rope_table
+
+
+def sigmoid(x):
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def capped(x, cap):
+    return cap * np.tanh(x / cap) if cap else x
+
+
+ACTIVATIONS = {
+    "silu": lambda x: x * sigmoid(x),
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
+
+
+def plain_logits(spec, weights, tokens, max_seq_len=None):
+    """[positions, vocabulary], from a mapping of names to `Weight`s."""
+    return forward(spec, PlainOps(spec, weights, tokens, max_seq_len or len(tokens)))
+
+
+class PlainOps:
+    def __init__(self, spec, weights, tokens, max_seq_len):
+        self.spec, self.tokens, self.max_seq_len = spec, np.asarray(tokens), max_seq_len
+        self.weights = {name: weight.dequantized().astype(np.float64) for name, weight in weights.items()}
+
+    def embed(self):
+        rows = self.weights["embedding"][self.tokens] * self.spec.embedding_scale
+        return rows + self.weights["positions"][: len(rows)] if self.spec.positions == "learned" else rows
+
+    def add_norm(self, residual, updates, norm):
+        residual = residual + self.spec.residual_scale * sum(updates)
+        return residual, self.norm(residual, norm, self.spec.norm_eps)
+
+    def norm(self, rows, norm, eps):
+        if f"{norm}.bias" in self.weights:
+            rows = rows - rows.mean(-1, keepdims=True)
+        rows = rows / np.sqrt((rows**2).mean(-1, keepdims=True) + eps)
+        return rows * self.weights[norm] + self.weights.get(f"{norm}.bias", 0)
+
+    def linear(self, rows, matrix, expert=...):
+        return rows @ self.weights[matrix][expert].T + self.weights.get(f"{matrix}.bias", 0)
+
+    def attend(self, qkv, layer):
+        spec = self.spec
+        heads = qkv.reshape(len(qkv), -1, spec.head_size)
+        queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
+        if spec.qk_norm:
+            queries = self.norm(queries, f"layers.{layer}.query_norm", spec.norm_eps)
+            keys = self.norm(keys, f"layers.{layer}.key_norm", spec.norm_eps)
+        keys, values = (np.repeat(x, spec.heads // spec.kv_heads, axis=1) for x in (keys, values))
+        return self._attention(self._rotated(queries, layer), self._rotated(keys, layer), values, layer)
+
+    def attend_latent(self, queries, compressed, layer):
+        spec, latent, prefix = self.spec, self.spec.latent, f"layers.{layer}"
+        queries = queries.reshape(len(queries), spec.heads, -1).copy()
+        queries[..., latent.plain_dims :] = self._rotated(queries[..., latent.plain_dims :], layer)
+        shared = self.norm(compressed[:, : latent.kv_rank], f"{prefix}.kv_norm", latent.norm_eps)
+        rotated = np.repeat(self._rotated(compressed[:, None, latent.kv_rank :], layer), spec.heads, axis=1)
+        keys = np.concatenate([np.einsum("tr,hrd->thd", shared, self.weights[f"{prefix}.key_up"]), rotated], axis=-1)
+        values = np.einsum("tr,hdr->thd", shared, self.weights[f"{prefix}.value_up"])
+        return self._attention(queries, keys, values, layer)
+
+    def _rotated(self, heads, layer):
+        rope = self.spec.rope_of(layer)
+        if rope is None:
+            return heads
+        cos, sin = np.split(rope_table(rope, self.max_seq_len)[: len(heads), None], 2, axis=-1)
+        pairs = np.arange(rope.dims // 2)
+        first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
+        rotated = heads.copy()
+        rotated[..., first] = heads[..., first] * cos - heads[..., second] * sin
+        rotated[..., second] = heads[..., second] * cos + heads[..., first] * sin
+        return rotated
+
+    def _attention(self, queries, keys, values, layer):
+        spec, count = self.spec, len(queries)
+        scores = capped(np.einsum("qhd,khd->hqk", queries, keys) * spec.attention_scale, spec.attention_cap)
+        distance = np.subtract.outer(np.arange(count), np.arange(count))
+        if spec.positions == "alibi":
+            scores = scores - alibi_slopes(spec)[:, None, None] * distance
+        visible = (distance >= 0) & (distance < (spec.window(layer) or count))
+        return np.einsum("hqk,khd->qhd", softmax(np.where(visible, scores, -np.inf)), values).reshape(count, -1)
+
+    def ffn(self, rows, name, gate=None, expert=...):
+        activate, up = ACTIVATIONS[self.spec.activation], self.linear(rows, f"{name}.up", expert)
+        hidden = activate(self.linear(rows, f"{name}.gate", expert)) * up if self.spec.gated else activate(up)
+        return self.linear(hidden, f"{name}.down", expert) * (1 if gate is None else sigmoid(gate))
+
+    def experts(self, rows, router_logits, layer):
+        experts, prefix = self.spec.experts, f"layers.{layer}"
+        by_sigmoid = experts.scoring == "sigmoid"
+        result = np.zeros_like(rows)
+        for row, scores in enumerate(sigmoid(router_logits) if by_sigmoid else softmax(router_logits)):
+            grouped = (scores + self.weights.get(f"{prefix}.router.choice_bias", 0)).reshape(experts.groups, -1)
+            group_scores = np.sort(grouped)[:, -2 if by_sigmoid else -1 :].sum(-1)
+            grouped[np.argsort(-group_scores)[experts.top_groups :]] = -np.inf
+            chosen = np.argsort(-grouped.ravel())[: experts.top_k]
+            shares = scores[chosen] * experts.scale / (scores[chosen].sum() if experts.normalize else 1)
+            for expert, share in zip(chosen, shares, strict=True):
+                result[row] += share * self.ffn(rows[row], f"{prefix}.experts", expert=expert)
+        return result
+
+    def logits(self, rows):
+        return capped(self.linear(rows, "head") * self.spec.logit_scale, self.spec.logit_cap)

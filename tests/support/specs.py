@@ -1,0 +1,74 @@
+"""Tiny specs that between them use every feature of the decoder, at sizes that fit no tile, with random weights."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from trtkit.model.spec import Experts, Latent, ModelSpec, Rope
+from trtkit.model.weights import Weight, float8_table, inventory
+
+BASE = ModelSpec(
+    family="test", vocab_size=203, hidden_size=96, layers=2, heads=6, kv_heads=2, head_size=32, ffn_width=168,
+    max_positions=256, attention_scale=32**-0.5, rope=Rope(32),
+)  # fmt: skip
+
+SPECS = {
+    "grouped": BASE,
+    "learned": replace(
+        BASE, kv_heads=6, positions="learned", rope=None, norm="layer", activation="gelu_tanh", gated=False,
+        qkv_bias=True, out_bias=True, ffn_bias=True,
+    ),
+    "sandwich": replace(
+        BASE, block="sandwich", activation="gelu_tanh", qk_norm=True, windows=(24, 0), window_rope=Rope(32, 100.0),
+        rope=Rope(32, scaling="linear", factor=4), embedding_scale=9.8, attention_cap=2.0, logit_cap=3.0,
+    ),
+    "alibi": replace(
+        BASE, block="parallel", kv_heads=1, positions="alibi", rope=None, norm="layer", activation="gelu", gated=False,
+    ),
+    "partial_rope": replace(
+        BASE, block="parallel_two_norms", head_size=40, rope=Rope(20, interleaved=True), activation="relu",
+        qkv_bias=True, ffn_bias=True,
+    ),
+    "experts": replace(
+        BASE, experts=Experts(6, 2, 72, normalize=False, shared_width=88, shared_gate=True), residual_scale=0.5,
+        logit_scale=0.5, rope=Rope(24),
+    ),
+    "latent": replace(
+        BASE, kv_heads=6, head_size=40, rope=Rope(16, interleaved=True), latent=Latent(56, 64, 24, 48),
+        experts=Experts(
+            16, 3, 40, scale=2.5, scoring="sigmoid", groups=4, top_groups=2, shared_width=40, first_layer=1
+        ),
+    ),
+}  # fmt: skip
+
+
+def random_weights(spec, float_format="bfloat16", code_format=None, roles=("ffn",), seed=0):
+    """Weights by name; matrices in `roles` become "int8" or "fp8" codes."""
+    rng = np.random.default_rng(seed)
+    weights = {}
+    for name, info in inventory(spec).items():
+        values = rng.standard_normal(info.shape, np.float32)
+        if info.role == "norm":
+            values = 1 + values / 4
+        elif info.role == "bias":
+            values /= 4
+        elif info.role != "embedding":
+            values /= info.shape[-1] ** 0.5
+        if code_format and info.role in roles:
+            weights[name] = _coded(values, code_format)
+        elif info.role == "router":
+            weights[name] = Weight(values)
+        elif float_format == "bfloat16":
+            weights[name] = Weight((values.view(np.uint32) >> 16).astype(np.uint16))
+        else:
+            weights[name] = Weight(values.astype(float_format))
+    return weights
+
+
+def _coded(values, code_format):
+    scales = np.abs(values).max(-1) / np.float32(127 if code_format == "int8" else 448)
+    scaled = values / scales[..., None]
+    if code_format == "int8":
+        return Weight(np.rint(scaled).astype(np.int8), scales)
+    magnitudes = np.searchsorted(float8_table()[:126], np.abs(scaled))
+    return Weight((magnitudes + 128 * (scaled < 0)).astype(np.uint8), scales)
