@@ -1,0 +1,52 @@
+"""How an engine stores a matrix: the same on every machine, and read by the CPU kernels as it lies.
+
+A matrix [out, in] is cut into panels of 32 output channels. A panel runs along the inputs, so that a thread reads one
+stream, and holds each channel's inputs in pairs, which is what the 16-bit dot-product instructions take. The result is
+[panels, pairs, 32, 2], padded with zeros. Stacks of matrices keep their leading axis. Scales and vectors stay as they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.model.weights import Weight
+
+PANEL = 32
+
+Tensor = TypeVar("Tensor", bound=Any)
+
+
+def packed_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    if len(shape) < 2:
+        return tuple(shape)
+    *stack, outputs, inputs = shape
+    return (*stack, -(-outputs // PANEL), -(-inputs // 2), PANEL, 2)
+
+
+def pack(values: NDArray[Any]) -> NDArray[Any]:
+    if values.ndim < 2:
+        return values
+    *stack, panels, pairs, _, _ = shape = packed_shape(values.shape)
+    padded = np.zeros((*stack, panels * PANEL, pairs * 2), values.dtype)
+    padded[..., : values.shape[-2], : values.shape[-1]] = values
+    # Moving a pair as one integer is several times as fast as moving its halves.
+    joined = padded.view(f"u{2 * values.itemsize}").reshape(*stack, panels, PANEL, pairs)
+    return np.ascontiguousarray(joined.swapaxes(-1, -2)).view(values.dtype).reshape(shape)
+
+
+def pack_weight(weight: Weight) -> Weight:
+    return Weight(pack(weight.values), weight.scales)
+
+
+def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
+    """The values of `shape` that `pack` was given, from a NumPy array or a torch tensor."""
+    if len(shape) < 2:
+        return packed
+    *stack, panels, pairs, _, _ = packed.shape
+    padded = packed.swapaxes(-2, -3).reshape(*stack, panels * PANEL, pairs * 2)
+    values: Tensor = padded[..., : shape[-2], : shape[-1]]
+    return values
