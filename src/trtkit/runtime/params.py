@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
+
+from trtkit.errors import TrtkitError
+
+MAX_LOGPROBS = 20
+# Dividing float32 logits by less would overflow, and the draw is greedy in all but name.
+_MIN_TEMPERATURE = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """Applied in this order: penalties, temperature, top-k, top-p, min-p. A filter keeps tokens tied at its edge."""
 
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # None goes on to the engine's length limit
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 for all
     top_p: float = 1.0
@@ -23,7 +31,46 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    n: int = 1  # replies to each prompt
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        if self.top_k == -1:  # vLLM's spelling
+            self._set("top_k", 0)
+        self._check("temperature", float, 0, math.inf, "0 or more")
+        self._check("top_k", int, 0, 2**31 - 1, "a whole number, 0 for all tokens")
+        self._check("top_p", float, math.ulp(0), 1, "above 0 and at most 1")
+        self._check("min_p", float, 0, 1, "from 0 to 1")
+        self._check("repetition_penalty", float, 0.01, 100, "from 0.01 to 100")
+        self._check("presence_penalty", float, -100, 100, "from -100 to 100")
+        self._check("frequency_penalty", float, -100, 100, "from -100 to 100")
+        self._check("n", int, 1, 1024, "a whole number from 1 to 1024")
+        if self.max_tokens is not None:
+            self._check("max_tokens", int, 1, math.inf, "a whole number, 1 or more")
+        if self.seed is not None:
+            self._check("seed", int, -math.inf, math.inf, "a whole number")
+        if self.logprobs is not None:
+            self._check("logprobs", int, 0, MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}")
+        if self.temperature < _MIN_TEMPERATURE:
+            self._set("temperature", 0.0)
+
+        self._set("stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise TrtkitError(f"stop must be strings that are not empty, not {self.stop!r}.")
+        self._set("stop_token_ids", tuple(self.stop_token_ids or ()))
+        if not all(isinstance(token, Integral) for token in self.stop_token_ids):
+            raise TrtkitError(f"stop_token_ids must be whole numbers, not {self.stop_token_ids!r}.")
 
     @property
     def has_penalties(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    def _check(self, name: str, kind: type[int | float], low: float, high: float, wanted: str) -> None:
+        value = getattr(self, name)
+        is_number = isinstance(value, Integral if kind is int else Real)
+        if not (is_number and low <= value <= high and value != math.inf):
+            raise TrtkitError(f"{name} must be {wanted}, not {value!r}.")
+        self._set(name, kind(value))
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)

@@ -1,0 +1,68 @@
+"""One sequence on its way through the engine."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.runtime.blocks import EMPTY_PREFIX
+from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.step import Draw, Logprobs
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+# Hears each new token, with the reason if it is the last. Returns True to end the reply there.
+Listener = Callable[[int, FinishReason | None], bool]
+
+NO_SLOT = -1
+_MASK = 2**64 - 1
+_unseeded = random.Random().random
+
+
+def _scramble(value: int) -> int:
+    """SplitMix64's output function."""
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
+    return value ^ value >> 31
+
+
+class Request:
+    """Made by `Engine.prepare`. Without `params` it draws nothing, and collects the logits of every position."""
+
+    def __init__(
+        self, prompt: list[int], params: SamplingParams | None, max_length: int, end_tokens: frozenset[int]
+    ) -> None:
+        self.tokens = prompt  # grows by the reply
+        self.prompt_length = len(prompt)
+        self.max_length = max_length
+        self.end_tokens = end_tokens
+        self.draw = Draw(params, 0.0, self.tokens, len(prompt)) if params else None
+        self.is_random = bool(params and params.temperature)
+        self._stream = None if params is None or params.seed is None else _scramble(params.seed & _MASK)
+        self.listener: Listener | None = None
+
+        self.finish_reason: FinishReason | None = None
+        self.logprobs: list[Logprobs] = []
+        self.logits: NDArray[np.float32] | None = None
+        self.cached_tokens = 0  # of the prompt, found in the KV cache when the request first ran
+        self.preemptions = 0
+
+        # The scheduler's own, set at each admission.
+        self.slot = NO_SLOT
+        self.blocks: list[int] = []
+        self.computed = 0  # tokens in the KV cache once every submitted step has run
+        self.published = 0  # blocks offered for reuse
+        self.prefix = EMPTY_PREFIX  # the allocator's number for those blocks
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    def uniform(self, position: int) -> float:
+        """With a seed this depends on nothing else, so neither batching nor preemption changes the reply."""
+        if self._stream is None:
+            return _unseeded()
+        return (_scramble(self._stream + position * 0x9E3779B97F4A7C15 & _MASK) >> 11) / 2**53
