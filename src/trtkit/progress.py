@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+Item = TypeVar("Item")
 
 
 def note(message: str) -> None:
@@ -25,3 +28,11 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
     with Progress(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False) as bar:
         task = bar.add_task(escape(description), total=total)
         yield lambda amount: bar.advance(task, amount)
+
+
+def counted(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    """Passes the items on under a bar."""
+    with progress(description, total) as advance:
+        for item in items:
+            yield item
+            advance(1)
