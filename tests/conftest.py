@@ -1,7 +1,12 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Without a GPU, Triton's interpreter runs the GPU kernels.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -54,12 +54,13 @@ class SamplingParams:
         if self.temperature < _MIN_TEMPERATURE:
             self._set("temperature", 0.0)
 
-        self._set("stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
-        if not all(isinstance(stop, str) and stop for stop in self.stop):
-            raise TrtkitError(f"stop must be strings that are not empty, not {self.stop!r}.")
-        self._set("stop_token_ids", tuple(self.stop_token_ids or ()))
-        if not all(isinstance(token, Integral) for token in self.stop_token_ids):
-            raise TrtkitError(f"stop_token_ids must be whole numbers, not {self.stop_token_ids!r}.")
+        if isinstance(self.stop, str):
+            self._set("stop", [self.stop])
+        self._check_each("stop", lambda stop: isinstance(stop, str) and stop != "", "strings that are not empty")
+        self._check_each("stop_token_ids", lambda token: isinstance(token, Integral), "a list of whole numbers")
+        for name in ("ignore_eos", "skip_special_tokens"):
+            if getattr(self, name) not in (True, False):
+                raise TrtkitError(f"{name} must be true or false, not {getattr(self, name)!r}.")
 
     @property
     def has_penalties(self) -> bool:
@@ -71,6 +72,12 @@ class SamplingParams:
         if not (is_number and low <= value <= high and value != math.inf):
             raise TrtkitError(f"{name} must be {wanted}, not {value!r}.")
         self._set(name, kind(value))
+
+    def _check_each(self, name: str, is_valid: Callable[[object], bool], wanted: str) -> None:
+        values = () if getattr(self, name) is None else getattr(self, name)
+        if not (isinstance(values, Collection) and all(map(is_valid, values))):
+            raise TrtkitError(f"{name} must be {wanted}, not {values!r}.")
+        self._set(name, tuple(values))
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)

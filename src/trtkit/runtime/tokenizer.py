@@ -1,0 +1,121 @@
+"""Text and conversations to token ids, from a model's own files, without importing transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tokenizers
+
+from trtkit.errors import TrtkitError
+from trtkit.model.files import read_json
+from trtkit.model.text_files import GENERATION_CONFIG
+
+if TYPE_CHECKING:
+    from trtkit.runtime.chat_template import ChatTemplate
+
+Message = Mapping[str, Any]
+
+_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def end_tokens(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
+    """The tokenizer's counts too: chat models often name the token that ends a turn only there."""
+    found = _read_optional(folder / GENERATION_CONFIG).get("eos_token_id")
+    tokens = [*(found if isinstance(found, list) else [found]), tokenizer and tokenizer.end_token]
+    return {token for token in tokens if isinstance(token, int)}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise TrtkitError(f"{path} is not a valid tokenizer ({error}). Get the model's own again.") from None
+        # Some files carry the settings of their training run, which would cut or pad prompts silently.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        self._folder = folder
+        self._config = _read_optional(folder / "tokenizer_config.json")
+        self._named_tokens = _named_tokens(_read_optional(folder / "special_tokens_map.json")) | _named_tokens(
+            self._config
+        )
+        self._add_tokens_of_config()
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.end_token: int | None = self._backend.token_to_id(self._named_tokens.get("eos_token", ""))
+
+        # Some decoders drop the space that begins a text. Decoding behind a plain word keeps it.
+        self._anchor: list[int] = self._backend.encode("a", add_special_tokens=False).ids[-1:]
+        self._anchor_length = len(self.decode(self._anchor))
+        self._pieces: dict[int, str] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except (TypeError, UnicodeError):
+            raise TrtkitError("The prompt is not valid Unicode. Give it as UTF-8.") from None
+        return list(encoding.ids)
+
+    def decode(self, tokens: Sequence[int], continues: bool = False) -> str:
+        """Special tokens are spelled out. With `continues`, the tokens follow other text."""
+        if continues:
+            return self.decode([*self._anchor, *tokens])[self._anchor_length :]
+        return str(self._backend.decode(tokens, skip_special_tokens=False))
+
+    def piece(self, token: int) -> str:
+        """The text of one token that follows other text."""
+        if token not in self._pieces:
+            self._pieces[token] = self.decode([token], continues=True)
+        return self._pieces[token]
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._template_sources)
+
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        """The text up to where the assistant's reply begins. It spells out its own special tokens, BOS included."""
+        return self._template.render(messages, {**self._named_tokens, **(variables or {})})
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        from trtkit.runtime.chat_template import ChatTemplate
+
+        if not self.has_chat_template:
+            raise TrtkitError("This model has no chat template. Give it plain text, or use its instruction-tuned twin.")
+        return ChatTemplate(self._template_sources)
+
+    @cached_property
+    def _template_sources(self) -> dict[str, str]:
+        if (path := self._folder / "chat_template.jinja").exists():
+            return {"default": path.read_text(encoding="utf-8-sig")}
+        found = self._config.get("chat_template") or _read_optional(path.with_suffix(".json")).get("chat_template")
+        if isinstance(found, list):
+            return {entry["name"]: entry["template"] for entry in found}
+        return {"default": found} if isinstance(found, str) else dict(found or {})
+
+    def _add_tokens_of_config(self) -> None:
+        """Fine-tuned models often declare their new tokens only beside tokenizer.json."""
+        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        declared = self._config.get("added_tokens_decoder") or {}
+        entries = [declared[token_id] for token_id in sorted(declared, key=int)]
+        entries += [{"content": text, "special": True} for text in self._named_tokens.values()]
+        for entry in entries:
+            if entry["content"] not in known:
+                known.add(entry["content"])
+                flags = {flag: entry[flag] for flag in _ADDED_TOKEN_FLAGS if flag in entry}
+                self._backend.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """`bos_token` and its kin, which templates use as variables."""
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str) and text}
+
+
+def _read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
