@@ -1,0 +1,65 @@
+"""The table of model families. Each maps a Hugging Face config to a `ModelSpec`, and its tensors to our weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from trtkit.errors import TrtkitError
+from trtkit.model.families import deepseek, falcon, gemma, glm, gpt2, granite, llama, phi, qwen
+from trtkit.model.families.config import Config
+from trtkit.model.families.family import Family
+from trtkit.model.spec import ModelSpec
+
+FAMILIES = {
+    family.model_type: family
+    for module in (llama, qwen, gemma, phi, gpt2, falcon, glm, granite, deepseek)
+    for family in vars(module).values()
+    if isinstance(family, Family)
+}
+_MULTIMODAL = {"gemma3": "gemma3_text"}
+_ENCODERS = ("bert", "electra", "mpnet", "t5", "bart", "whisper", "wav2vec2", "vit", "clip")
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "Model", "ForConditionalGeneration")
+
+
+class Description(NamedTuple):
+    family: Family
+    config: Config  # the text model's, with the family's defaults
+    spec: ModelSpec
+
+
+def describe(fields: Mapping[str, Any], owner: str) -> Description:
+    """Reads the contents of a config.json. `owner` names the model in errors."""
+    outer = Config(fields, owner)
+    family = _family(outer)
+    if fields["model_type"] in _MULTIMODAL:
+        fields = {**fields, **outer.section("text_config").fields, "model_type": family.model_type}
+    config = Config({**family.defaults, **fields}, owner)
+    config.require(family.requires)
+    spec = family.describe(config)
+    _check(spec, config)
+    return Description(family, config, spec)
+
+
+def _family(config: Config) -> Family:
+    model_type, architectures = str(config.get("model_type", "")), config.get("architectures")
+    architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else ""
+    what = f"{config.owner} is {architecture or 'a model'} (model_type {model_type!r})"
+    if family := FAMILIES.get(_MULTIMODAL.get(model_type, model_type)):
+        if architecture and not architecture.endswith(_GENERATORS):
+            raise TrtkitError(f"{what}, which does not generate text. Give the causal language model instead.")
+        return family
+    if config.get("is_encoder_decoder") or any(word in model_type for word in _ENCODERS):
+        raise TrtkitError(f"{what}, an encoder or encoder-decoder model. Give a decoder-only language model.")
+    remote = " It needs its own code, which trtkit never runs." if config.get("auto_map") else ""
+    raise TrtkitError(f"{what}, which is not supported.{remote} Supported model types: {', '.join(FAMILIES)}.")
+
+
+def _check(spec: ModelSpec, config: Config) -> None:
+    if spec.heads % spec.kv_heads:
+        raise config.error(f"{spec.heads} attention heads cannot share {spec.kv_heads} KV heads evenly")
+    if moe := spec.experts:
+        if moe.count % moe.groups or moe.top_groups > moe.groups:
+            raise config.error(f"{moe.count} experts cannot form {moe.groups} groups, {moe.top_groups} of them chosen")
+        if moe.top_k > (eligible := moe.count // moe.groups * moe.top_groups):
+            raise config.error(f"a token cannot choose {moe.top_k} of {eligible} experts")

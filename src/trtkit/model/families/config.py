@@ -1,0 +1,116 @@
+"""A Hugging Face config.json, read with checked types, in the spellings of transformers 4 and 5."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from trtkit.errors import TrtkitError
+from trtkit.model.spec import Activation
+
+Choice = TypeVar("Choice")
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+_MAX_LAYERS = 4096  # planning costs time by the layer, so an absurd count is refused first
+
+
+class Config:
+    """Each getter takes what a missing or null setting stands for, and without that demands the setting."""
+
+    def __init__(self, fields: Mapping[str, Any], owner: str) -> None:
+        self.fields, self.owner = fields, owner
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.fields.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        def valid(value: Any) -> bool:
+            return _is_number(value) and value == int(value) and value >= least
+
+        return int(self._checked(key, default, valid, f"a whole number of at least {least}"))
+
+    def layers(self, key: str = "num_hidden_layers") -> int:
+        if (layers := self.count(key)) > _MAX_LAYERS:
+            raise self.error(f"{key} is {layers}, and the most that is supported is {_MAX_LAYERS}")
+        return layers
+
+    def even_head_size(self, hidden_size: int, heads: int) -> int:
+        if hidden_size % heads:
+            raise self.error(f"a hidden size of {hidden_size} cannot be divided among {heads} heads")
+        return hidden_size // heads
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._checked(key, default, _is_positive, "a positive number"))
+
+    def numbers(self, key: str, length: int) -> tuple[float, ...]:
+        def valid(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == length and all(map(_is_positive, value))
+
+        return tuple(map(float, self._checked(key, None, valid, f"a list of {length} positive numbers")))
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self._checked(key, default, lambda value: value in (True, False), "true or false"))
+
+    def choice(self, key: str, choices: Mapping[str, Choice], default: str | None = None) -> Choice:
+        expected = "one of " + ", ".join(choices)
+        return choices[self._checked(key, default, lambda value: isinstance(value, str) and value in choices, expected)]
+
+    def activation(self, key: str, default: str | None = None) -> Activation:
+        return self.choice(key, _ACTIVATIONS, default)
+
+    def section(self, key: str) -> Config:
+        return Config(self._checked(key, {}, lambda value: isinstance(value, dict), "an object"), self.owner)
+
+    def windows(self, layers: int, is_windowed: Callable[[int], bool]) -> tuple[int, ...]:
+        """Each layer's sliding window. `layer_types`, where the config has it, overrules `is_windowed`."""
+        kinds = ("full_attention", "sliding_attention")
+
+        def valid(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == layers and all(kind in kinds for kind in value)
+
+        usual = [kinds[is_windowed(layer)] for layer in range(layers)]
+        types = self._checked("layer_types", usual, valid, f"{layers} of {' or '.join(kinds)}")
+        size = self.count("sliding_window", 0, least=0)
+        windows = tuple(size * kinds.index(kind) for kind in types)
+        return windows if any(windows) else ()
+
+    def require(self, settings: Mapping[str, Any]) -> None:
+        """Refuses any other value for settings that would change the arithmetic."""
+        for key, value in settings.items():
+            if self.get(key, value) != value:
+                raise self.error(f"{key} is {_shown(self.get(key))}, and only {_shown(value)} is supported")
+
+    def error(self, problem: str) -> TrtkitError:
+        return TrtkitError(f"Cannot use the config of {self.owner}: {problem}.")
+
+    def _checked(self, key: str, default: Any, valid: Callable[[Any], bool], expected: str) -> Any:
+        value = self.fields.get(key)
+        if value is None and default is None:
+            raise self.error(f"{key} is missing")
+        if value is not None and not valid(value):
+            raise self.error(f"{key} is {_shown(value)}, and it must be {expected}")
+        return self.get(key, default)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) < math.inf
+
+
+def _is_positive(value: Any) -> bool:
+    return _is_number(value) and value > 0
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 80 else text[:77] + "..."

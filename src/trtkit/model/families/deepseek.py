@@ -1,0 +1,125 @@
+"""DeepSeek: fine-grained and shared experts; from V2 on, latent attention; in V3, sigmoid routing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from trtkit.model.families.config import Config
+from trtkit.model.families.family import Family, Trtllm
+from trtkit.model.families.llama import TENSORS, like_llama
+from trtkit.model.families.rope import read_rope, rope_settings, yarn_gain
+from trtkit.model.families.tensors import experts, ffn, latent_up
+from trtkit.model.spec import Experts, Latent, ModelSpec
+
+_TENSORS = TENSORS | experts("mlp") | ffn("shared", "mlp.shared_experts")
+_LATENT_TENSORS = _TENSORS | {
+    "query_down": "self_attn.q_a_proj",
+    "query_norm": "self_attn.q_a_layernorm",
+    "query": ("self_attn.q_b_proj", "self_attn.q_proj"),
+    "kv_down": "self_attn.kv_a_proj_with_mqa",
+    "kv_norm": "self_attn.kv_a_layernorm",
+    "key_up": latent_up("self_attn.kv_b_proj", values=False),
+    "value_up": latent_up("self_attn.kv_b_proj", values=True),
+    "router.choice_bias": "mlp.gate.e_score_correction_bias",
+}
+_REQUIRES = {"moe_layer_freq": 1, "attention_bias": False, "mlp_bias": False, "scoring_func": "softmax"}
+
+
+def _with_experts(spec: ModelSpec, config: Config, grouped: bool = False, **routing: Any) -> ModelSpec:
+    first_layer = config.count("first_k_dense_replace", 0, least=0)
+    if first_layer >= spec.layers:
+        return spec
+    width = config.count("moe_intermediate_size")
+    moe = Experts(
+        config.count("n_routed_experts"),
+        config.count("num_experts_per_tok"),
+        width,
+        normalize=config.flag("norm_topk_prob"),
+        scale=config.number("routed_scaling_factor", 1.0),
+        groups=config.count("n_group") if grouped else 1,
+        top_groups=config.count("topk_group") if grouped else 1,
+        shared_width=width * config.count("n_shared_experts", 0, least=0),
+        first_layer=first_layer,
+        **routing,
+    )
+    return replace(spec, experts=moe)
+
+
+def _latent(config: Config) -> ModelSpec:
+    latent = Latent(
+        config.count("q_lora_rank", 0),
+        config.count("kv_lora_rank"),
+        config.count("qk_nope_head_dim"),
+        config.count("v_head_dim"),
+    )
+    rope = read_rope(config, config.count("qk_rope_head_dim"), interleaved=config.flag("rope_interleave", True))
+    head_size, settings = latent.plain_dims + rope.dims, rope_settings(config)
+    gain = yarn_gain(rope.factor, settings.number("mscale_all_dim")) if settings.get("mscale_all_dim") else 1.0
+    spec, scale = like_llama(config), head_size**-0.5 * gain**2
+    return replace(spec, kv_heads=spec.heads, head_size=head_size, attention_scale=scale, rope=rope, latent=latent)
+
+
+def _v2(config: Config) -> ModelSpec:
+    grouped = config.choice("topk_method", {"greedy": False, "group_limited_greedy": True}, "greedy")
+    return _with_experts(_latent(config), config, grouped)
+
+
+def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
+    width = config.get("moe_intermediate_size")
+    if not spec.latent:
+        return {"moe_intermediate_size": width}
+    copied = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "topk_method")
+    return {key: config.get(key) for key in copied} | {
+        "head_size": spec.hidden_size // spec.heads,
+        "position_embedding_type": "rope_gpt_neox",
+        "moe_inter_size": width,
+        "first_k_dense_replace": spec.experts.first_layer if spec.experts else spec.layers,
+        "moe_layer_freq": 1,
+        "scoring_func": spec.experts.scoring if spec.experts else None,
+    }
+
+
+def _prediction_layers(spec: ModelSpec, config: Config) -> list[str]:
+    """The layers after the last, which draft further tokens."""
+    extra = min(config.count("num_nextn_predict_layers", 1, least=0), spec.layers)
+    return [f"layers.{spec.layers + layer}.*" for layer in range(extra)]
+
+
+DEEPSEEK = Family(
+    "deepseek",
+    "DeepSeek-MoE",
+    lambda config: _with_experts(like_llama(config), config),
+    _TENSORS,
+    Trtllm(
+        "DeepseekForCausalLM",
+        _trtllm,
+        gaps={"other than one leading dense layer": lambda spec: not spec.experts or spec.experts.first_layer != 1},
+    ),
+    requires=_REQUIRES | {"routed_scaling_factor": 1.0},
+)
+
+DEEPSEEK_V2 = Family(
+    "deepseek_v2",
+    "DeepSeek V2",
+    _v2,
+    _LATENT_TENSORS,
+    Trtllm("DeepseekV2ForCausalLM", _trtllm, never="its latent attention layer is broken"),
+    defaults={"q_lora_rank": 1536, "n_shared_experts": 2},
+    # transformers and the model's own code disagree about norm_topk_prob, and no release sets it.
+    requires=_REQUIRES | {"norm_topk_prob": False},
+)
+
+DEEPSEEK_V3 = Family(
+    "deepseek_v3",
+    "DeepSeek V3, R1",
+    lambda config: _with_experts(_latent(config), config, grouped=True, scoring="sigmoid"),
+    _LATENT_TENSORS,
+    Trtllm("DeepseekV3ForCausalLM", _trtllm, never="it lacks this architecture"),
+    defaults={
+        "q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3, "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5, "max_position_embeddings": 4096,
+    },
+    requires=_REQUIRES | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    ignored=_prediction_layers,
+)  # fmt: skip

@@ -1,0 +1,48 @@
+"""What it takes to define a family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trtkit.model.families.config import Config
+from trtkit.model.families.tensors import Spelling
+from trtkit.model.layout import Layout
+from trtkit.model.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Trtllm:
+    """How TensorRT-LLM's engine backend knows a family."""
+
+    architecture: str
+    # The keys of config.json that the family adds or overrules.
+    config: Callable[[ModelSpec, Config], dict[str, Any]] = lambda spec, config: {}
+    layout: Layout = field(default_factory=Layout)
+    pipelines: bool = True
+    never: str = ""  # why it builds no model of this family
+    # Variants that it cannot build: each completes "not with ...".
+    gaps: Mapping[str, Callable[[ModelSpec], bool]] = field(default_factory=dict)
+
+    def obstacle(self, spec: ModelSpec) -> str | None:
+        if self.never:
+            return self.never
+        if (spec.experts or self.layout.fused_gate_up) and spec.activation != "silu":
+            return "not with a fused FFN whose activation is not SiLU"
+        return next((f"not with {variant}" for variant, applies in self.gaps.items() if applies(spec)), None)
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    title: str
+    describe: Callable[[Config], ModelSpec]
+    tensors: Mapping[str, Spelling]  # by our weight's name, less its `layers.N.`
+    trtllm: Trtllm
+    layer_prefix: str = "layers"
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for keys left out
+    requires: Mapping[str, Any] = field(default_factory=dict)  # settings whose other values are refused
+    norm_offset: float = 0.0  # added to every norm's weight
+    # Patterns for source tensors that are not part of the text model.
+    ignored: Callable[[ModelSpec, Config], list[str]] = lambda spec, config: []

@@ -1,0 +1,101 @@
+"""Qwen2 has a QKV bias, and Qwen3 norms its queries and keys instead. Each also comes with experts."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from trtkit.model.families.config import Config
+from trtkit.model.families.family import Family, Trtllm
+from trtkit.model.families.llama import TENSORS, like_llama, trtllm_biases, with_attention_bias
+from trtkit.model.families.tensors import experts, ffn
+from trtkit.model.spec import Experts, ModelSpec
+
+_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_EXPERTS_EVERYWHERE = {"decoder_sparse_step": 1, "mlp_only_layers": []}
+_QWEN3_GAPS: dict[str, Callable[[ModelSpec], bool]] = {
+    "as many KV heads as query heads": lambda spec: spec.heads == spec.kv_heads,
+    "attention biases": lambda spec: spec.out_bias,
+}
+
+
+def _windows(config: Config, is_windowed: Callable[[int, int], bool] = operator.ge) -> tuple[int, ...]:
+    if not config.flag("use_sliding_window"):
+        return ()
+    boundary = config.count("max_window_layers", least=0)
+    return config.windows(config.layers(), lambda layer: is_windowed(layer, boundary))
+
+
+def _experts(config: Config, shared_width: int = 0) -> Experts:
+    return Experts(
+        config.count("num_local_experts" if config.get("num_local_experts") else "num_experts"),
+        config.count("num_experts_per_tok"),
+        config.count("moe_intermediate_size"),
+        normalize=config.flag("norm_topk_prob"),
+        shared_width=shared_width,
+        shared_gate=bool(shared_width),
+    )
+
+
+def _qwen2(config: Config) -> ModelSpec:
+    return replace(like_llama(config), qkv_bias=True, windows=_windows(config))
+
+
+def _qwen3(config: Config) -> ModelSpec:
+    return replace(with_attention_bias(config), qk_norm=True, windows=_windows(config))
+
+
+def _qwen2_moe(config: Config) -> ModelSpec:
+    return replace(
+        like_llama(config),
+        qkv_bias=config.flag("qkv_bias", True),
+        windows=_windows(config, lambda layer, boundary: layer % 2 == 0 and layer < boundary),
+        experts=_experts(config, config.count("shared_expert_intermediate_size")),
+    )
+
+
+def _qwen3_moe(config: Config) -> ModelSpec:
+    return replace(_qwen3(config), windows=_windows(config, lambda layer, boundary: True), experts=_experts(config))
+
+
+def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
+    keys = trtllm_biases(spec, config) | {"qwen_type": spec.family, "seq_length": 8192}
+    if moe := spec.experts:
+        keys |= {"moe_intermediate_size": moe.width, "moe_shared_expert_intermediate_size": moe.shared_width}
+    return keys
+
+
+QWEN2 = Family(
+    "qwen2", "Qwen1.5, Qwen2, Qwen2.5", _qwen2, TENSORS, Trtllm("Qwen2ForCausalLM", _trtllm), defaults=_DEFAULTS
+)
+
+QWEN3 = Family(
+    "qwen3",
+    "Qwen3",
+    _qwen3,
+    TENSORS,
+    Trtllm("Qwen3ForCausalLM", _trtllm, gaps=_QWEN3_GAPS),
+    defaults=_DEFAULTS | {"head_dim": 128},
+)
+
+QWEN2_MOE = Family(
+    "qwen2_moe",
+    "Qwen2-MoE",
+    _qwen2_moe,
+    TENSORS | experts("mlp") | ffn("shared", "mlp.shared_expert") | {"shared_gate": "mlp.shared_expert_gate"},
+    Trtllm("Qwen2MoeForCausalLM", _trtllm),
+    defaults=_DEFAULTS,
+    requires=_EXPERTS_EVERYWHERE,
+)
+
+QWEN3_MOE = Family(
+    "qwen3_moe",
+    "Qwen3-MoE",
+    _qwen3_moe,
+    TENSORS | experts("mlp"),
+    Trtllm("Qwen3MoeForCausalLM", _trtllm, gaps=_QWEN3_GAPS),
+    defaults=_DEFAULTS,
+    requires=_EXPERTS_EVERYWHERE,
+)

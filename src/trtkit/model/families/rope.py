@@ -1,0 +1,95 @@
+"""RoPE settings, from any of their spellings."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from trtkit.model.families.config import Config
+from trtkit.model.spec import Rope
+
+_GEOMETRY = ("rope_theta", "partial_rotary_factor")
+_UNDERSTOOD = {
+    *_GEOMETRY, "type", "rope_type", "factor", "original_max_position_embeddings", "attention_factor", "beta_fast",
+    "beta_slow", "mscale", "mscale_all_dim", "truncate", "low_freq_factor", "high_freq_factor", "short_factor",
+    "long_factor", "finetuned",
+}  # fmt: skip
+# Dynamic scaling starts only past max_position_embeddings, where no engine goes.
+_KINDS = {"default": "none", "dynamic": "none", "su": "longrope"} | {
+    kind: kind for kind in ("linear", "llama3", "yarn", "longrope")
+}
+
+
+def rope_settings(config: Config) -> Config:
+    """Every RoPE setting in one place. In a model with two kinds of layers, those of the layers that see everything."""
+    parameters = config.section("rope_parameters")
+    if "full_attention" in parameters.fields:
+        parameters = parameters.section("full_attention")
+    fields = {key: config.get(key) for key in _GEOMETRY}
+    for spelling in (parameters.fields, config.section("rope_scaling").fields):
+        fields |= spelling | ({"rope_type": spelling.get("rope_type", spelling.get("type"))} if spelling else {})
+    if unknown := sorted(fields.keys() - _UNDERSTOOD):
+        raise config.error(f"the RoPE setting {unknown[0]} is not supported")
+    return Config(fields, config.owner)
+
+
+def read_rope(config: Config, head_size: int, interleaved: bool = False) -> Rope:
+    settings = rope_settings(config)
+    dims = int(head_size * settings.number("partial_rotary_factor", 1.0))
+    if dims % 2 or not 0 < dims <= head_size:
+        raise config.error(f"RoPE cannot rotate {dims} of a head's {head_size} channels")
+    rope = Rope(dims, settings.number("rope_theta", 10000.0), interleaved)
+    kind = settings.choice("rope_type", _KINDS, "default")
+    if kind == "none":
+        return rope
+    if kind == "linear":
+        return replace(rope, scaling="linear", factor=settings.number("factor"))
+
+    length, key = config.count("max_position_embeddings"), "original_max_position_embeddings"
+    original = config.count(key, settings.count(key, length))
+    rope = replace(rope, original_length=original, factor=settings.number("factor", length / original))
+    if kind == "llama3":
+        slow, fast = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+        if fast <= slow:
+            raise config.error("high_freq_factor must be greater than low_freq_factor")
+        return replace(rope, scaling="llama3", factor=settings.number("factor"), slow_turns=slow, fast_turns=fast)
+    # The first Phi-3 releases called LongRoPE "yarn".
+    return _longrope(rope, settings) if kind == "longrope" or settings.get("long_factor") else _yarn(rope, settings)
+
+
+def _yarn(rope: Rope, settings: Config) -> Rope:
+    settings.require({"truncate": True})
+    magnitude = yarn_gain(rope.factor)
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        gains = [yarn_gain(rope.factor, settings.number(key)) for key in ("mscale", "mscale_all_dim")]
+        magnitude = gains[0] / gains[1]
+    return replace(
+        rope,
+        scaling="yarn",
+        slow_turns=settings.number("beta_slow", 1.0),
+        fast_turns=settings.number("beta_fast", 32.0),
+        magnitude=settings.number("attention_factor", magnitude),
+    )
+
+
+def _longrope(rope: Rope, settings: Config) -> Rope:
+    magnitude = math.sqrt(1 + math.log(max(rope.factor, 1), max(rope.original_length, 2)))
+    return replace(
+        rope,
+        scaling="longrope",
+        short_factors=settings.numbers("short_factor", rope.dims // 2),
+        long_factors=settings.numbers("long_factor", rope.dims // 2),
+        magnitude=settings.number("attention_factor", magnitude),
+    )
+
+
+def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def trtllm_scaling(config: Config) -> dict[str, Any] | None:
+    """TensorRT-LLM's `rotary_scaling`: the source's settings, but null for none, where "default" would raise."""
+    fields = {key: value for key, value in rope_settings(config).fields.items() if key not in _GEOMETRY}
+    kind = fields.pop("rope_type", None)
+    return None if kind in (None, "default") else fields | {"type": kind}

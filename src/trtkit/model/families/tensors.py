@@ -1,0 +1,100 @@
+"""Rules that say where a weight's rows lie in a Hugging Face model's tensors.
+
+Module names leave out the `model.` or `transformer.` in front, the layer's prefix and the `.weight` behind.
+A bias is found by the rule of its weight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trtkit.model.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive rows of a source tensor."""
+
+    module: str
+    shape: tuple[int, ...]  # of the whole tensor, with matrices as [out, in]
+    rows: range
+    conv1d: bool = False  # the file holds it as [in, out]
+
+
+# From a weight's shape, and which matrix of a stack is wanted, to that matrix's rows in order.
+Rule = Callable[[ModelSpec, tuple[int, ...], int], list[Span]]
+
+
+def whole(module: str, conv1d: bool = False) -> Rule:
+    """A tensor for each matrix. `{expert}` stands for its number."""
+
+    def spans(spec: ModelSpec, shape: tuple[int, ...], matrix: int) -> list[Span]:
+        return [Span(module.format(expert=matrix), shape[-2:], range(shape[-2:][0]), conv1d)]
+
+    return spans
+
+
+def part(module: str, index: int = 0, of: int = 1) -> Rule:
+    """One of the equal runs of rows in a fused matrix, or in each matrix of a stack."""
+
+    def spans(spec: ModelSpec, shape: tuple[int, ...], matrix: int) -> list[Span]:
+        *stack, rows, columns = shape
+        first = (matrix * of + index) * rows
+        return [Span(module, (*stack, of * rows, columns), range(first, first + rows))]
+
+    return spans
+
+
+def separate_qkv(*modules: str) -> Rule:
+    def spans(spec: ModelSpec, shape: tuple[int, ...], matrix: int) -> list[Span]:
+        heights = [heads * spec.head_size for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
+        return [Span(module, (rows, shape[1]), range(rows)) for module, rows in zip(modules, heights, strict=True)]
+
+    return spans
+
+
+def grouped_qkv(module: str) -> Rule:
+    """For each KV head in turn: its queries, its key, its value."""
+
+    def spans(spec: ModelSpec, shape: tuple[int, ...], matrix: int) -> list[Span]:
+        size, group = spec.head_size, shape[0] // spec.kv_heads
+        runs = ((0, group - 2 * size), (group - 2 * size, group - size), (group - size, group))
+        starts = range(0, shape[0], group)
+        return [Span(module, shape, range(at + start, at + stop)) for start, stop in runs for at in starts]
+
+    return spans
+
+
+def latent_up(module: str, values: bool) -> Rule:
+    """For each head in turn: the expansion of its key, then of its value."""
+
+    def spans(spec: ModelSpec, shape: tuple[int, ...], matrix: int) -> list[Span]:
+        assert spec.latent
+        keys, both = spec.latent.plain_dims, spec.latent.plain_dims + spec.latent.value_dims
+        head = range(matrix * both, (matrix + 1) * both)
+        return [Span(module, (spec.heads * both, spec.latent.kv_rank), head[keys:] if values else head[:keys])]
+
+    return spans
+
+
+# A string is `whole`. Of a tuple of spellings, the first that the files have is taken.
+Spelling = str | Rule | tuple[str | Rule, ...]
+
+
+def ffn(name: str, module: str) -> dict[str, Spelling]:
+    return {f"{name}.{matrix}": f"{module}.{matrix}_proj" for matrix in ("gate", "up", "down")}
+
+
+def experts(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> dict[str, Spelling]:
+    """A tensor for each expert, or the stacks that transformers 5 holds in memory and can also save."""
+    return {
+        "router": (f"{module}.gate", "mlp.gate"),
+        "experts.gate": (f"{module}.experts.{{expert}}.{gate}", part("mlp.experts.gate_up_proj", 0, of=2)),
+        "experts.up": (f"{module}.experts.{{expert}}.{up}", part("mlp.experts.gate_up_proj", 1, of=2)),
+        "experts.down": (f"{module}.experts.{{expert}}.{down}", part("mlp.experts.down_proj")),
+    }
+
+
+def fused_ffn(module: str) -> dict[str, Spelling]:
+    return {"ffn.gate": part(module, 0, of=2), "ffn.up": part(module, 1, of=2)}

@@ -1,0 +1,91 @@
+"""One repository of the Hugging Face hub, seen through its local cache."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from trtkit.errors import TrtkitError
+from trtkit.progress import note
+
+_TIMEOUT_SECONDS = 10
+
+
+class Repository:
+    """Asks the hub once which commit and files are current. Without an answer, it has the files that are cached.
+
+    `first_file` is one that every repository of the wanted kind has.
+    """
+
+    def __init__(self, name: str, first_file: str) -> None:
+        import huggingface_hub as hub
+
+        self.id, _, revision = name.partition("@")
+        self._revision, self._first_file = revision or None, first_file
+        self._commit: str | None = None
+        self._folder: Path | None = None
+        try:
+            cached = hub.try_to_load_from_cache(self.id, first_file, revision=self._revision)
+            self._folder = Path(cached).parent if isinstance(cached, str) else None
+            info = hub.model_info(self.id, revision=self._revision, timeout=_TIMEOUT_SECONDS)
+            self._commit, self.files = info.sha, [file.rfilename for file in info.siblings or ()]
+        except Exception as error:  # the HTTP library, and so its errors, differ between releases
+            if self._folder is None:
+                raise self._explained(error) from error
+            self.files = [path.name for path in self._folder.iterdir()]
+
+    def open(self) -> Path:
+        """The snapshot folder, which is named after its commit and holds at least the first file."""
+        if self._folder is None or self._commit not in (None, self._folder.name):
+            # Fetching by name, not by commit, is what lets the cache answer for that name when offline.
+            self._folder = self._download(self._first_file, self._revision).parent
+        return self._folder
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Downloads those of `names` that the repository has and the cache lacks."""
+        folder = self.open()
+        if missing := [name for name in names if name in self.files and not (folder / name).exists()]:
+            note(f"Downloading {missing[0] if len(missing) == 1 else f'{len(missing)} files'} of {self.id} ...")
+            pool = ThreadPoolExecutor(4)
+            try:
+                list(pool.map(lambda name: self._download(name, folder.name), missing))
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
+
+    def lacks(self, what: str) -> TrtkitError:
+        if self._commit is None:
+            return TrtkitError(f"The hub cannot be reached, and the {what} of {self.id} are not in its local cache.")
+        return TrtkitError(f"{self.id} has no {what} in safetensors or PyTorch format.")
+
+    def _download(self, name: str, revision: str | None) -> Path:
+        import huggingface_hub as hub
+
+        try:
+            return Path(hub.hf_hub_download(self.id, name, revision=revision))
+        except Exception as error:
+            raise self._explained(error) from error
+
+    def _explained(self, error: Exception) -> TrtkitError:
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.GatedRepoError):
+            return TrtkitError(
+                f"{self.id} is a gated model. Accept its terms at https://huggingface.co/{self.id}, "
+                "then run `hf auth login` or set HF_TOKEN."
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return TrtkitError(f"{self.id} has no revision {self._revision!r}.")
+        if isinstance(error, (errors.RepositoryNotFoundError, errors.HFValidationError)):
+            return TrtkitError(
+                f"There is no folder {self.id!r}, and no such model on the Hugging Face hub. Check the spelling; "
+                "for a private model, run `hf auth login` or set HF_TOKEN."
+            )
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            return TrtkitError(f"The disk filled up while downloading {self.id}. Free some space or set HF_HOME.")
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        return TrtkitError(
+            f"There is no folder {self.id!r}, and it could not be fetched from the Hugging Face hub: {reason}\n"
+            "Check the spelling and the connection."
+        )

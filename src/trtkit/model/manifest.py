@@ -1,0 +1,89 @@
+"""trtkit.json: what a checkpoint or engine is, and which files trtkit wrote for it."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from trtkit.errors import TrtkitError
+from trtkit.model.files import read_json, write_json
+from trtkit.model.recipe import Recipe
+from trtkit.model.spec import ModelSpec
+
+MANIFEST = "trtkit.json"
+FORMAT_VERSION = 1
+_LIBRARIES = ("trtkit", "numpy", "torch", "nvidia-modelopt")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: Literal["checkpoint", "engine"]
+    source: str  # the hub id or folder of the Hugging Face model
+    revision: str | None  # its commit, if it came from the hub
+    spec: ModelSpec
+    dtype: str  # of the weights that are not quantized
+    recipe: Recipe
+    details: dict[str, Any] = field(default_factory=dict)  # the JSON fields that only this kind has
+    # `write_manifest` fills in the rest.
+    versions: dict[str, str] = field(default_factory=dict)
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Records every file in `folder`, so it must be the last one written."""
+    files = {name: describe_file(folder / name) for name in files_in(folder)}
+    complete = replace(manifest, versions=_installed_versions(), files=files)
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **asdict(complete)})
+
+
+def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
+    """Also checks that no file is missing and that no weight file has changed size."""
+    path = folder / MANIFEST
+    fields = read_json(path)
+    version = fields.pop("format_version", None)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise TrtkitError(
+            f"{folder} is stored in format {version}, and this trtkit reads formats up to {FORMAT_VERSION}. "
+            "Upgrade trtkit."
+        )
+    try:
+        parts = {"spec": ModelSpec.from_dict(fields["spec"]), "recipe": Recipe(**fields["recipe"])}
+        manifest = Manifest(**fields | parts)
+        sizes = {name: int(entry["size"]) for name, entry in manifest.files.items()}
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise TrtkitError(f"{path} is damaged ({error!r}). Make the folder again.") from error
+    if kind and manifest.kind != kind:
+        raise TrtkitError(f"{folder} is a trtkit {manifest.kind}, and this needs a trtkit {kind}.")
+    for name, size in sizes.items():
+        file = folder / name
+        if not file.is_file():
+            raise TrtkitError(f"{file} is missing. Copy or make the {manifest.kind} again.")
+        if _holds_weights(file) and (found := file.stat().st_size) != size:
+            raise TrtkitError(
+                f"{file} has {found:,} bytes instead of {size:,}. Copy or make the {manifest.kind} again."
+            )
+    return manifest
+
+
+def files_in(folder: Path) -> list[str]:
+    """Everything below `folder` but plain folders and the manifest, by relative name."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted({path.relative_to(folder).as_posix() for path in paths} - {MANIFEST})
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    """Its size and, for the files that people edit, a digest."""
+    digest = {} if _holds_weights(path) else {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
+    return {"size": path.stat().st_size, **digest}
+
+
+def _holds_weights(path: Path) -> bool:
+    return path.suffix == ".safetensors"
+
+
+def _installed_versions() -> dict[str, str]:
+    from importlib.metadata import distributions
+
+    return {name: found.version for name in _LIBRARIES for found in list(distributions(name=name))[:1]}

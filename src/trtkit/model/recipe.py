@@ -1,0 +1,43 @@
+"""Which matrices are quantized, and to what."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trtkit.errors import TrtkitError
+from trtkit.model.weights import BFLOAT16, FLOAT8, WeightInfo
+
+FLOAT_DTYPES: dict[str, np.dtype[Any]] = {
+    "bfloat16": BFLOAT16,
+    "float16": np.dtype(np.float16),
+    "float32": np.dtype(np.float32),
+}
+CODE_DTYPES: dict[str, np.dtype[Any]] = {"int8": np.dtype(np.int8), "fp8": FLOAT8}
+_ROLES = {"ffn": ("ffn",), "all": ("ffn", "attention", "head")}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Weight-only quantization: "int8" has a scale for each row, "fp8" one for each matrix, "none" keeps floats."""
+
+    quant: str = "none"
+    layers: str = "ffn"
+
+    def __post_init__(self) -> None:
+        if self.quant != "none" and self.quant not in CODE_DTYPES:
+            raise TrtkitError(f"Unknown format {self.quant!r}. Choose int8, fp8 or none.")
+        if self.layers not in _ROLES:
+            raise TrtkitError(f"Unknown choice of layers {self.layers!r}. Choose ffn or all.")
+
+    def __str__(self) -> str:
+        return "not quantized" if self.quant == "none" else f"{self.quant} weight-only, {self.layers} layers"
+
+    @property
+    def scales_each_row(self) -> bool:
+        return self.quant == "int8"
+
+    def covers(self, weight: WeightInfo) -> bool:
+        return self.quant != "none" and weight.role in _ROLES[self.layers]
