@@ -2,18 +2,21 @@
 
 A matrix [out, in] is cut into panels of 32 output channels. A panel runs along the inputs, so that a thread reads one
 stream, and holds each channel's inputs in pairs, which is what the 16-bit dot-product instructions take. The result is
-[panels, pairs, 32, 2], padded with zeros. Stacks of matrices keep their leading axis. Scales and vectors stay as they are.
+[panels, pairs, 32, 2], padded with zeros. A stack keeps its leading axis. Scales and vectors stay as they are.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.model.weights import Weight
+from trtkit.errors import TrtkitError
+from trtkit.model.recipe import CODE_DTYPES, FLOAT_DTYPES
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import Weight, WeightInfo, inventory
 
 PANEL = 32
 
@@ -50,3 +53,20 @@ def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
     padded = packed.swapaxes(-2, -3).reshape(*stack, panels * PANEL, pairs * 2)
     values: Tensor = padded[..., : shape[-2], : shape[-1]]
     return values
+
+
+def check_packed(spec: ModelSpec, weights: Mapping[str, Weight]) -> None:
+    """Refuses weights that a kernel, going by the spec, would misread or read past."""
+    for name, info in inventory(spec).items():
+        if name not in weights or not _fits(weights[name], info):
+            raise TrtkitError(f"The engine does not hold {name} as its manifest describes it. Build it again.")
+
+
+def _fits(weight: Weight, info: WeightInfo) -> bool:
+    values, scales = weight.values, weight.scales
+    if values.shape != packed_shape(info.shape) or not values.flags.c_contiguous:
+        return False
+    if scales is None:
+        return values.dtype in FLOAT_DTYPES.values()
+    well_scaled = scales.shape == info.shape[:-1] and scales.dtype == np.float32 and scales.flags.c_contiguous
+    return well_scaled and values.dtype in CODE_DTYPES.values() and info.role in ("attention", "ffn", "head")

@@ -1,0 +1,272 @@
+"""Causal attention over KV pages in place, a span at a time.
+
+Each span gets a softmax of its own, and spans are folded together in order. The result is the same to the bit whether one
+task folds them as it goes or each is a task and `merge` folds them afterwards.
+"""
+
+from __future__ import annotations
+
+from numpy import float32
+
+from trtkit.kernels.cpu.layout import (
+    LANES,
+    QUERY_ROWS,
+    SPAN,
+    SPAN_STRIDE,
+    Cache,
+    Code,
+    Floats,
+    Ints,
+    QueryTiles,
+    Shorts,
+    Step,
+    Workspace,
+)
+from trtkit.kernels.cpu.rows import capped, clear
+from trtkit.kernels.cpu.vectors import (
+    as_floats,
+    as_ints,
+    as_shorts,
+    exp,
+    first_lane,
+    fma,
+    full,
+    invoke,
+    kernel,
+    lane_maximum,
+    lane_numbers,
+    lane_sum,
+    load,
+    maximum,
+    store,
+    transpose,
+    where_less,
+)
+from trtkit.kernels.panels import PANEL
+from trtkit.model.limits import BLOCK_SIZE
+
+HIDDEN = -3e38  # the score of a position that a query may not see
+
+
+@kernel
+def _extent(tiles: QueryTiles, tile: int, step: Step) -> tuple[int, int, int]:
+    """A tile's number of rows, and the range of positions that any of them sees."""
+    start = tiles.starts[tile]
+    rows = min(QUERY_ROWS, step.query_starts[tiles.requests[tile] + 1] * tiles.group - start)
+    low = max(0, step.positions[start // tiles.group] + 1 - tiles.window)
+    return rows, low, step.positions[(start + rows - 1) // tiles.group] + 1
+
+
+@kernel
+def plan(_: int, thread: int, tiles: QueryTiles, step: Step, enough_tasks: int, split_tokens: int) -> None:
+    """Cuts the step into tiles, and splits those by span if there are too few to keep the threads evenly busy."""
+    count, spans = 0, 1
+    for request in range(step.request_count[0]):
+        first, last = step.query_starts[request], step.query_starts[request + 1]
+        for start in range(first * tiles.group, last * tiles.group, QUERY_ROWS):
+            tiles.requests[count], tiles.starts[count] = request, start
+            _rows, low, high = _extent(tiles, count, step)
+            count, spans = count + 1, max(spans, (high - 1) // SPAN - low // SPAN + 1)
+    tasks = count * tiles.heads // tiles.group
+    splits = spans if tasks < enough_tasks and step.token_count[0] <= split_tokens else 1
+    tiles.tile_count[0], tiles.splits[0], tiles.task_count[0] = count, splits, tasks * splits
+    tiles.merge_count[0] = step.token_count[0] * tiles.heads if splits > 1 else 0
+
+
+@kernel
+def _fold(state: Floats, peak: float, total: float, sums: Floats, panel_stride: int, dims: int) -> None:
+    """Adds a span to a running softmax. A divisor of zero marks either as empty."""
+    if total == 0:
+        return
+    fresh, gap = state[1] == 0, state[0] - peak
+    decay = exp(-abs(gap))
+    old, new = where_less(gap, 0.0, decay, 1.0), where_less(gap, 0.0, 1.0, decay)
+    for at in range(0, dims, LANES):
+        values, place = load(sums + (at // PANEL * panel_stride + at % PANEL), LANES), state + (LANES + at)
+        store(place, values if fresh else fma(load(place, LANES), old, values * new), LANES)
+    state[1] = total if fresh else first_lane(fma(state[1], old, total * new))
+    state[0] = peak if fresh else max(state[0], peak)
+
+
+@kernel
+def _finish(target: Floats, state: Floats, dims: int) -> None:
+    factor = 1.0 / full(state[1])
+    for at in range(0, dims, LANES):
+        store(target + at, load(state + (LANES + at), LANES) * factor, dims - at)
+
+
+@kernel
+def _page(cache: Cache, table: Ints, head: int, position: int) -> Shorts:
+    return cache.pages + (table[position // BLOCK_SIZE] * cache.block_stride + head * cache.page_stride)
+
+
+@kernel
+def _softmax(
+    shares: Floats,
+    scores: Floats,
+    page_stride: int,
+    scales: Floats,
+    count: int,
+    low: int,
+    high: int,
+    cap: float,
+    slope: float,
+) -> tuple[float, float]:
+    """One query's shares of `count` positions, of which it sees `low` to `high`. Also their peak and their sum.
+
+    `scales` holds the keys' scales and, SPAN further on, the values'. The latter are multiplied into the shares.
+    """
+    peaks = full(HIDDEN)
+    for at in range(0, count, LANES):
+        score = load(scores + (at // BLOCK_SIZE * page_stride + at % BLOCK_SIZE), LANES) * load(scales + at, LANES)
+        if cap:
+            score = capped(score, cap)
+        if slope:
+            score = fma(lane_numbers() + (at + 1 - high), slope, score)
+        if at < low or at + LANES > high:
+            score = where_less(lane_numbers(), low - at, HIDDEN, where_less(lane_numbers(), high - at, score, HIDDEN))
+        store(shares + at, score, LANES)
+        peaks = maximum(peaks, score)
+    peak, totals = lane_maximum(peaks), full(0.0)
+    for at in range(0, count, LANES):
+        score = load(shares + at, LANES)
+        share = exp(score - peak)
+        scaled = share * load(scales + (SPAN + at), LANES)
+        if at < low or at + LANES > high:
+            # What a page held before may be anything, so it is left out rather than multiplied by zero.
+            share, scaled = where_less(score, HIDDEN / 2, 0.0, share), where_less(score, HIDDEN / 2, 0.0, scaled)
+        store(shares + at, scaled, LANES)
+        totals += share
+    return peak, lane_sum(totals)
+
+
+@kernel
+def attend(
+    task: int,
+    thread: int,
+    target: Floats,
+    queries: Floats,
+    scale: float,
+    cap: float,
+    slopes: Floats,
+    cache: Cache,
+    tile_code: Code,
+    tiles: QueryTiles,
+    step: Step,
+    workspace: Workspace,
+    partials: Floats,
+) -> None:
+    """One tile of queries against one key head: every span, or one if the step is split."""
+    splits, group, own = tiles.splits[0], tiles.group, thread * workspace.stride
+    split, tile, head = task % splits, task // splits % tiles.tile_count[0], task // splits // tiles.tile_count[0]
+    rows, low, high = _extent(tiles, tile, step)
+    table = step.block_tables + tiles.requests[tile] * step.table_width[0]
+    staged, scores, shares = workspace.queries + own, workspace.scores + own, workspace.shares + own
+    scales, sums, peaks, totals = (
+        workspace.scales + own,
+        workspace.sums + own,
+        workspace.peaks + own,
+        workspace.totals + own,
+    )
+    # For each row, its place among all the step's query heads, and its position.
+    places, positions = as_ints(workspace.places + own), as_ints(workspace.places + own) + QUERY_ROWS
+    states = partials + split * workspace.state_size if splits > 1 else workspace.states + own
+
+    for row in range(rows):
+        token, member = divmod(tiles.starts[tile] + row, group)
+        places[row], positions[row] = token * tiles.heads + head * group + member, step.positions[token]
+        states[(places[row] * splits if splits > 1 else row) * workspace.state_size + 1] = 0.0
+        for at in range(0, cache.key_dims, LANES):
+            query = load(queries + (places[row] * cache.key_dims + at), cache.key_dims - at) * scale
+            store(staged + ((at // SPAN * QUERY_ROWS + row) * SPAN_STRIDE + at % SPAN), query, LANES)
+
+    begin = (low // SPAN + split) * SPAN
+    for span in range(begin, min(high, begin + SPAN) if splits > 1 else high, SPAN):
+        first, end = max(span, low // BLOCK_SIZE * BLOCK_SIZE), min(high, span + SPAN)
+        count = (end - first + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE
+        _score(scores, scales, staged, rows, cache, table, head, first, end, tile_code)
+        for row in range(rows):
+            seen = positions[row] + 1 - first
+            slope = slopes[places[row] % tiles.heads] if slopes else float32(0)
+            peaks[row], totals[row] = _softmax(
+                shares + row * SPAN_STRIDE, scores + row * BLOCK_SIZE, rows * BLOCK_SIZE, scales, count,
+                seen - tiles.window, seen, cap, slope,
+            )  # fmt: skip
+        square = as_shorts(workspace.square + own)
+        _weigh(sums, shares, rows, cache, table, head, first, end, high, tile_code, square)
+        for row in range(rows):
+            state = states + (places[row] * splits if splits > 1 else row) * workspace.state_size
+            _fold(state, peaks[row], totals[row], sums + row * PANEL, rows * PANEL, cache.value_dims)
+
+    if splits == 1:
+        for row in range(rows):
+            _finish(target + places[row] * cache.value_dims, states + row * workspace.state_size, cache.value_dims)
+
+
+@kernel
+def _score(
+    scores: Floats,
+    scales: Floats,
+    queries: Floats,
+    rows: int,
+    cache: Cache,
+    table: Ints,
+    head: int,
+    first: int,
+    end: int,
+    tile: Code,
+) -> None:
+    """Queries times the keys' codes from `first` to `end`. Also gathers those pages' scales."""
+    for position in range(first, end, BLOCK_SIZE):
+        page, sums = _page(cache, table, head, position), scores + (position - first) * rows
+        last = position + BLOCK_SIZE >= end
+        ahead = _page(cache, table, head, first if last else position + BLOCK_SIZE) + (cache.values_at if last else 0)
+        clear(sums, rows * BLOCK_SIZE)
+        for at in range(0, cache.key_dims, SPAN):
+            inputs, steps = queries + at // SPAN * QUERY_ROWS * SPAN_STRIDE, min(SPAN, cache.key_dims - at)
+            invoke(tile, (sums, inputs, sums, page + at * BLOCK_SIZE, ahead + at * BLOCK_SIZE, rows, steps))
+        stored = as_floats(page + cache.scales_at)
+        for at in range(0, BLOCK_SIZE, LANES):
+            place = scales + (position - first + at)
+            store(place, load(stored + at, LANES), LANES)
+            store(place + SPAN, load(stored + (at if cache.latent else BLOCK_SIZE + at), LANES), LANES)
+
+
+@kernel
+def _weigh(
+    sums: Floats,
+    shares: Floats,
+    rows: int,
+    cache: Cache,
+    table: Ints,
+    head: int,
+    first: int,
+    end: int,
+    high: int,
+    tile: Code,
+    square: Shorts,
+) -> None:
+    """Shares times the values' codes from `first` to `end`."""
+    clear(sums, (cache.value_dims + PANEL - 1) // PANEL * PANEL * rows)
+    for position in range(first, end, BLOCK_SIZE):
+        page, following = _page(cache, table, head, position), position + BLOCK_SIZE
+        ahead = _page(cache, table, head, min(following, high - 1)) + (cache.values_at if following < end else 0)
+        inputs, steps = shares + (position - first), min(BLOCK_SIZE, end - position)
+        for at in range(0, cache.value_dims, PANEL):
+            values = page + (cache.values_at + at * BLOCK_SIZE)
+            if cache.latent:
+                transpose(square, page + at * BLOCK_SIZE)
+                values = square
+            invoke(tile, (sums + at * rows, inputs, sums, values, ahead + at * BLOCK_SIZE, rows, steps))
+
+
+@kernel
+def merge(
+    place: int, thread: int, target: Floats, dims: int, tiles: QueryTiles, workspace: Workspace, partials: Floats
+) -> None:
+    """Folds the spans of one query head of a step that was split."""
+    state = partials + place * tiles.splits[0] * workspace.state_size
+    for split in range(1, tiles.splits[0]):
+        part = state + split * workspace.state_size
+        _fold(state, part[0], part[1], part + LANES, PANEL, dims)
+    _finish(target + place * dims, state, dims)

@@ -1,0 +1,101 @@
+"""What comes before attention: norms and RoPE on queries and keys, and the write to the KV cache."""
+
+from __future__ import annotations
+
+from trtkit.kernels.cpu.layout import LANES, Cache, Floats, Norm, Rotation, Shorts, Step, Workspace
+from trtkit.kernels.cpu.rows import encode, normalize
+from trtkit.kernels.cpu.vectors import as_floats, as_shorts, copy_shorts, fma, kernel, load, store
+from trtkit.kernels.panels import PANEL
+from trtkit.model.limits import BLOCK_SIZE
+
+
+@kernel
+def _rotate(target: Floats, source: Floats, width: int, rotation: Rotation, position: int) -> None:
+    """Interleaved pairs come out in halves. Queries and keys are reordered alike, so scores do not change."""
+    half = rotation.dims // 2
+    for at in range(rotation.dims, width, LANES):
+        store(target + at, load(source + at, width - at), width - at)
+    if rotation.interleaved:
+        for pair in range(half):
+            target[pair], target[half + pair] = source[2 * pair], source[2 * pair + 1]
+        source = target
+    angles = rotation.table + position * rotation.dims
+    for at in range(0, half, LANES):
+        left = half - at
+        cos, sin = load(angles + at, left), load(angles + (half + at), left)
+        first, second = load(source + at, left), load(source + (half + at), left)
+        store(target + at, fma(first, cos, 0.0 - second * sin), left)
+        store(target + (half + at), fma(second, cos, first * sin), left)
+
+
+@kernel
+def _write_key(cache: Cache, slot: int, head: int, key: Floats, codes: Shorts) -> Shorts:
+    """Returns the page."""
+    page, token = cache.pages + (slot // BLOCK_SIZE * cache.block_stride + head * cache.page_stride), slot % BLOCK_SIZE
+    as_floats(page + cache.scales_at)[token] = encode(codes, key, cache.key_dims)
+    for at in range(cache.key_dims):
+        copy_shorts(page + (at * BLOCK_SIZE + token), codes + at, 1)
+    return page
+
+
+@kernel
+def cache_heads(
+    task: int,
+    thread: int,
+    queries: Floats,
+    qkv: Floats,
+    group: int,
+    query_norm: Norm,
+    key_norm: Norm,
+    rotation: Rotation,
+    cache: Cache,
+    step: Step,
+    workspace: Workspace,
+) -> None:
+    """One token's key head, its value head and the `group` query heads that read them."""
+    row, head, size = task // cache.heads, task % cache.heads, cache.key_dims
+    qkv = qkv + row * (group + 2) * cache.heads * size
+    key = workspace.queries + thread * workspace.stride
+    normed = key + (size + LANES)
+    for member in range(group + 1):
+        is_key = member == group
+        source = qkv + (group * cache.heads + head if is_key else head * group + member) * size
+        if key_norm.weight:
+            normalize(normed, source, size, key_norm if is_key else query_norm)
+            source = normed
+        _rotate(
+            key if is_key else queries + (task * group + member) * size, source, size, rotation, step.positions[row]
+        )
+
+    codes, token = as_shorts(normed), step.cache_slots[row] % BLOCK_SIZE
+    page = _write_key(cache, step.cache_slots[row], head, key, codes)
+    scale = encode(codes, qkv + ((group + 1) * cache.heads + head) * size, size)
+    as_floats(page + cache.scales_at)[BLOCK_SIZE + token] = scale
+    for at in range(0, size, PANEL):
+        copy_shorts(page + (cache.values_at + at * BLOCK_SIZE + token * PANEL), codes + at, PANEL)
+
+
+@kernel
+def cache_latent(
+    row: int,
+    thread: int,
+    absorbed: Floats,
+    queries: Floats,
+    compressed: Floats,
+    heads: int,
+    head_size: int,
+    norm: Norm,
+    rotation: Rotation,
+    cache: Cache,
+    step: Step,
+    workspace: Workspace,
+) -> None:
+    """Caches one token's compressed key, and puts its queries' rotated channels after their absorbed ones."""
+    rank, dims, position = cache.value_dims, rotation.dims, step.positions[row]
+    for head in range(row * heads, (row + 1) * heads):
+        target, source = absorbed + (head * cache.key_dims + rank), queries + ((head + 1) * head_size - dims)
+        _rotate(target, source, dims, rotation, position)
+    key, compressed = workspace.queries + thread * workspace.stride, compressed + row * cache.key_dims
+    normalize(key, compressed, rank, norm)
+    _rotate(key + rank, compressed + rank, dims, rotation, position)
+    _write_key(cache, step.cache_slots[row], 0, key, as_shorts(key + cache.key_dims))

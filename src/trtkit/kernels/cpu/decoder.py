@@ -1,0 +1,103 @@
+"""Runs batches through a model on the CPU."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.errors import TrtkitError
+from trtkit.kernels.batch import Batch
+from trtkit.kernels.cpu.ops import CpuOps
+from trtkit.kernels.cpu.pool import Pool, default_threads
+from trtkit.kernels.panels import check_packed
+from trtkit.model.decoder import forward
+from trtkit.model.limits import BLOCK_SIZE, Limits
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import Weight
+
+
+class CpuDecoder:
+    """A model with its KV cache and threads. `weights` are as an engine stores them, and are read in place."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Mapping[str, Weight],
+        limits: Limits,
+        num_blocks: int,
+        threads: int | None = None,
+    ) -> None:
+        if threads is not None and threads < 1:
+            raise TrtkitError(f"The number of threads must be at least 1, not {threads}.")
+        check_packed(spec, weights)
+        self.spec, self.limits, self.num_blocks = spec, limits, num_blocks
+        self.threads = threads or default_threads()
+        self._positions = (
+            min(limits.max_seq_len, spec.max_positions) if spec.positions == "learned" else limits.max_seq_len
+        )
+
+        ops = CpuOps(spec, weights, limits, num_blocks, self.threads)
+        forward(spec, ops)
+        self._step, self._head_arguments = ops.step, ops.program.stages[-1][0].words
+        self._pool: Pool | None = Pool(ops.program, self.threads)
+        self._stop_threads = weakref.finalize(self, self._pool.close)
+        self._lock = threading.Lock()
+
+    def run(self, batch: Batch) -> NDArray[np.float32]:
+        """Writes the batch's keys and values to the cache. Returns [len(batch.logit_rows), vocabulary]."""
+        self._check(batch)
+        logits = np.empty((len(batch.logit_rows), self.spec.vocab_size), np.float32)
+        tables = batch.block_tables[:, : self.limits.blocks_per_request]
+        with self._lock:
+            if self._pool is None:
+                raise TrtkitError("This decoder has been closed.")
+            step = self._step
+            arrays = (
+                batch.tokens,
+                batch.positions,
+                batch.cache_slots,
+                batch.query_starts,
+                tables.ravel(),
+                batch.logit_rows,
+            )
+            for place, values in zip(step, arrays, strict=False):
+                place[: len(values)] = values
+            step.token_count[0], step.logit_count[0] = len(batch.tokens), len(logits)
+            step.request_count[0], step.table_width[0] = tables.shape
+            self._head_arguments[0] = logits.ctypes.data
+            self._pool.run()
+        return logits
+
+    def close(self) -> None:
+        """Ends the threads, and lets go of the cache and the weights."""
+        with self._lock:
+            self._stop_threads()
+            self._pool = None
+
+    def _check(self, batch: Batch) -> None:
+        """Kernels check no bounds, so every index is checked here."""
+        tokens, (requests, table_width) = len(batch.tokens), batch.block_tables.shape
+        limits, starts = self.limits, batch.query_starts
+        if max(tokens, len(batch.logit_rows)) > limits.max_num_tokens or requests > limits.max_batch_size:
+            raise ValueError(f"A step of {tokens} tokens in {requests} requests is beyond {limits}.")
+        counts = starts[1:] - starts[:-1]
+        if len(counts) != requests or starts[0] or starts[-1] != tokens or len(batch.cache_slots) != tokens:
+            raise ValueError("The batch's arrays disagree about its size.")
+        if not np.array_equal(batch.positions, np.arange(tokens) + (batch.lengths - starts[1:]).repeat(counts)):
+            raise ValueError("A request's positions must run up to its length.")
+        _check_range("token", batch.tokens, self.spec.vocab_size)
+        _check_range("position", batch.positions, min(self._positions, table_width * BLOCK_SIZE))
+        _check_range("cache slot", batch.cache_slots, self.num_blocks * BLOCK_SIZE)
+        _check_range("block", batch.block_tables, self.num_blocks)
+        _check_range("logit row", batch.logit_rows, tokens)
+
+
+def _check_range(what: str, values: NDArray[Any], limit: int) -> None:
+    # As unsigned, a negative value is a huge one.
+    if values.astype(np.uint64).max(initial=0) >= max(limit, 1):
+        raise ValueError(f"A {what} is outside 0 to {limit - 1}.")

@@ -1,0 +1,319 @@
+"""The decoder's operations, which add stages to a program instead of computing."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.kernels.cpu.layout import (
+    ACTIVATIONS,
+    GROUP_ROWS,
+    LANES,
+    QUERY_ROWS,
+    SPAN,
+    SPAN_STRIDE,
+    STRETCH,
+    Cache,
+    Groups,
+    Matrix,
+    Norm,
+    QueryTiles,
+    Rotation,
+    Router,
+    Staged,
+    Step,
+    Workspace,
+    cache_layout,
+    reserve,
+    rounded_up,
+)
+from trtkit.kernels.cpu.pool import Call, Program
+from trtkit.kernels.cpu.routines import FP8_SHORTFALL, Tile, takes_codes
+from trtkit.kernels.panels import PANEL
+from trtkit.model.limits import Limits
+from trtkit.model.positions import alibi_slopes, rope_table
+from trtkit.model.spec import ModelSpec, Rope
+from trtkit.model.weights import FLOAT8, Weight, inventory, to_float32
+
+SPLIT_TOKENS = 64  # steps up to this size may split their attention by span
+TASKS_PER_THREAD = 8  # fewer than this cannot be shared out evenly
+
+
+class Rows:
+    """Memory for a step's values, which later stages reuse once nothing refers to this object."""
+
+    def __init__(self, values: NDArray[np.float32], width: int) -> None:
+        self.values, self.width = values, width
+
+
+class CpuOps:
+    """Implements `Ops`. The last stage that it adds writes the logits to the address in its first argument."""
+
+    def __init__(
+        self, spec: ModelSpec, weights: Mapping[str, Weight], limits: Limits, num_blocks: int, threads: int
+    ) -> None:
+        self.spec, self.weights, self.limits, self.threads = spec, weights, limits, threads
+        self.shapes = {name: info.shape for name, info in inventory(spec).items()}
+        self.program = program = Program()
+        self.capacity = tokens = limits.max_num_tokens
+        sizes = [tokens] * 3 + [limits.max_batch_size + 1, limits.max_batch_size * limits.blocks_per_request, tokens]
+        self.step = Step(*(reserve(size, np.int32) for size in sizes), *(program.counter() for _ in range(4)))
+
+        self._spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
+        self._shared: dict[Any, Any] = {}
+        self._sums = reserve(threads * 2 * GROUP_ROWS * PANEL)
+        self._cache = cache = cache_layout(spec)
+        # Latent attention reads whole squares, of which the last may end past its page.
+        self._pages = reserve(num_blocks * cache.block_stride + PANEL * PANEL, np.int16, huge_pages=True)
+        self._workspace = _workspace(cache, threads)
+        spans = limits.max_seq_len // SPAN + 1
+        self._partials = reserve(SPLIT_TOKENS * spec.heads * spans * self._workspace.state_size)
+        self._slopes = alibi_slopes(spec) if spec.positions == "alibi" else None
+        self._by_token = self._sort(self._groups(), self.step.token_count)
+
+    def embed(self) -> Rows:
+        result = self._rows(self.spec.hidden_size)
+        for name, scale in ("embedding", self.spec.embedding_scale), ("positions", 1):
+            if name in self.shapes:
+                self._each_token(
+                    "rows.embed", target=result.values, table=self.weights[name].values, step=self.step,
+                    by_position=name == "positions", scale=float(scale), width=result.width,
+                )  # fmt: skip
+        return result
+
+    def add_norm(self, residual: Rows, updates: Sequence[Rows], norm: str) -> tuple[Rows, Rows]:
+        return self._add_norm(residual, updates, self._norm(norm, self.spec.norm_eps))
+
+    def norm(self, rows: Rows, norm: str, eps: float) -> Rows:
+        return self._add_norm(rows, [], self._norm(norm, eps))[1]
+
+    def linear(self, rows: Rows, matrix: str) -> Rows:
+        return self._product(rows, matrix, self._by_token)
+
+    def attend(self, qkv: Rows, layer: int) -> Rows:
+        spec = self.spec
+        queries = self._rows(spec.head_size, spec.heads)
+        call = Call(
+            "caching.cache_heads", queries=queries.values, qkv=qkv.values, group=spec.heads // spec.kv_heads,
+            query_norm=self._norm(f"layers.{layer}.query_norm", spec.norm_eps),
+            key_norm=self._norm(f"layers.{layer}.key_norm", spec.norm_eps), rotation=self._rotation(spec.rope_of(layer)),
+            cache=self._layer_cache(layer), step=self.step, workspace=self._workspace,
+        )  # fmt: skip
+        self.program.add(call, self.step.token_count, spec.kv_heads)
+        result = self._attention(queries, layer)
+        result.width *= spec.heads
+        return result
+
+    def attend_latent(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
+        spec, prefix = self.spec, f"layers.{layer}"
+        assert spec.latent
+        if "by_head" not in self._shared:
+            self._shared["by_head"] = self._sort(self._groups(spec.heads), self.step.token_count, spec.heads)
+        by_head = self._shared["by_head"]
+        absorbed = self._rows(self._cache.key_dims, spec.heads)
+        self._product(Rows(queries.values, spec.head_size), f"{prefix}.key_up", by_head, result=absorbed)
+        self._each_token(
+            "caching.cache_latent", absorbed=absorbed.values, queries=queries.values, compressed=compressed.values,
+            heads=spec.heads, head_size=spec.head_size, norm=self._norm(f"{prefix}.kv_norm", spec.latent.norm_eps),
+            rotation=self._rotation(spec.rope_of(layer)), cache=self._layer_cache(layer), step=self.step,
+            workspace=self._workspace,
+        )  # fmt: skip
+        result = self._product(self._attention(absorbed, layer), f"{prefix}.value_up", by_head)
+        result.width *= spec.heads
+        return result
+
+    def ffn(self, rows: Rows, name: str, gate: Rows | None = None) -> Rows:
+        result = self._ffn(rows, name, self._by_token)
+        return self._mix(result, gate, gated=True) if gate else result
+
+    def experts(self, rows: Rows, router_logits: Rows, layer: int) -> Rows:
+        experts = self.spec.experts
+        assert experts
+        router = Router(
+            self._vector(f"layers.{layer}.router.choice_bias"), experts.count, experts.top_k, experts.groups,
+            experts.top_groups, experts.scoring == "sigmoid", experts.normalize, float(experts.scale),
+            scratch_stride=rounded_up(3 * experts.count, 2 * LANES),
+        )  # fmt: skip
+        if "by_expert" not in self._shared:
+            self._shared["by_expert"] = self._groups(experts.top_k), reserve(self.threads * router.scratch_stride)
+        groups, scratch = self._shared["by_expert"]
+        shares, choices = self._rows(experts.top_k), self._rows(experts.top_k)
+        self._each_token(
+            "routing.route", choices=choices.values.view(np.int32), shares=shares.values, logits=router_logits.values,
+            router=router, scratch=scratch,
+        )  # fmt: skip
+        self._sort(groups, self.step.token_count, experts.count, choices.values.view(np.int32))
+        return self._mix(self._ffn(rows, f"layers.{layer}.experts", groups, copies=experts.top_k), shares)
+
+    def logits(self, rows: Rows) -> Rows:
+        spec = self.spec
+        return self._product(
+            rows, "head", self._sort(self._groups(), self.step.logit_count), picks=self.step.logit_rows,
+            result=Rows(np.empty(0, np.float32), spec.vocab_size), factor=spec.logit_scale, cap=spec.logit_cap,
+        )  # fmt: skip
+
+    def _rows(self, width: int, each: int = 1) -> Rows:
+        """Room for `each` rows a token."""
+        spare = self._spare[width * each]
+        rows = Rows(spare.pop() if spare else reserve(self.capacity * width * each), width)
+        weakref.finalize(rows, spare.append, rows.values)
+        return rows
+
+    def _each_token(self, kernel: str, **arguments: Any) -> None:
+        self.program.add(Call(kernel, **arguments), self.step.token_count)
+
+    def _vector(self, name: str) -> NDArray[np.float32] | None:
+        return to_float32(self.weights[name].values) if name in self.shapes else None
+
+    def _norm(self, name: str, eps: float) -> Norm:
+        return Norm(self._vector(name), self._vector(f"{name}.bias"), float(eps))
+
+    def _add_norm(self, residual: Rows, updates: Sequence[Rows], norm: Norm) -> tuple[Rows, Rows]:
+        total, normed = self._rows(residual.width) if updates else residual, self._rows(residual.width)
+        first, second, third = [update.values for update in updates] + [None] * (3 - len(updates))
+        self._each_token(
+            "rows.add_norm", normed=normed.values, total=total.values, residual=residual.values, first=first,
+            second=second, third=third, scale=float(self.spec.residual_scale), width=residual.width, norm=norm,
+        )  # fmt: skip
+        return total, normed
+
+    def _mix(self, rows: Rows, shares: Rows, gated: bool = False) -> Rows:
+        result = self._rows(rows.width)
+        self._each_token(
+            "rows.mix", target=result.values, source=rows.values, shares=shares.values, count=shares.width, gated=gated,
+            width=rows.width,
+        )  # fmt: skip
+        return result
+
+    def _groups(self, each: int = 1) -> Groups:
+        rows = self.capacity * each
+        sizes = rows, rows, rows + 1, rows
+        return Groups(
+            *(reserve(size, np.int32) for size in sizes), self.program.counter(), self.program.counter(), each
+        )
+
+    def _sort(self, groups: Groups, units: Any, kinds: int = 1, choices: Any = None) -> Groups:
+        call = Call(
+            "products.group_rows", groups=groups, choices=_NO_INTS if choices is None else choices,
+            chosen=choices is not None, kinds=kinds, places=np.zeros(kinds, np.int32), units=units,
+        )  # fmt: skip
+        self.program.add(call, self.program.once)
+        return groups
+
+    def _ffn(self, rows: Rows, name: str, groups: Groups, copies: int = 1) -> Rows:
+        first, up = (f"{name}.gate", f"{name}.up") if self.spec.gated else (f"{name}.up", None)
+        hidden = self._product(rows, first, groups, copies=copies, activation=self.spec.activation, up=up)
+        return self._product(hidden, f"{name}.down", groups)
+
+    def _matrix(self, name: str) -> Matrix:
+        weight = self.weights[name]
+        values = weight.values
+        return Matrix(
+            values.view(np.uint8), weight.scales, self._vector(f"{name}.bias"), values.itemsize, Tile(values.dtype.name)
+        )
+
+    def _product(
+        self,
+        rows: Rows,
+        name: str,
+        groups: Groups,
+        *,
+        result: Rows | None = None,
+        picks: Any = None,
+        copies: int = 1,
+        factor: float = 1,
+        activation: str = "none",
+        up: str | None = None,
+        cap: float = 0,
+    ) -> Rows:
+        outputs, inputs = self.shapes[name][-2:]
+        dtype = self.weights[name].values.dtype
+        stretches = -(-inputs // STRETCH)
+        values, scales = self._rows(stretches * STRETCH, groups.each), self._rows(stretches, groups.each)
+        staged = Staged(values.values.view(np.uint8), scales.values, 2 if takes_codes(dtype.name) else 4, inputs)
+        call = Call(
+            "products.stage_row", staged=staged, groups=groups, source=rows.values, stride=rows.width,
+            picks=_NO_INTS if picks is None else picks, picked=picks is not None, copies=copies,
+        )  # fmt: skip
+        self.program.add(call, groups.row_count)
+
+        result = result or self._rows(outputs, groups.each)
+        call = Call(
+            "products.multiply", target=result.values, stride=result.width, outputs=outputs, groups=groups,
+            staged=staged, matrix=self._matrix(name), factor=float(factor * (FP8_SHORTFALL if dtype == FLOAT8 else 1)),
+            activation=ACTIVATIONS.index(activation), up=self._matrix(up or name), gated=bool(up), cap=float(cap),
+            scratch=self._sums,
+        )  # fmt: skip
+        self.program.add(call, groups.group_count, -(-outputs // PANEL))
+        return result
+
+    def _rotation(self, rope: Rope | None) -> Rotation:
+        if rope is None:
+            return Rotation(None, 0, False)
+        if rope not in self._shared:
+            self._shared[rope] = Rotation(rope_table(rope, self.limits.max_seq_len), rope.dims, rope.interleaved)
+        rotation: Rotation = self._shared[rope]
+        return rotation
+
+    def _layer_cache(self, layer: int) -> Cache:
+        return self._cache._replace(pages=self._pages[layer * self._cache.heads * self._cache.page_stride :])
+
+    def _query_tiles(self, window: int) -> QueryTiles:
+        if window not in self._shared:
+            group = self.spec.heads // self._cache.heads
+            most = self.capacity * group // QUERY_ROWS + self.limits.max_batch_size
+            self._shared[window] = tiles = QueryTiles(
+                reserve(most, np.int32), reserve(most, np.int32), *(self.program.counter() for _ in range(4)),
+                self.spec.heads, group, window,
+            )  # fmt: skip
+            enough = TASKS_PER_THREAD * self.threads if self.threads > 1 else 0
+            call = Call("attention.plan", tiles=tiles, step=self.step, enough_tasks=enough, split_tokens=SPLIT_TOKENS)
+            self.program.add(call, self.program.once)
+        found: QueryTiles = self._shared[window]
+        return found
+
+    def _attention(self, queries: Rows, layer: int) -> Rows:
+        spec, cache = self.spec, self._layer_cache(layer)
+        tiles = self._query_tiles(spec.window(layer) or self.limits.max_seq_len)
+        result = self._rows(cache.value_dims, spec.heads)
+        call = Call(
+            "attention.attend", target=result.values, queries=queries.values, scale=float(spec.attention_scale),
+            cap=float(spec.attention_cap), slopes=self._slopes, cache=cache, tile_code=Tile("int16"), tiles=tiles,
+            step=self.step, workspace=self._workspace, partials=self._partials,
+        )  # fmt: skip
+        self.program.add(call, tiles.task_count)
+        call = Call(
+            "attention.merge", target=result.values, dims=cache.value_dims, tiles=tiles, workspace=self._workspace,
+            partials=self._partials,
+        )  # fmt: skip
+        self.program.add(call, tiles.merge_count)
+        return result
+
+
+_NO_INTS = np.zeros(1, np.int32)
+
+
+def _workspace(cache: Cache, threads: int) -> Workspace:
+    value_dims = rounded_up(cache.value_dims, PANEL)
+    sizes = {
+        "queries": -(-cache.key_dims // SPAN) * QUERY_ROWS * SPAN_STRIDE,
+        "scores": QUERY_ROWS * SPAN,
+        "shares": QUERY_ROWS * SPAN_STRIDE,
+        "scales": 2 * SPAN,
+        "places": 2 * QUERY_ROWS,
+        "peaks": QUERY_ROWS,
+        "totals": QUERY_ROWS,
+        "sums": QUERY_ROWS * value_dims,
+        "states": QUERY_ROWS * (LANES + value_dims),
+        "square": PANEL * PANEL // 2,
+    }
+    *starts, stride = accumulate(sizes.values(), initial=0)
+    memory = reserve(threads * stride)
+    parts = {name: memory[start:] for name, start in zip(sizes, starts, strict=True)}
+    return Workspace(**parts, stride=stride, state_size=LANES + value_dims)

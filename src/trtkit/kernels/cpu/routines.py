@@ -1,0 +1,150 @@
+"""Names the compiled routines, and finds their machine code in a cache on disk.
+
+Loading needs only llvmlite. numba, which takes longer to start than a small model takes to answer, is imported only when
+something must be compiled.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import struct
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numpy as np
+
+from trtkit.home import home
+from trtkit.kernels.cpu.target import host
+from trtkit.kernels.panels import PANEL
+from trtkit.model.limits import BLOCK_SIZE
+from trtkit.progress import note, progress
+
+FP8_SHORTFALL = 256  # the FP8 tile's sums are this many times too small
+
+
+def takes_codes(dtype: str) -> bool:
+    """Whether the tile for these weights wants its inputs as 16-bit codes rather than as float32."""
+    return dtype == "int8" and host().multiplies_pairs
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The inner loop for panels of one type."""
+
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function of this package, for arguments of certain kinds. It is called as `(arguments, task, thread)`."""
+
+    name: str  # module.function
+    parameters: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def taking(cls, name: str, arguments: dict[str, Any]) -> Kernel:
+        return cls(name, tuple((key, _kind(value)) for key, value in arguments.items()))
+
+
+Routine = Tile | Kernel
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return (type(value), *map(_kind, value))
+    if value is None or isinstance(value, np.ndarray):
+        return "float32" if value is None else value.dtype.name
+    return float if isinstance(value, float) else int
+
+
+def leaves(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from leaves(value)
+        else:
+            yield value
+
+
+def as_word(value: Any) -> int:
+    """An argument as the 64 bits that a kernel reads. A routine must be loaded."""
+    if isinstance(value, np.ndarray):
+        return value.ctypes.data
+    if isinstance(value, float):
+        return int.from_bytes(struct.pack("<f", value), "little")
+    return _addresses[value] if isinstance(value, Routine) else int(value or 0)
+
+
+_addresses: dict[Routine, int] = {}
+_lock = threading.Lock()
+
+
+def load(routines: Iterable[Routine]) -> None:
+    with _lock:
+        codes = {routine: _cached(routine) for routine in set(routines) - _addresses.keys()}
+        if missing := [routine for routine, code in codes.items() if not code]:
+            with progress("Compiling kernels for this CPU (only once)", len(missing)) as advance:
+                from trtkit.kernels.cpu.compiler import compile_routine
+
+                for routine in missing:
+                    codes[routine] = compile_routine(routine, _symbol(routine))
+                    _keep(routine, codes[routine])
+                    advance(1)
+        for code in codes.values():
+            _linker().add_object_file(llvm.ObjectFileRef.from_data(code))
+        _linker().finalize_object()
+        _addresses.update({routine: _linker().get_function_address(_symbol(routine)) for routine in codes})
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine())
+
+
+def _symbol(routine: Routine) -> str:
+    name = routine.name.replace(".", "_") if isinstance(routine, Kernel) else f"tile_{routine.dtype}"
+    return f"{name}_{hashlib.sha256(repr(routine).encode()).hexdigest()[:12]}"
+
+
+@cache
+def _fingerprint() -> str:
+    """Of everything that decides the machine code."""
+    digest = hashlib.sha256(repr((host(), llvmlite.__version__, PANEL, BLOCK_SIZE)).encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _path(routine: Routine) -> Path:
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or home()) / "kernels" / _fingerprint() / _symbol(routine)
+
+
+def _cached(routine: Routine) -> bytes:
+    """Empty unless the file is there and whole."""
+    with suppress(OSError):
+        stored = _path(routine).read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    return b""
+
+
+def _keep(routine: Routine, code: bytes) -> None:
+    # A file that is cut short, or that another process is writing, fails its checksum and is compiled again.
+    path = _path(routine)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(hashlib.sha256(code).digest() + code)
+    except OSError:
+        _warn_of_no_cache(path.parent.parent)
+
+
+@cache
+def _warn_of_no_cache(folder: Path) -> None:
+    note(f"Cannot write to {folder}, so kernels will be compiled on every start. Set TRTKIT_HOME to a writable folder.")

@@ -1,0 +1,99 @@
+"""A `native` engine's folder: one file of weights in the kernels' layout, the tokenizer files and the manifest."""
+
+from __future__ import annotations
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from trtkit.errors import TrtkitError
+from trtkit.model.limits import Limits
+from trtkit.model.manifest import MANIFEST, read_manifest
+from trtkit.model.spec import ModelSpec
+from trtkit.model.tensorfile import TensorFile
+from trtkit.model.weights import Weight, inventory
+from trtkit.progress import counted
+
+WEIGHTS_FILE = "weights.safetensors"
+SCALES = ".scales"  # after a quantized matrix's name: one for each row, flat
+_CHECKSUM_PIECE = 16 * 2**20
+_QUIET_PIECES = 256  # a file this small is checked before anyone would wonder
+
+
+class EngineFolder:
+    """The manifest's details hold `backend`, `limits`, `fusions` and `checksum`."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.manifest = read_manifest(self.folder, "engine")
+        self.spec, details = self.manifest.spec, self.manifest.details
+        try:
+            self.backend: str = details["backend"]
+            if self.backend != "native":
+                raise TrtkitError(
+                    f"{self.folder} is a {self.backend} engine, and this trtkit runs only native ones. "
+                    "Upgrade trtkit, or build the engine again."
+                )
+            self.limits = Limits(**details["limits"])
+            self.fusions: list[str] = list(details["fusions"])
+            self._checksum = details["checksum"]
+            self._inventory = inventory(self.spec)
+        except (KeyError, TypeError) as error:
+            raise TrtkitError(f"{self.folder / MANIFEST} is damaged ({error!r}). Build the engine again.") from error
+        check_limits(self.spec, self.limits)
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """As stored (see `trtkit.kernels.panels`) and mapped from the file. A tied float head is the embedding."""
+        file = TensorFile(self.folder / WEIGHTS_FILE)
+        if checksum(file.path) != self._checksum:
+            raise TrtkitError(f"{file.path} has changed since it was built. Copy or build the engine again.")
+        weights: dict[str, Weight] = {}
+        for name, info in self._inventory.items():
+            stored = "embedding" if name == "head" and self.spec.tied_head and name not in file.tensors else name
+            try:
+                scales = file.view(name + SCALES).reshape(info.shape[:-1]) if name + SCALES in file.tensors else None
+                weights[name] = weights.get(stored) or Weight(file.view(stored), scales)
+            except (KeyError, ValueError) as error:
+                raise TrtkitError(
+                    f"{file.path} does not hold {name} as {MANIFEST} describes it. Build the engine again."
+                ) from error
+        return weights
+
+
+def check_limits(spec: ModelSpec, limits: Limits) -> None:
+    ceilings = {"max_batch_size": 2**14, "max_seq_len": 2**24, "max_num_tokens": 2**17}
+    for name, ceiling in ceilings.items():
+        value = getattr(limits, name)
+        if type(value) is not int or not 1 <= value <= ceiling:
+            raise TrtkitError(f"{name} must be a whole number from 1 to {ceiling:,}, not {value!r}.")
+    # ALiBi has no table to run out of, and is meant to reach past its training.
+    if limits.max_seq_len > spec.max_positions and spec.positions != "alibi":
+        raise TrtkitError(
+            f"max_seq_len is {limits.max_seq_len:,}, and the model has only {spec.max_positions:,} positions. Lower it."
+        )
+    if limits.max_num_tokens < limits.max_batch_size:
+        raise TrtkitError(
+            f"max_num_tokens ({limits.max_num_tokens:,}) is below max_batch_size ({limits.max_batch_size:,}), "
+            "so a full batch could not take a step. Raise the first or lower the second."
+        )
+
+
+def checksum(path: Path) -> str:
+    """SHA-256 of the sums of 64-bit words in each 4 KiB, which notices damage at the speed of memory."""
+    size = path.stat().st_size
+
+    def sums(start: int) -> bytes:
+        piece = np.memmap(path, np.uint8, "r", start, min(_CHECKSUM_PIECE, size - start))
+        whole = len(piece) // 4096 * 4096
+        return bytes(piece[:whole].view("<u8").reshape(-1, 512).sum(axis=1).tobytes() + piece[whole:].tobytes())
+
+    starts, digest = range(0, size, _CHECKSUM_PIECE), hashlib.sha256()
+    with ThreadPoolExecutor(8) as pool:
+        pieces = pool.map(sums, starts)
+        for piece in pieces if len(starts) <= _QUIET_PIECES else counted(pieces, "Reading the engine", len(starts)):
+            digest.update(piece)
+    return digest.hexdigest()
