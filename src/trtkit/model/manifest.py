@@ -49,7 +49,7 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
             "Upgrade trtkit."
         )
     try:
-        parts = {"spec": ModelSpec.from_dict(fields["spec"]), "recipe": Recipe(**fields["recipe"])}
+        parts: dict[str, Any] = {"spec": ModelSpec.from_dict(fields["spec"]), "recipe": Recipe(**fields["recipe"])}
         manifest = Manifest(**fields | parts)
         sizes = {name: int(entry["size"]) for name, entry in manifest.files.items()}
     except (KeyError, TypeError, ValueError, AttributeError) as error:

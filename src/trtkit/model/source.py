@@ -44,8 +44,10 @@ class Source:
         return hashlib.sha256(repr(state).encode()).hexdigest()[:16]
 
 
-def locate(model: str | Path, *, weights: bool = True) -> Source:
+def locate(model: str | Path | Source, *, weights: bool = True) -> Source:
     """A folder, or a hub id with an optional `@revision`. Without `weights`, only a hub model's config is fetched."""
+    if isinstance(model, Source):
+        return model
     if folder := local_folder(model):
         if (folder / MANIFEST).exists():
             return Source(read_manifest(folder).kind, folder, str(folder))

@@ -24,7 +24,7 @@ from trtkit.model.weights import BFLOAT16, FLOAT8
 
 ALIGNMENT = 64
 _MAX_HEADER = 100_000_000  # the format's own limit
-_WEIGHT_DTYPES: dict[str, np.dtype[Any]] = {
+WEIGHT_DTYPES: dict[str, np.dtype[Any]] = {
     "F64": np.dtype(np.float64),
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
@@ -32,7 +32,7 @@ _WEIGHT_DTYPES: dict[str, np.dtype[Any]] = {
     "F8_E4M3": FLOAT8,
     "I8": np.dtype(np.int8),
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in _WEIGHT_DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in WEIGHT_DTYPES.items()}
 # Masks and packed formats. They are listed as raw bytes, so that none can pass for bfloat16 or FP8.
 OPAQUE = np.dtype("V1")
 
@@ -110,7 +110,7 @@ class TensorFile:
         header.pop("__metadata__", None)
         end = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            info = TensorInfo(tuple(entry["shape"]), _WEIGHT_DTYPES.get(entry["dtype"], OPAQUE))
+            info = TensorInfo(tuple(entry["shape"]), WEIGHT_DTYPES.get(entry["dtype"], OPAQUE))
             start, stop = entry["data_offsets"]
             if not all(isinstance(number, int) and number >= 0 for number in (*info.shape, start, stop)):
                 raise ValueError(name)
@@ -148,10 +148,13 @@ class TensorWriter:
 
     def write(self, name: str, values: NDArray[Any], first_row: int = 0) -> None:
         """Stores `values`, in row-major order, from the start of `first_row` on."""
+        self.write_flat(name, values, first_row * math.prod(self.tensors[name].row_shape))
+
+    def write_flat(self, name: str, values: NDArray[Any], first_element: int) -> None:
         info = self.tensors[name]
-        start = first_row * info.row_bytes
+        start = first_element * info.dtype.itemsize
         if values.dtype != info.dtype or not 0 <= start <= info.nbytes - values.nbytes:
-            raise ValueError(f"{values.dtype}{values.shape} at row {first_row} does not fit {name}, {info}")
+            raise ValueError(f"{values.dtype}{values.shape} at element {first_element} does not fit {name}, {info}")
         with self.path.open("r+b") as file:
             file.seek(self._offsets[name] + start)
             file.write(np.ascontiguousarray(values).data)

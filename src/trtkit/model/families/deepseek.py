@@ -9,11 +9,11 @@ from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family, Trtllm
 from trtkit.model.families.llama import TENSORS, like_llama
 from trtkit.model.families.rope import read_rope, rope_settings, yarn_gain
-from trtkit.model.families.tensors import experts, ffn, latent_up
+from trtkit.model.families.tensors import Spelling, experts, ffn, latent_up
 from trtkit.model.spec import Experts, Latent, ModelSpec
 
 _TENSORS = TENSORS | experts("mlp") | ffn("shared", "mlp.shared_experts")
-_LATENT_TENSORS = _TENSORS | {
+_LATENT_TENSORS: dict[str, Spelling] = _TENSORS | {
     "query_down": "self_attn.q_a_proj",
     "query_norm": "self_attn.q_a_layernorm",
     "query": ("self_attn.q_b_proj", "self_attn.q_proj"),

@@ -28,7 +28,7 @@ def rope_settings(config: Config) -> Config:
         parameters = parameters.section("full_attention")
     fields = {key: config.get(key) for key in _GEOMETRY}
     for spelling in (parameters.fields, config.section("rope_scaling").fields):
-        fields |= spelling | ({"rope_type": spelling.get("rope_type", spelling.get("type"))} if spelling else {})
+        fields |= dict(spelling) | ({"rope_type": spelling.get("rope_type", spelling.get("type"))} if spelling else {})
     if unknown := sorted(fields.keys() - _UNDERSTOOD):
         raise config.error(f"the RoPE setting {unknown[0]} is not supported")
     return Config(fields, config.owner)

@@ -1,0 +1,189 @@
+"""A Hugging Face model, read as the decoder's weights. Opening one checks all that its config and headers can show."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.convert.lora import Adapter, Update
+from trtkit.convert.source_tensors import SourceTensor, attach_scales, fp8_block, open_tensors
+from trtkit.convert.values import cast
+from trtkit.errors import TrtkitError
+from trtkit.model.families import describe
+from trtkit.model.families.tensors import Span, whole
+from trtkit.model.files import read_json
+from trtkit.model.layout import stack_shape
+from trtkit.model.recipe import FLOAT_DTYPES
+from trtkit.model.source import CONFIG, Source, weight_files
+from trtkit.model.weights import Weight, WeightInfo, inventory, to_float32
+
+_BUFFERS = ("*.inv_freq",)  # computed from the config, though older files hold them
+_COMPARED_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Run:
+    """A span, with the tensor that it was found in."""
+
+    tensor: SourceTensor
+    rows: range
+    conv1d: bool
+    update: Update | None
+
+    def read(self, rows: range) -> NDArray[Any]:
+        values = self.tensor.read(rows, self.conv1d)
+        return self.update.apply(values, rows) if self.update else values
+
+
+class HuggingFaceModel:
+    def __init__(self, source: Source, adapter: Adapter | None = None) -> None:
+        self._name = source.name
+        self.config = read_json(source.folder / CONFIG)
+        self.family, config, self.spec = describe(self.config, source.name)
+        block = fp8_block(config)
+        if not (paths := weight_files(source.folder)):
+            raise TrtkitError(
+                f"{source.name} has no weights: neither model.safetensors, pytorch_model.bin nor an index."
+            )
+        self._tensors = open_tensors(paths)
+        if block:
+            attach_scales(self._tensors, block)
+        self._updates = adapter.updates if adapter else {}
+        self._tie_head(adapter.replacements if adapter else {})
+
+        self._inventory = inventory(self.spec)
+        self._used: set[str] = set()
+        self.runs = {
+            (weight.name, matrix): self._find(weight, matrix)
+            for weight in self._inventory.values()
+            for matrix in range(stack_shape(weight)[0])
+        }
+        self._refuse_unused([*_BUFFERS, *self.family.ignored(self.spec, config)])
+
+    @property
+    def dtype(self) -> str:
+        """The float type that most weights have."""
+        sizes: Counter[np.dtype[Any]] = Counter()
+        for key in self._used:
+            sizes[self._tensors[key].info.dtype] += self._tensors[key].info.nbytes
+        if any(tensor.scales for tensor in self._tensors.values()):
+            return "bfloat16"
+        return max(FLOAT_DTYPES, key=lambda name: sizes[FLOAT_DTYPES[name]])
+
+    def block(self, name: str, rows: range, matrix: int = 0) -> Weight:
+        """As `Checkpoint.block`. Values keep the source's type, or are float32 where they had to be computed."""
+        runs = self.runs[name, matrix]
+        if name.endswith(".key_up"):
+            return Weight(np.ascontiguousarray(runs[0].read(runs[0].rows).T[rows.start : rows.stop]))
+        parts, first = [], 0
+        for run in runs:
+            if wanted := run.rows[max(rows.start - first, 0) : max(rows.stop - first, 0)]:
+                parts.append(run.read(wanted))
+            first += len(run.rows)
+        if len({part.dtype for part in parts}) > 1:
+            parts = [to_float32(part) for part in parts]
+        values = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        if self.family.norm_offset and self._inventory[name].role == "norm":
+            values = cast(values, np.dtype(np.float32)) + np.float32(self.family.norm_offset)
+        return Weight(values)
+
+    def origin(self, name: str, row: int, matrix: int = 0) -> str:
+        """The source tensor that a row comes from."""
+        runs = self.runs[name, matrix]
+        ends = np.cumsum([len(run.rows) for run in runs])
+        return runs[min(int(np.searchsorted(ends, row, side="right")), len(runs) - 1)].tensor.name
+
+    def _tie_head(self, replacements: dict[str, SourceTensor]) -> None:
+        """Gives a tied model both tensors, and unties it where they differ or an adapter makes them differ."""
+        modules = [str(self.family.tensors[name]) for name in ("embedding", "head")]
+        keys = [f"{module}.weight" for module in modules]
+        if self.spec.tied_head and (present := [self._tensors[key] for key in keys if key in self._tensors]):
+            self._tensors = dict.fromkeys(keys, present[0]) | self._tensors
+        self._tensors |= replacements
+        if self.spec.tied_head and all(key in self._tensors for key in keys):
+            adapted = any(module in self._updates for module in modules)
+            tied = not adapted and _equal(*(self._tensors[key] for key in keys))
+            self.spec = replace(self.spec, tied_head=tied)
+
+    def _find(self, weight: WeightInfo, matrix: int) -> list[Run]:
+        is_bias = weight.name.endswith(".bias")
+        owner = self._inventory[weight.name.removesuffix(".bias")]
+        prefix, key = "", owner.name
+        if key.startswith("layers."):
+            _, layer, key = key.split(".", 2)
+            prefix = f"{self.family.layer_prefix}.{layer}."
+        spellings = self.family.tensors[key]
+        missing = []
+        for spelling in spellings if isinstance(spellings, tuple) else (spellings,):
+            spans = (whole(spelling) if isinstance(spelling, str) else spelling)(self.spec, owner.shape, matrix)
+            spans = [replace(span, module=prefix + span.module) for span in spans]
+            keys = [self._key(span.module, is_bias) for span in spans]
+            if absent := [key for key in keys if key not in self._tensors]:
+                missing += absent
+            else:
+                return [self._run(key, span, is_bias) for key, span in zip(keys, spans, strict=True)]
+        raise TrtkitError(
+            f"{self._name} lacks the tensor {self._full_name(missing[0])}, which its config calls for. "
+            "Download or save the model again."
+        )
+
+    def _key(self, module: str, is_bias: bool) -> str:
+        if is_bias:
+            return f"{module}.bias"
+        return module if module in self._tensors else f"{module}.weight"
+
+    def _full_name(self, key: str) -> str:
+        """With the prefix that the files give to such tensors."""
+        top = key.partition(".")[0] + "."
+        like = next(((known, tensor) for known, tensor in self._tensors.items() if known.startswith(top)), None)
+        return like[1].name.removesuffix(like[0]) + key if like else key
+
+    def _run(self, key: str, span: Span, is_bias: bool) -> Run:
+        tensor, conv1d = self._tensors[key], span.conv1d and not is_bias
+        shape = span.shape[:1] if is_bias else span.shape[:: -1 if conv1d else 1]
+        if tensor.info.dtype not in FLOAT_DTYPES.values() and (tensor.scales is None or conv1d):
+            raise TrtkitError(
+                f"{tensor.name} in {self._name} is not float32, float16 or bfloat16, and has no block scales. "
+                "Give the unquantized model."
+            )
+        if tensor.info.shape != shape:
+            raise TrtkitError(
+                f"{tensor.name} has shape {list(tensor.info.shape)}, and the config of {self._name} calls for "
+                f"{list(shape)}. Use the config that was saved with these weights."
+            )
+        update = None if is_bias else self._updates.get(span.module)
+        if update:
+            update.check(span.shape)
+        self._used.add(key)
+        return Run(tensor, span.rows, conv1d, update)
+
+    def _refuse_unused(self, ignored: list[str]) -> None:
+        is_ignored = re.compile("|".join(map(fnmatch.translate, ignored))).match
+        names = {key: tensor.name for key, tensor in self._tensors.items()}
+        unused = [name for key, name in names.items() if key not in self._used and not is_ignored(key)]
+        if unused:
+            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise TrtkitError(
+                f"{self._name} has {unused[0]}{more}, for which its config has no place. Leaving weights out would "
+                "change the model, so check that the config belongs to these weights."
+            )
+        for module, update in self._updates.items():
+            if f"{module}.weight" not in self._used and not is_ignored(module):
+                raise TrtkitError(
+                    f"The adapter's {update.left.name} matches no matrix of {self._name}. "
+                    "Give the base model that the adapter was trained on."
+                )
+
+
+def _equal(first: SourceTensor, second: SourceTensor) -> bool:
+    if first is second:
+        return True
+    rows = range(first.info.rows)
+    blocks = (rows[start : start + _COMPARED_ROWS] for start in rows[::_COMPARED_ROWS])
+    return first.info == second.info and all(first.read(x).tobytes() == second.read(x).tobytes() for x in blocks)

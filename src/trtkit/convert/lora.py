@@ -1,0 +1,128 @@
+"""A PEFT LoRA adapter, merged into its base model's rows as they are read."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.convert.source_tensors import SourceTensor, open_tensors
+from trtkit.errors import TrtkitError
+from trtkit.model.families.config import Config
+from trtkit.model.files import read_json
+from trtkit.model.hub import Repository
+from trtkit.model.source import ADAPTER_CONFIG, local_folder
+from trtkit.model.text_files import GENERATION_CONFIG, TOKENIZER_FILES
+from trtkit.model.weights import to_float32
+
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
+# Each of these makes the adapter something other than a sum of low-rank products on the base model as published.
+_UNMERGEABLE = (
+    "lora_bias", "layer_replication", "target_parameters", "trainable_token_indices", "alora_invocation_tokens",
+    "use_qalora", "arrow_config", "use_bdlora",
+)  # fmt: skip
+_BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+@dataclass(frozen=True)
+class Update:
+    """`scale * left @ right`. With `magnitudes` (DoRA), each updated row is then given that length."""
+
+    left: SourceTensor
+    right: SourceTensor
+    scale: float
+    transposed: bool = False  # an embedding's factors are stored transposed
+    magnitudes: SourceTensor | None = None
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        left, right = (factor.info.shape[:: -1 if self.transposed else 1] for factor in (self.left, self.right))
+        fits = len(left) == len(right) == 2 and left[1] == right[0] and (left[0], right[1]) == shape
+        if not fits or (self.magnitudes and self.magnitudes.info.shape != shape[:1]):
+            raise TrtkitError(
+                f"The adapter's {self.left.name} does not fit the model's matrix of shape {list(shape)}. "
+                "Give the base model that the adapter was trained on."
+            )
+
+    def apply(self, values: NDArray[Any], rows: range) -> NDArray[np.float32]:
+        left, right = to_float32(self.left.read(rows, conv1d=self.transposed)), to_float32(self.right.read())
+        merged: NDArray[np.float32] = (left * np.float32(self.scale)) @ (right.T if self.transposed else right)
+        merged += to_float32(values)
+        if self.magnitudes:
+            merged *= (to_float32(self.magnitudes.read(rows)) / np.linalg.norm(merged, axis=1))[:, None]
+        return merged
+
+
+class Adapter:
+    """`updates` go by module. `replacements` are the whole tensors that were trained or saved along with them."""
+
+    def __init__(self, adapter: str | Path) -> None:
+        self.folder = _locate(adapter)
+        self.name = str(self.folder if local_folder(adapter) else adapter)
+        self._config = _read_config(self.folder, self.name)
+        path = next((self.folder / name for name in _WEIGHT_FILES if (self.folder / name).is_file()), None)
+        if path is None:
+            raise TrtkitError(f"The adapter {self.name} has no {_WEIGHT_FILES[0]}.")
+        self.replacements: dict[str, SourceTensor] = {}
+        factors: dict[str, dict[str, SourceTensor]] = {}
+        for key, tensor in open_tensors([path]).items():
+            if match := _FACTOR.fullmatch(key):
+                factors.setdefault(match[1], {})[match[2]] = tensor
+            else:
+                self.replacements[key.replace(".base_layer.", ".")] = tensor
+        self.updates = {module: self._update(module, parts) for module, parts in factors.items()}
+
+    def _update(self, module: str, parts: dict[str, SourceTensor]) -> Update:
+        magnitudes = {"magnitude_vector"} if self._config.flag("use_dora") else set()
+        if parts.keys() == {"A", "B"} | magnitudes:
+            return Update(parts["B"], parts["A"], self._scale(parts["A"]), magnitudes=parts.get("magnitude_vector"))
+        if parts.keys() == {"embedding_A", "embedding_B"}:
+            return Update(parts["embedding_A"], parts["embedding_B"], self._scale(parts["embedding_A"]), True)
+        raise TrtkitError(
+            f"The adapter {self.name} has {', '.join(sorted(parts))} for {module}, which cannot be merged."
+        )
+
+    def _scale(self, first_factor: SourceTensor) -> float:
+        module = first_factor.name.removeprefix("base_model.model.").rpartition(".lora_")[0]
+        patterns, alpha = self._config.section("alpha_pattern"), self._config.number("lora_alpha", 8)
+        try:
+            pattern = next((key for key in patterns.fields if re.fullmatch(rf"(.*\.)?({key})", module)), None)
+        except re.error as error:
+            raise self._config.error(f"alpha_pattern has a key that is no regular expression ({error})") from error
+        rank = max(first_factor.info.rows, 1)
+        alpha = alpha if pattern is None else patterns.number(pattern)
+        return alpha / (math.sqrt(rank) if self._config.flag("use_rslora") else rank)
+
+
+def _locate(adapter: str | Path) -> Path:
+    if folder := local_folder(adapter):
+        return folder
+    repository = Repository(str(adapter), ADAPTER_CONFIG)
+    if ADAPTER_CONFIG not in repository.files:
+        raise _not_an_adapter(str(adapter))
+    weights = [name for name in _WEIGHT_FILES if name in repository.files][:1]
+    repository.fetch([*weights, *TOKENIZER_FILES, GENERATION_CONFIG])
+    return repository.open()
+
+
+def _read_config(folder: Path, name: str) -> Config:
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise _not_an_adapter(name)
+    config = Config(read_json(folder / ADAPTER_CONFIG), f"the adapter {name}")
+    config.require({"peft_type": "LORA"})
+    if setting := next((key for key in _UNMERGEABLE if config.get(key)), None):
+        raise config.error(f"{setting} is not supported. Merge the adapter with PEFT, and convert the result")
+    if (start := str(config.get("init_lora_weights")).lower()).startswith(_BASE_CHANGING_STARTS):
+        raise config.error(
+            f"it was started with {start}, which changes the base model. Merge it with PEFT, and convert the result"
+        )
+    return config
+
+
+def _not_an_adapter(name: str) -> TrtkitError:
+    return TrtkitError(f"{name} has no {ADAPTER_CONFIG}. Give a PEFT LoRA adapter's folder or hub id.")

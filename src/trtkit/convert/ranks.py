@@ -1,0 +1,67 @@
+"""The rank files of a checkpoint that is being written."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtkit.model.layout import Layout, Placement, rank_file, scale_name
+from trtkit.model.recipe import CODE_DTYPES, FLOAT_DTYPES, Recipe
+from trtkit.model.spec import ModelSpec
+from trtkit.model.tensorfile import TensorInfo, TensorWriter
+from trtkit.model.weights import Weight, WeightInfo, inventory
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+class RankFiles:
+    """Plans every tensor of every rank. After `create`, blocks of rows can be stored in any order, from any thread."""
+
+    def __init__(self, spec: ModelSpec, layout: Layout, dtype: str, recipe: Recipe) -> None:
+        self._dtype, self._recipe, self._writers = dtype, recipe, list[TensorWriter]()
+        placement = Placement(spec, layout)
+        self._pieces = placement.pieces
+        self._tensors: list[dict[str, TensorInfo]] = [{} for _ in placement.shapes]
+        for weight in inventory(spec).values():
+            for piece in self._pieces[weight.name]:
+                tensors, shape = self._tensors[piece.rank], placement.shapes[piece.rank][piece.tensor]
+                tensors[piece.tensor] = TensorInfo(shape, self.dtype_of(weight))
+                if recipe.covers(weight):
+                    scales = shape[:-1] if recipe.scales_each_row else (*shape[:-2], 1)
+                    tensors[scale_name(piece.tensor)] = TensorInfo(scales, _FLOAT32)
+
+    @property
+    def size(self) -> int:
+        return sum(info.nbytes for tensors in self._tensors for info in tensors.values())
+
+    def dtype_of(self, weight: WeightInfo) -> np.dtype[Any]:
+        if self._recipe.covers(weight):
+            return CODE_DTYPES[self._recipe.quant]
+        return _FLOAT32 if ".router" in weight.name else FLOAT_DTYPES[self._dtype]
+
+    def create(self, folder: Path) -> None:
+        self._writers = [TensorWriter(folder / rank_file(rank), tensors) for rank, tensors in enumerate(self._tensors)]
+        for writer in self._writers:
+            # The rows that pad the vocabulary need a usable scale too.
+            if info := writer.tensors.get(name := scale_name("lm_head.weight")):
+                writer.write(name, np.ones(info.shape, _FLOAT32))
+
+    def store(self, name: str, matrix: int, rows: range, block: Weight) -> None:
+        values = block.values.reshape(len(rows), -1)
+        for piece in self._pieces[name]:
+            if not (held := piece.overlap(matrix, rows)):
+                continue
+            writer, first_row = self._writers[piece.rank], piece.stored_row(matrix, held.start)
+            at = slice(held.start - rows.start, held.stop - rows.start)
+            part = values[at, piece.columns.start : piece.columns.stop]
+            if piece.transposed and held != piece.rows:
+                raise ValueError(f"{name} is stored transposed, which takes a whole matrix at a time")
+            writer.write(piece.tensor, part.T if piece.transposed else part, first_row)
+            if block.scales is None:
+                continue
+            if self._recipe.scales_each_row:
+                writer.write_flat(scale_name(piece.tensor), block.scales[at], first_row)
+            else:
+                writer.write_flat(scale_name(piece.tensor), block.scales[:1], matrix - piece.matrices.start)

@@ -1,0 +1,91 @@
+"""The tensors of a Hugging Face model or adapter, across all its files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.convert.pickles import PickleFiles
+from trtkit.convert.values import cast
+from trtkit.errors import TrtkitError
+from trtkit.model.families.config import Config
+from trtkit.model.recipe import FLOAT_DTYPES
+from trtkit.model.tensorfile import TensorFile, TensorInfo
+from trtkit.model.weights import FLOAT8
+
+# The same weights go by different names depending on which wrapper class saved them.
+_WRAPPERS = re.compile(r"^((base_model|language_model|model|transformer)\.)+")
+_FLOAT32 = np.dtype(np.float32)
+
+
+@dataclass(frozen=True)
+class SourceTensor:
+    name: str  # as the file spells it
+    file: TensorFile | PickleFiles
+    # For block-scaled FP8: the scales, and the rows and columns that each covers.
+    scales: SourceTensor | None = None
+    block: tuple[int, int] = (1, 1)
+
+    @property
+    def info(self) -> TensorInfo:
+        return self.file.tensors[self.name]
+
+    def read(self, rows: range | None = None, conv1d: bool = False) -> NDArray[Any]:
+        """Rows as floats; with `conv1d`, rows of the transpose."""
+        rows = range(self.info.rows) if rows is None else rows
+        values = self.file.read_columns(self.name, rows) if conv1d else self.file.read(self.name, rows)
+        if self.scales is None:
+            return values
+        matrix, row = np.divmod(np.arange(rows.start, rows.stop), self.info.shape[-2])
+        scale_rows = matrix * self.scales.info.shape[-2] + row // self.block[0]
+        scales = cast(self.scales.read(), _FLOAT32)[scale_rows].repeat(self.block[1], axis=1)
+        scaled: NDArray[Any] = cast(values, _FLOAT32) * scales[:, : values.shape[1]]
+        return scaled
+
+
+def open_tensors(paths: Iterable[Path]) -> dict[str, SourceTensor]:
+    """By name, less the wrappers' prefixes."""
+    paths = list(paths)
+    files: list[TensorFile | PickleFiles] = [TensorFile(path) for path in paths if path.suffix == ".safetensors"]
+    if pickles := [path for path in paths if path.suffix != ".safetensors"]:
+        files.append(PickleFiles(pickles))
+    tensors: dict[str, SourceTensor] = {}
+    for file in files:
+        for name in file.tensors:
+            if (key := _WRAPPERS.sub("", name)) in tensors:
+                raise TrtkitError(f"{paths[0].parent} holds {name} twice. Download or save the model again.")
+            tensors[key] = SourceTensor(name, file)
+    return tensors
+
+
+def fp8_block(config: Config) -> tuple[int, int] | None:
+    """The block size of an FP8 source. Every other quantized source is refused."""
+    quantization = config.section("quantization_config")
+    if not quantization.fields:
+        return None
+    method = quantization.get("quant_method", "an unnamed method")
+    if method != "fp8" or not quantization.get("weight_block_size") or quantization.get("fmt", "e4m3") != "e4m3":
+        raise TrtkitError(
+            f"{config.owner} is already quantized ({method}, in its quantization_config), and of such sources only "
+            "block-scaled FP8 can be read. Give the unquantized model that it was made from."
+        )
+    rows, columns = quantization.numbers("weight_block_size", 2)
+    return max(int(rows), 1), max(int(columns), 1)
+
+
+def attach_scales(tensors: dict[str, SourceTensor], block: tuple[int, int]) -> None:
+    """Moves each FP8 matrix's scales out of `tensors` and into the matrix's entry."""
+    for key, tensor in list(tensors.items()):
+        shape = tensor.info.shape
+        if tensor.info.dtype != FLOAT8 or len(shape) < 2 or not (scales := tensors.pop(f"{key}_scale_inv", None)):
+            continue
+        expected = (*shape[:-2], *(-(-size // step) for size, step in zip(shape[-2:], block, strict=True)))
+        if scales.info.shape != expected or scales.info.dtype not in FLOAT_DTYPES.values():
+            raise TrtkitError(f"{scales.name} must hold {list(expected)} floats, one for each block of {list(block)}.")
+        tensors[key] = replace(tensor, scales=scales, block=block)

@@ -1,0 +1,85 @@
+"""A checkpoint's config.json, in TensorRT-LLM's terms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trtkit.model.families import Description
+from trtkit.model.families.rope import trtllm_scaling
+from trtkit.model.layout import Layout
+from trtkit.model.recipe import Recipe
+from trtkit.model.spec import Experts, ModelSpec
+
+_ALGORITHMS = {"none": None, "int8": "W8A16", "fp8": "FP8"}
+# TensorRT-LLM matches these against both module and tensor names, so each ends in a star.
+_NEVER_QUANTIZED = ["*embedding*", "*router*", "*shared_expert_gate*"]
+
+
+def trtllm_config(model: Description, dtype: str, layout: Layout, recipe: Recipe) -> dict[str, Any]:
+    family, source, spec = model
+    config = {
+        "architecture": family.trtllm.architecture,
+        "dtype": dtype,
+        "logits_dtype": "float32",
+        "vocab_size": spec.vocab_size,
+        "hidden_size": spec.hidden_size,
+        "num_hidden_layers": spec.layers,
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
+        "head_size": spec.head_size,
+        "intermediate_size": spec.ffn_width,
+        "max_position_embeddings": spec.max_positions,
+        "hidden_act": _activation(spec, layout),
+        "norm_epsilon": spec.norm_eps,
+        "position_embedding_type": _position_type(spec),
+        "use_parallel_embedding": layout.split_embedding and layout.tp > 1,
+        "mapping": {
+            "world_size": layout.ranks,
+            "tp_size": layout.tp,
+            "pp_size": layout.pp,
+            "moe_tp_size": layout.tp // layout.ep,
+            "moe_ep_size": layout.ep,
+            "gpus_per_node": 8,
+        },
+        "quantization": _quantization(spec, recipe),
+    }
+    if spec.rope:
+        config |= {"rotary_base": spec.rope.base, "rotary_scaling": trtllm_scaling(source)}
+    if spec.experts:
+        config["moe"] = _moe(spec.experts, spec.latent is not None)
+    return config | family.trtllm.config(spec, source)
+
+
+def _activation(spec: ModelSpec, layout: Layout) -> str:
+    if spec.activation == "silu" and (spec.experts or layout.fused_gate_up):
+        return "swiglu"  # with "silu", a fused matrix would not be split into gate and up
+    return "gelu_pytorch_tanh" if spec.activation == "gelu_tanh" else spec.activation
+
+
+def _position_type(spec: ModelSpec) -> str:
+    if spec.rope:
+        return "rope_gptj" if spec.rope.interleaved else "rope_gpt_neox"
+    return "alibi_with_scale" if spec.positions == "alibi" else "learned_absolute"
+
+
+def _moe(experts: Experts, latent: bool) -> dict[str, Any]:
+    moe: dict[str, Any] = {
+        "num_experts": experts.count,
+        "top_k": experts.top_k,
+        "shared_expert_intermediate_size": experts.shared_width,
+        "normalization_mode": int(experts.normalize) + (3 if experts.groups > 1 else 0),  # 3 is DEVICE_LIMITED
+    }
+    if latent:
+        moe["device_limited_n_group"], moe["device_limited_topk_group"] = experts.groups, experts.top_groups
+        moe["device_limited_routed_scaling_factor"] = experts.scale
+    return moe
+
+
+def _quantization(spec: ModelSpec, recipe: Recipe) -> dict[str, Any]:
+    block: dict[str, Any] = {"quant_algo": _ALGORITHMS[recipe.quant], "kv_cache_quant_algo": None}
+    if recipe.quant != "none":
+        latent = ["*kv_b_proj*", "*k_b_proj_trans*"] if spec.latent else []
+        block["exclude_modules"] = (
+            ["*attention*", "*lm_head*"] if recipe.layers == "ffn" else latent
+        ) + _NEVER_QUANTIZED
+    return block
