@@ -1,0 +1,1 @@
+"""The decoder's operations on an NVIDIA GPU, in the Triton language."""

@@ -1,0 +1,131 @@
+"""One pass from the QKV product to attention: head norms, RoPE, and the write to the KV cache."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch, padded
+from trtkit.kernels.cuda.numerics import load_sum
+from trtkit.model.limits import BLOCK_SIZE
+from trtkit.model.spec import ModelSpec, Rope
+
+PAGE = tl.constexpr(BLOCK_SIZE)
+
+
+@dataclass(frozen=True)
+class Pages:
+    """One layer's cache, each half [blocks, heads, BLOCK_SIZE, channels].
+
+    Under latent attention `keys` holds the compressed vector, which is also the value, and `values` the rotated key.
+    """
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+
+def write_cache(
+    queries: torch.Tensor,
+    compressed: torch.Tensor | None,
+    pages: Pages,
+    positions: torch.Tensor,
+    slots: torch.Tensor,
+    spec: ModelSpec,
+    rope: Rope | None,
+    angles: torch.Tensor | None,
+    query_norm: torch.Tensor | None,
+    key_norm: torch.Tensor | None,
+) -> torch.Tensor:
+    """Returns the queries [tokens, heads, channels]; under latent attention, only their rotated channels.
+
+    Keys and values follow the queries in their rows, or are in `compressed`. Rows with a negative slot are padding.
+    """
+    tokens = queries.shape[1]
+    _, kv_heads, _, key_dims = pages.keys.shape
+    dims = pages.values.shape[3]
+    source = queries if compressed is None else compressed
+    out = pages.keys.new_empty((tokens, spec.heads, dims))
+    heads = 8
+    launch(
+        _write_cache, (tokens, ceil_div(spec.heads, heads) + 2 * ceil_div(kv_heads, heads)),
+        queries, source, out, pages.keys, pages.values, positions, slots, angles, query_norm, key_norm, tokens,
+        QUERY_PARTS=len(queries), QUERY_WIDTH=queries.shape[2], KV_PARTS=len(source), KV_WIDTH=source.shape[2],
+        LATENT=compressed is not None, HEADS=spec.heads, KV_HEADS=kv_heads, HEAD_SIZE=spec.head_size,
+        DIMS=dims, KEY_DIMS=key_dims, ROTATED=rope.dims if rope else 0, INTERLEAVED=bool(rope and rope.interleaved),
+        EPS=spec.latent.norm_eps if spec.latent else spec.norm_eps,
+        HEAD_BLOCK=heads, KV_BLOCK=min(padded(kv_heads), heads), DIM_BLOCK=padded(dims), KEY_BLOCK=padded(key_dims),
+        num_warps=4 if tokens <= 64 else 2,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _write_cache(
+    queries: tl.tensor, source: tl.tensor, out: tl.tensor, keys: tl.tensor, values: tl.tensor, positions: tl.tensor,
+    slots: tl.tensor, angles: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, tokens: tl.tensor,
+    QUERY_PARTS: tl.constexpr, QUERY_WIDTH: tl.constexpr, KV_PARTS: tl.constexpr, KV_WIDTH: tl.constexpr,
+    LATENT: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    DIMS: tl.constexpr, KEY_DIMS: tl.constexpr, ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr, EPS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:  # fmt: skip
+    QUERY_PROGRAMS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    token, program = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    # The batch's description was in place before the step's first kernel.
+    slot = tl.load(slots + token).to(tl.int64)
+    if angles is not None:
+        angles += tl.load(positions + token) * ROTATED
+    await_inputs(SM)
+
+    if program < QUERY_PROGRAMS:
+        heads = program * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
+        _move_heads(
+            queries + token * QUERY_WIDTH + heads * HEAD_SIZE + (HEAD_SIZE - DIMS),
+            out + (token * HEADS + heads) * DIMS,
+            heads < HEADS, tokens * QUERY_WIDTH, query_norm, angles,
+            QUERY_PARTS, DIMS, DIM_BLOCK, ROTATED, INTERLEAVED, EPS,
+        )  # fmt: skip
+    else:
+        kv_heads = (program - QUERY_PROGRAMS) // 2 * KV_BLOCK + tl.arange(0, KV_BLOCK)
+        live = kv_heads < tl.where(slot >= 0, KV_HEADS, 0)
+        places = (slot // PAGE * KV_HEADS + kv_heads) * PAGE + slot % PAGE
+        row = source + token * KV_WIDTH + (0 if LATENT else HEADS * HEAD_SIZE)
+        if (program - QUERY_PROGRAMS) % 2 == 0:
+            _move_heads(
+                row + kv_heads * KEY_DIMS, keys + places * KEY_DIMS, live, tokens * KV_WIDTH, key_norm, angles,
+                KV_PARTS, KEY_DIMS, KEY_BLOCK, 0 if LATENT else ROTATED, INTERLEAVED, EPS,
+            )  # fmt: skip
+        else:
+            _move_heads(
+                row + KV_HEADS * KEY_DIMS + kv_heads * DIMS, values + places * DIMS, live, tokens * KV_WIDTH, None,
+                angles, KV_PARTS, DIMS, DIM_BLOCK, ROTATED if LATENT else 0, INTERLEAVED, EPS,
+            )  # fmt: skip
+
+
+@triton.jit
+def _move_heads(
+    sources: tl.tensor, targets: tl.tensor, live: tl.tensor, part_stride: tl.tensor, norm: tl.tensor, angles: tl.tensor,
+    PARTS: tl.constexpr, DIMS: tl.constexpr, BLOCK: tl.constexpr, ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:  # fmt: skip
+    channels = tl.arange(0, BLOCK)
+    inside = live[:, None] & (channels < DIMS)[None, :]
+    heads = load_sum(sources[:, None] + channels[None, :], inside, part_stride, PARTS)
+    if norm is not None:
+        factors = tl.rsqrt(tl.sum(heads * heads, 1) / DIMS + EPS)[:, None]
+        heads *= factors * tl.load(norm + channels, channels < DIMS).to(tl.float32)[None, :]
+    if ROTATED:
+        HALF: tl.constexpr = ROTATED // 2
+        turned = channels < ROTATED
+        if INTERLEAVED:
+            leads, pairs, partners = channels % 2 == 0, channels // 2, channels ^ 1
+        else:
+            leads, pairs, partners = channels < HALF, channels % HALF, (channels + HALF) % ROTATED
+        others = load_sum(sources[:, None] + partners[None, :], inside & turned[None, :], part_stride, PARTS)
+        if norm is not None:
+            others *= factors * tl.load(norm + partners, turned, other=0.0).to(tl.float32)[None, :]
+        cosines = tl.load(angles + pairs, turned, other=1.0)
+        sines = tl.load(angles + HALF + pairs, turned, other=0.0)
+        heads = heads * cosines[None, :] + others * tl.where(leads, -sines, sines)[None, :]
+    tl.store(targets[:, None] + channels[None, :], heads, inside)

@@ -1,0 +1,79 @@
+"""Launching kernels so that each one's start overlaps the end of the one before.
+
+From Hopper on, a kernel may start while its predecessor runs. It can read weights at once, but must call
+`await_inputs` before it touches any memory that another kernel of the step writes or reads.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+FIRST_OVERLAPPING_SM = tl.constexpr(90)
+INTERPRETER_SM = tl.constexpr(0)
+
+
+@dataclass(frozen=True)
+class Card:
+    sm: int  # compute capability, as in 90
+    processors: int
+    shared_bytes: int  # the most that one program may use
+
+
+@cache
+def card() -> Card:
+    if triton.knobs.runtime.interpret:
+        return Card(INTERPRETER_SM.value, processors=8, shared_bytes=1 << 20)
+    properties = torch.cuda.get_device_properties()
+    return Card(
+        10 * properties.major + properties.minor,
+        properties.multi_processor_count,
+        properties.shared_memory_per_block_optin,
+    )
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    sm = card().sm
+    kernel[grid](*args, SM=sm, launch_pdl=sm >= FIRST_OVERLAPPING_SM.value, **options)
+
+
+def padded(size: int, least: int = 1) -> int:
+    """The size of a Triton block that holds `size` values."""
+    return max(1 << (size - 1).bit_length(), least)
+
+
+def ceil_div(size: int, unit: int) -> int:
+    return -(-size // unit)
+
+
+@triton.jit
+def await_inputs(SM: tl.constexpr) -> None:
+    if SM >= FIRST_OVERLAPPING_SM:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch_rows(
+    first: tl.tensor, rows: tl.tensor, ROW_BYTES: tl.constexpr, BYTES: tl.constexpr, SM: tl.constexpr
+) -> None:
+    """Asks the L2 cache for the first `BYTES` of each row, a thread to a row, and does not wait."""
+    if SM >= FIRST_OVERLAPPING_SM and BYTES > 0 and ROW_BYTES % 16 == 0:
+        tl.inline_asm_elementwise(
+            """{
+            .reg .b32 row; .reg .b64 address; .reg .pred wanted;
+            mov.u32 row, %tid.x;
+            setp.lt.s32 wanted, row, $2;
+            mad.wide.u32 address, row, $3, $1;
+            @wanted cp.async.bulk.prefetch.L2.global [address], $4;
+            mov.u32 $0, 0;
+            }""",
+            "=r,l,r,r,r",
+            [first.to(tl.int64), rows, ROW_BYTES, BYTES],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )

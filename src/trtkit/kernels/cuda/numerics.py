@@ -1,0 +1,102 @@
+"""Arithmetic that several kernels share."""
+
+import triton
+import triton.language as tl
+
+from trtkit.kernels.cuda.launch import INTERPRETER_SM
+
+# Each turns the four codes in $2 into two pairs of 16-bit floats, exactly. The conversion instructions
+# are too slow to keep up with memory, and SM 80 has none for FP8.
+_INT8_TO_FLOAT16 = tl.constexpr("""{
+    .reg .b32 biased, low, high, offset;
+    xor.b32 biased, $2, 0x80808080;
+    prmt.b32 low, biased, 0x64, 0x4140;  // 1024 + 128 + code
+    prmt.b32 high, biased, 0x64, 0x4342;
+    mov.b32 offset, 0x64806480;
+    sub.f16x2 $0, low, offset;
+    sub.f16x2 $1, high, offset;
+}""")
+_INT8_TO_BFLOAT16 = tl.constexpr("""{
+    .reg .b32 pair, rest, sign, minus_one;
+    mov.b32 minus_one, 0xbf80bf80;
+    prmt.b32 pair, $2, 0x43, 0x4140;
+    and.b32 rest, pair, 0xff7fff7f;  // 128 + the low seven bits
+    and.b32 sign, pair, 0xff80ff80;  // 128, or 256 for a negative code
+    fma.rn.bf16x2 $0, sign, minus_one, rest;
+    prmt.b32 pair, $2, 0x43, 0x4342;
+    and.b32 rest, pair, 0xff7fff7f;
+    and.b32 sign, pair, 0xff80ff80;
+    fma.rn.bf16x2 $1, sign, minus_one, rest;
+}""")
+# The bits move into the wider type's fields, and a power of two makes up the difference in exponent bias.
+_FLOAT8_TO_16_BITS = """{{
+    .reg .b32 low, high, bias, zero;
+    mov.b32 bias, {bias};
+    mov.b32 zero, 0;
+    prmt.b32 low, $2, 0, 0x9180;
+    prmt.b32 high, $2, 0, 0xb3a2;
+    shl.b32 low, low, {shift};
+    shl.b32 high, high, {shift};
+    and.b32 low, low, {mask};
+    and.b32 high, high, {mask};
+    fma.rn.{type}x2 $0, low, bias, zero;
+    fma.rn.{type}x2 $1, high, bias, zero;
+}}"""
+_FLOAT8_TO_FLOAT16 = tl.constexpr(_FLOAT8_TO_16_BITS.format(type="f16", shift=7, mask="0xbf80bf80", bias="0x5c005c00"))
+_FLOAT8_TO_BFLOAT16 = tl.constexpr(
+    _FLOAT8_TO_16_BITS.format(type="bf16", shift=4, mask="0x87f087f0", bias="0x7b807b80")
+)
+
+
+@triton.jit
+def widen(values: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """Weights as `DTYPE`, unscaled. `uint8` holds FP8."""
+    if values.dtype.is_floating():
+        wide = values
+    elif SM == INTERPRETER_SM:  # it runs no assembly
+        if values.dtype == tl.int8:
+            wide = values
+        else:
+            wide = ((values.to(tl.int8).to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True) * 256
+    elif DTYPE == tl.bfloat16:
+        source: tl.constexpr = _INT8_TO_BFLOAT16 if values.dtype == tl.int8 else _FLOAT8_TO_BFLOAT16
+        wide = tl.inline_asm_elementwise(source, "=r,=r,r", [values], tl.bfloat16, is_pure=True, pack=4)
+    else:
+        half_source: tl.constexpr = _INT8_TO_FLOAT16 if values.dtype == tl.int8 else _FLOAT8_TO_FLOAT16
+        wide = tl.inline_asm_elementwise(half_source, "=r,=r,r", [values], tl.float16, is_pure=True, pack=4)
+    return wide.to(DTYPE)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    # Three instructions, where `exp` and a division would take a dozen.
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 2 * sigmoid(2 * x) - 1
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        x = x * sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        x = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "relu":
+        x = tl.maximum(x, 0.0)
+    return x
+
+
+@triton.jit
+def load_sum(pointers: tl.tensor, mask: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+    """A value that its producer left in parts, in float32."""
+    total = tl.load(pointers, mask, other=0.0).to(tl.float32)
+    for _ in tl.static_range(1, PARTS):
+        pointers += stride
+        total += tl.load(pointers, mask, other=0.0).to(tl.float32)
+    return total

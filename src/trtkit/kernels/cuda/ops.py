@@ -1,0 +1,181 @@
+"""The decoder's operations for one batch: which kernel does each, and which neighbours it takes in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trtkit.kernels.cuda import residual as stream
+from trtkit.kernels.cuda.attention import attend
+from trtkit.kernels.cuda.cache_write import write_cache
+from trtkit.kernels.cuda.layout import DeviceBatch
+from trtkit.kernels.cuda.library_product import library_product
+from trtkit.kernels.cuda.matrix import Matrix
+from trtkit.kernels.cuda.routing import route
+from trtkit.kernels.cuda.state import DeviceState
+from trtkit.kernels.cuda.tile_product import tile_product
+from trtkit.kernels.cuda.vector_product import vector_product
+
+# From these numbers of tokens on, cuBLAS is faster; for 8-bit weights even with widening them first.
+LIBRARY_TOKENS_FLOAT = 65
+LIBRARY_TOKENS_QUANTIZED = 1024
+
+
+@dataclass(frozen=True)
+class _Normed:
+    """One token's RMS norm, which the product that reads it will compute."""
+
+    residual: torch.Tensor
+    norm: str
+
+
+@dataclass(frozen=True)
+class _Product:
+    """A product not yet launched, since for one token it can add itself to the residual."""
+
+    rows: torch.Tensor | _Normed
+    matrix: Matrix
+    dtype: torch.dtype
+    shares: torch.Tensor | None = None
+
+
+# A tensor is [parts, tokens, width] and stands for the sum of its parts, which the kernel that reads it adds up.
+Rows = torch.Tensor | _Normed | _Product
+
+
+class CudaOps:
+    def __init__(self, state: DeviceState, batch: DeviceBatch) -> None:
+        self._state, self._batch, self._spec = state, batch, state.spec
+        self._matrices, self._tensors, self._dtype = state.weights.matrices, state.weights.tensors, state.weights.dtype
+        self._single = len(batch.tokens) == 1
+        if experts := state.spec.experts:
+            self._expert_counts = batch.tokens.new_zeros((state.spec.layers, -(-experts.count // 4) * 4))
+
+    def embed(self) -> Rows:
+        batch, tensors = self._batch, self._tensors
+        return stream.embed(
+            batch.tokens, self._state.drawn, batch.positions, tensors["embedding"], tensors.get("positions"),
+            self._spec.embedding_scale,
+        )  # fmt: skip
+
+    def add_norm(self, residual: Rows, updates: Sequence[Rows], norm: str) -> tuple[Rows, Rows]:
+        residual = self._run(residual)
+        if self._single and self._spec.norm == "rms" and all(isinstance(update, _Product) for update in updates):
+            for update in updates:
+                assert isinstance(update, _Product)
+                residual = self._vector_product(
+                    update.rows, update.matrix, torch.float32,
+                    shares=update.shares, residual=residual, residual_scale=self._spec.residual_scale,
+                )  # fmt: skip
+            return residual, _Normed(residual, norm)
+        return self._add_norm(residual, updates, norm, self._spec.norm_eps)
+
+    def norm(self, rows: Rows, norm: str, eps: float) -> Rows:
+        return self._add_norm(self._run(rows), [], norm, eps)[1]
+
+    def linear(self, rows: Rows, matrix: str) -> Rows:
+        dtype = torch.float32 if matrix.endswith((".router", ".shared_gate")) else self._dtype
+        return _Product(self._operand(rows), self._matrices[matrix], dtype)
+
+    def attend(self, qkv: Rows, layer: int) -> Rows:
+        norms = (self._tensors.get(f"layers.{layer}.{part}_norm") for part in ("query", "key"))
+        queries = self._write_cache(self._run(qkv), None, layer, *norms)
+        return self._attention(queries, None, layer).flatten(1)[None]
+
+    def attend_latent(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
+        key_up, value_up, kv_norm = (self._tensors[f"layers.{layer}.{name}"] for name in ("key_up", "value_up", "kv_norm"))
+        queries = _summed(self._run(queries)).to(self._dtype)
+        rotated = self._write_cache(queries[None], self._run(compressed), layer, None, kv_norm)
+        plain = queries.view(len(queries), self._spec.heads, -1)[..., : key_up.shape[2]]
+        attended = self._attention(_by_head(plain, key_up), rotated, layer)
+        return _by_head(attended, value_up).flatten(1)[None]
+
+    def ffn(self, rows: Rows, name: str, gate: Rows | None = None) -> Rows:
+        hidden = self._run(self.linear(rows, f"{name}.up"))
+        shares = None if gate is None else _summed(self._run(gate)).sigmoid()
+        return _Product(hidden, self._matrices[f"{name}.down"], self._dtype, shares)
+
+    def experts(self, rows: Rows, router_logits: Rows, layer: int) -> Rows:
+        prefix, experts, rows = f"layers.{layer}", self._spec.experts, self._operand(rows)
+        assert experts
+        up, down = self._matrices[f"{prefix}.experts.up"], self._matrices[f"{prefix}.experts.down"]
+        choice_bias = self._tensors.get(f"{prefix}.router.choice_bias")
+        routes = route(self._run(router_logits), choice_bias, experts, self._expert_counts[layer, : experts.count])
+        if self._single:
+            hidden = self._vector_product(rows, up, self._dtype, experts=routes.experts)
+            return vector_product(hidden[:, 0], down, torch.float32, shares=routes.shares, experts=routes.experts)
+        hidden = tile_product(self._run(rows)[0], up, self._dtype, routes=routes)
+        return tile_product(hidden.flatten(0, 1), down, self._dtype, routes.shares, routes)
+
+    def logits(self, rows: Rows) -> Rows:
+        spec, wanted = self._spec, self._batch.logit_rows
+        if not len(wanted):
+            return wanted.new_empty((1, 0, spec.vocab_size), dtype=torch.float32)
+        if len(wanted) < len(self._batch.tokens):
+            rows = self._run(rows).index_select(1, wanted)
+        logits = _summed(self._run(_Product(self._operand(rows), self._matrices["head"], torch.float32)))
+        if spec.logit_scale != 1 or spec.logit_cap:
+            logits *= spec.logit_scale / (spec.logit_cap or 1)
+        if spec.logit_cap:
+            logits.tanh_().mul_(spec.logit_cap)
+        return logits[None]
+
+    def _operand(self, rows: Rows) -> torch.Tensor | _Normed:
+        return self._run(rows) if isinstance(rows, _Product) else rows
+
+    def _run(self, rows: Rows) -> torch.Tensor:
+        if isinstance(rows, torch.Tensor):
+            return rows
+        if isinstance(rows, _Normed):
+            return self._add_norm(rows.residual, [], rows.norm, self._spec.norm_eps)[1]
+        if isinstance(rows.rows, _Normed) or rows.rows.shape[1] == 1:
+            return self._vector_product(rows.rows, rows.matrix, rows.dtype, shares=rows.shares)
+        x = rows.rows[0]
+        many = len(x) >= (LIBRARY_TOKENS_FLOAT if rows.matrix.scales is None else LIBRARY_TOKENS_QUANTIZED)
+        return (library_product if many else tile_product)(x, rows.matrix, rows.dtype, rows.shares)
+
+    def _vector_product(
+        self, rows: torch.Tensor | _Normed, matrix: Matrix, dtype: torch.dtype, **options: Any
+    ) -> torch.Tensor:
+        if isinstance(rows, _Normed):
+            options |= {"norm": self._tensors[rows.norm], "norm_eps": self._spec.norm_eps}
+            rows = rows.residual
+        return vector_product(rows[0], matrix, dtype, **options)
+
+    def _add_norm(
+        self, residual: torch.Tensor, updates: Sequence[Rows], norm: str, eps: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        weight, bias = self._tensors[norm], self._tensors.get(f"{norm}.bias")
+        parts = [self._run(update) for update in updates]
+        return stream.add_norm(residual, parts, self._spec.residual_scale, weight, bias, eps, self._dtype)
+
+    def _write_cache(
+        self, queries: torch.Tensor, compressed: torch.Tensor | None, layer: int, *norms: torch.Tensor | None
+    ) -> torch.Tensor:
+        state, batch, rope = self._state, self._batch, self._spec.rope_of(layer)
+        return write_cache(
+            queries, compressed, state.pages[layer], batch.positions, batch.cache_slots,
+            self._spec, rope, state.angles[rope] if rope else None, *norms,
+        )  # fmt: skip
+
+    def _attention(self, queries: torch.Tensor, rotated: torch.Tensor | None, layer: int) -> torch.Tensor:
+        state, batch, out = self._state, self._batch, torch.empty_like(queries)
+        for tiles, decoding in ((batch.prefill_tiles, False), (batch.decode_tiles, True)):
+            if len(tiles):
+                attend(
+                    queries, rotated, state.pages[layer], tiles, batch.block_tables, state.slopes,
+                    self._spec, self._spec.window(layer), decoding, out,
+                )  # fmt: skip
+        return out
+
+
+def _summed(parts: torch.Tensor) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else parts.sum(0)
+
+
+def _by_head(heads: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+    """[tokens, heads, in] times each head's own [out, in] matrix."""
+    out = heads.new_empty((*heads.shape[:2], matrices.shape[1]))
+    torch.bmm(heads.transpose(0, 1), matrices.mT, out=out.transpose(0, 1))
+    return out

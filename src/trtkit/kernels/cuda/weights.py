@@ -1,0 +1,78 @@
+"""An engine's weights on the device, laid out for the GPU's kernels."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from trtkit.kernels.cuda.matrix import Matrix
+from trtkit.kernels.panels import unpack
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import BFLOAT16, Weight, WeightInfo, inventory
+
+# A weight's plain values on the device, and its scales.
+Fetch = Callable[[WeightInfo], tuple[torch.Tensor, torch.Tensor | None]]
+
+
+@dataclass(frozen=True)
+class DeviceWeights:
+    matrices: dict[str, Matrix]  # an FFN's `.up` includes its gate and its activation
+    tensors: dict[str, torch.Tensor]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of activations and the KV cache: the model's own."""
+        return self.tensors["embedding"].dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors["embedding"].device
+
+
+def arrange(spec: ModelSpec, fetch: Fetch, shares_head: bool) -> DeviceWeights:
+    infos = inventory(spec)
+    tensors = {"embedding": fetch(infos["embedding"])[0]}
+    dtype = tensors["embedding"].dtype
+    matrices = {"head": Matrix(tensors["embedding"])} if shares_head else {}
+    for name, info in infos.items():
+        if name in tensors or name in matrices or name.endswith(".gate"):
+            continue
+        if info.role not in ("attention", "ffn", "router", "head"):
+            tensors[name] = fetch(info)[0]
+            continue
+        is_up = name.endswith(".up")
+        gated = is_up and spec.gated
+        names = [name.removesuffix("up") + "gate", name] if gated else [name]
+        values, scales = zip(*(fetch(infos[part]) for part in names), strict=True)
+        biases = [fetch(infos[f"{part}.bias"])[0].to(dtype) for part in names if f"{part}.bias" in infos]
+        quantized = scales[0] is not None
+        matrices[name] = Matrix(
+            torch.cat(values, -2) if quantized else torch.cat(values, -2).to(dtype),
+            torch.cat(scales, -1) if quantized else None,
+            torch.cat(biases) if biases else None,
+            spec.activation if is_up else "",
+            gated,
+        )
+    return DeviceWeights(matrices, tensors)
+
+
+def upload(spec: ModelSpec, stored: Mapping[str, Weight], device: str, advance: Callable[[float], None]) -> DeviceWeights:
+    """From an engine's packed weights. `advance` hears of each byte moved."""
+
+    def fetch(info: WeightInfo) -> tuple[torch.Tensor, torch.Tensor | None]:
+        weight = stored[info.name]
+        values = unpack(_tensor(weight.values).to(device), info.shape).contiguous()
+        advance(weight.values.nbytes)
+        return values, None if weight.scales is None else _tensor(weight.scales).to(device)
+
+    return arrange(spec, fetch, shares_head=stored["head"] is stored["embedding"])
+
+
+def _tensor(array: NDArray[Any]) -> torch.Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only copied from
+        tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if array.dtype == BFLOAT16 else tensor
