@@ -28,7 +28,7 @@ class Model:
 
     @property
     def description(self) -> Description:
-        described = describe(self.manifest.details["source_config"], self.manifest.source)
+        described = describe(self.manifest.source_config, self.manifest.source)
         return described._replace(spec=self.manifest.spec)
 
     def split(self, tp: int | None, pp: int | None, ep: int | None) -> Layout:
@@ -57,10 +57,18 @@ def open_model(source: Source, lora: str | Path | None = None) -> Model:
 
     adapter = None if lora is None else Adapter(lora)
     model = HuggingFaceModel(source, adapter)
-    details = {"source_config": model.config, "lora": adapter.name if adapter else None}
     # As in TensorRT-LLM, whose kernels and ours are made for 16 bits.
     dtype = "float16" if model.dtype == "float32" else model.dtype
-    manifest = Manifest("checkpoint", source.name, source.revision, model.spec, dtype, Recipe(), details)
+    manifest = Manifest(
+        "checkpoint",
+        source.name,
+        source.revision,
+        model.spec,
+        dtype,
+        Recipe(),
+        lora=adapter.name if adapter else None,
+        source_config=model.config,
+    )
     folders = (source.folder, adapter.folder) if adapter else (source.folder,)
     return Model(manifest, model.family.trtllm.layout, folders, model.block, model.origin)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtkit.model.layout import Layout, Placement, rank_file, scale_name
-from trtkit.model.recipe import CODE_DTYPES, FLOAT_DTYPES, Recipe
+from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.tensorfile import TensorInfo, TensorWriter
 from trtkit.model.weights import Weight, WeightInfo, inventory
@@ -37,9 +37,7 @@ class RankFiles:
         return sum(info.nbytes for tensors in self._tensors for info in tensors.values())
 
     def dtype_of(self, weight: WeightInfo) -> np.dtype[Any]:
-        if self._recipe.covers(weight):
-            return CODE_DTYPES[self._recipe.quant]
-        return _FLOAT32 if ".router" in weight.name else FLOAT_DTYPES[self._dtype]
+        return self._recipe.dtype_of(weight, self._dtype)
 
     def create(self, folder: Path) -> None:
         self._writers = [TensorWriter(folder / rank_file(rank), tensors) for rank, tensors in enumerate(self._tensors)]

@@ -15,7 +15,6 @@ from trtkit.model.manifest import write_manifest
 from trtkit.model.output import staged_folder
 from trtkit.model.source import CONFIG
 from trtkit.model.text_files import copy_text_files
-from trtkit.model.weights import inventory
 from trtkit.progress import note
 
 
@@ -25,10 +24,7 @@ def write_checkpoint(
     manifest = model.manifest
     recipe = quantizer.recipe if quantizer else manifest.recipe
     dtype = manifest.dtype if dtype == "auto" else dtype
-    # A quantized head no longer equals the embedding.
-    spec = replace(
-        manifest.spec, tied_head=manifest.spec.tied_head and not recipe.covers(inventory(manifest.spec)["head"])
-    )
+    spec = replace(manifest.spec, tied_head=recipe.keeps_tied_head(manifest.spec))
     files = RankFiles(spec, layout, dtype, recipe)
     with staged_folder(output, source=model.folders[0], size=files.size) as folder:
         write_json(folder / CONFIG, trtllm_config(model.description, dtype, layout, recipe))
@@ -37,7 +33,7 @@ def write_checkpoint(
         files.create(folder)
         action = f"Quantizing to {recipe}" if quantizer else f"Converting to {dtype}"
         Stream(model, files, quantizer).run(action)
-        details = manifest.details | {"layout": asdict(layout)}
+        details = {"layout": asdict(layout)}
         write_manifest(folder, replace(manifest, spec=spec, dtype=dtype, recipe=recipe, details=details))
     return Path(output).expanduser()
 

@@ -91,6 +91,10 @@ class Piece:
     first_row: int = 0
     stride: int = 0  # the tensor's rows from one matrix to the next
 
+    @property
+    def size(self) -> int:
+        return len(self.matrices) * len(self.rows) * len(self.columns)
+
     def overlap(self, matrix: int, rows: range) -> range:
         """Those of `rows` that this piece holds."""
         if matrix not in self.matrices:
@@ -105,6 +109,10 @@ def stack_shape(weight: WeightInfo) -> tuple[int, int, int]:
     """[matrices, rows, columns]. A vector is one column."""
     shape = weight.shape if len(weight.shape) > 1 else (*weight.shape, 1)
     return math.prod(shape[:-2]), shape[-2], shape[-1]
+
+
+def is_expert(name: str) -> bool:
+    return ".experts." in name
 
 
 def rank_file(rank: int) -> str:
@@ -203,7 +211,7 @@ class Placement:
     def _owned(self, name: str) -> Iterator[tuple[Piece, tuple[int, int]]]:
         """This rank's matrices of a weight, with which part of each it takes, and out of how many."""
         for piece in self._whole(name):
-            ep = self._layout.ep if ".experts." in name else 1
+            ep = self._layout.ep if is_expert(name) else 1
             part, group = divmod(self._tp_rank, ep)
             yield replace(piece, matrices=_share(len(piece.matrices), group, ep)), (part, self._layout.tp // ep)
 
@@ -218,7 +226,7 @@ class Placement:
     def _place(self, rank: int, tensor: str, pieces: list[Piece]) -> None:
         last = pieces[-1]
         # Experts keep an axis of their own, and each has all the pieces. Other stacks are laid end to end.
-        stack = (len(last.matrices),) if ".experts." in last.weight else ()
+        stack = (len(last.matrices),) if is_expert(last.weight) else ()
         heights = [len(piece.columns if piece.transposed else piece.rows) for piece in pieces]
         row = 0
         for piece, height in zip(pieces, heights, strict=True):

@@ -26,6 +26,8 @@ class Manifest:
     dtype: str  # of the weights that are not quantized
     recipe: Recipe
     details: dict[str, Any] = field(default_factory=dict)  # the JSON fields that only this kind has
+    lora: str | None = None  # the adapter that was merged in
+    source_config: dict[str, Any] = field(default_factory=dict)  # the Hugging Face model's config.json
     # `write_manifest` fills in the rest.
     versions: dict[str, str] = field(default_factory=dict)
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -39,7 +41,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
-    """Also checks that no file is missing and that no weight file has changed size."""
+    """Also checks that no file is missing and that no binary file has changed size."""
     path = folder / MANIFEST
     fields = read_json(path)
     version = fields.pop("format_version", None)
@@ -60,7 +62,7 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
         file = folder / name
         if not file.is_file():
             raise TrtkitError(f"{file} is missing. Copy or make the {manifest.kind} again.")
-        if _holds_weights(file) and (found := file.stat().st_size) != size:
+        if _is_binary(file) and (found := file.stat().st_size) != size:
             raise TrtkitError(
                 f"{file} has {found:,} bytes instead of {size:,}. Copy or make the {manifest.kind} again."
             )
@@ -75,12 +77,12 @@ def files_in(folder: Path) -> list[str]:
 
 def describe_file(path: Path) -> dict[str, Any]:
     """Its size and, for the files that people edit, a digest."""
-    digest = {} if _holds_weights(path) else {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
+    digest = {} if _is_binary(path) else {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
     return {"size": path.stat().st_size, **digest}
 
 
-def _holds_weights(path: Path) -> bool:
-    return path.suffix == ".safetensors"
+def _is_binary(path: Path) -> bool:
+    return path.suffix not in (".json", ".jinja", ".txt")
 
 
 def _installed_versions() -> dict[str, str]:

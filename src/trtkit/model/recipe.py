@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtkit.errors import TrtkitError
+from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import BFLOAT16, FLOAT8, WeightInfo
 
 FLOAT_DTYPES: dict[str, np.dtype[Any]] = {
@@ -41,3 +42,13 @@ class Recipe:
 
     def covers(self, weight: WeightInfo) -> bool:
         return self.quant != "none" and weight.role in _ROLES[self.layers]
+
+    def dtype_of(self, weight: WeightInfo, floats: str) -> np.dtype[Any]:
+        """The type that a weight is stored in, in a checkpoint whose dtype is `floats`."""
+        if self.covers(weight):
+            return CODE_DTYPES[self.quant]
+        return FLOAT_DTYPES["float32" if ".router" in weight.name else floats]
+
+    def keeps_tied_head(self, spec: ModelSpec) -> bool:
+        """A quantized head no longer equals the embedding."""
+        return spec.tied_head and not self.covers(WeightInfo("head", (), "head"))

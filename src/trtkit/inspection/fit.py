@@ -1,0 +1,102 @@
+"""Whether a model fits a GPU, and how fast that GPU's memory could let it decode."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+
+from trtkit.errors import TrtkitError
+from trtkit.inspection.costs import cached_tokens_seen, kv_bytes_per_layer, stored_bytes
+from trtkit.model.layout import Layout, Placement, is_expert
+from trtkit.model.recipe import Recipe
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import WeightInfo, inventory
+
+USABLE_SHARE = 0.9  # of a GPU's memory; the rest is left to the CUDA context and activations
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_gib: int
+    bandwidth_gb_per_s: int
+
+
+# Nominal figures. A name without a suffix is the SXM card.
+GPUS = (
+    Gpu("T4", 16, 320),
+    Gpu("L4", 24, 300),
+    Gpu("A10", 24, 600),
+    Gpu("A10G", 24, 600),
+    Gpu("L40S", 48, 864),
+    Gpu("A100-40GB", 40, 1555),
+    Gpu("A100-80GB", 80, 2039),
+    Gpu("H100", 80, 3350),
+    Gpu("H100-PCIe", 80, 2000),
+    Gpu("H100-NVL", 94, 3900),
+    Gpu("H200", 141, 4800),
+    Gpu("B200", 180, 8000),
+    Gpu("RTX-3090", 24, 936),
+    Gpu("RTX-4090", 24, 1008),
+    Gpu("RTX-5090", 32, 1792),
+    Gpu("RTX-A6000", 48, 768),
+    Gpu("RTX-6000-Ada", 48, 960),
+)
+_ALIASES = {"a100": "a10080gb", "h10080gb": "h100"}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """For one format, on the fullest of the GPUs."""
+
+    weight_bytes: int
+    kv_bytes: int  # what the batch needs
+    fits: bool
+    kv_tokens: int  # how many tokens of cache fit beside the weights
+    decode_tokens_per_s: float  # for the whole batch, if memory bandwidth were the only limit
+
+
+def find_gpu(name: str) -> Gpu:
+    """Also by the names that nvidia-smi gives, such as "NVIDIA GeForce RTX 4090"."""
+    wanted = _simplified(name)
+    for gpu in GPUS:
+        if _simplified(gpu.name) == _ALIASES.get(wanted, wanted):
+            return gpu
+    raise TrtkitError(f"Unknown GPU {name!r}. Choose from {', '.join(gpu.name for gpu in GPUS)}.")
+
+
+def _simplified(name: str) -> str:
+    return re.sub(r"nvidia|geforce|tesla|rtx|generation|sxm\d?|hbm\de?|[\W_]", "", name.lower())
+
+
+class Planner:
+    def __init__(self, spec: ModelSpec, layout: Layout, gpu: Gpu, batch_size: int, seq_len: int) -> None:
+        self._spec, self._layout, self._gpu, self._batch_size, self._seq_len = spec, layout, gpu, batch_size, seq_len
+        self._weights = inventory(spec)
+        pieces = Placement(spec, layout).pieces
+        # The first rank holds at least as much of every weight as any other.
+        self._shares = {
+            name: sum(piece.size for piece in pieces[name] if piece.rank == 0 and not piece.transposed)
+            / math.prod(weight.shape)
+            for name, weight in self._weights.items()
+        }
+
+    def fit(self, dtype: str, recipe: Recipe) -> Fit:
+        spec, held, read = self._spec, 0.0, 0.0
+        for name, weight in self._weights.items():
+            size = stored_bytes(weight, dtype, recipe) * self._shares[name]
+            held += 0 if name == "head" and self._layout.tp == 1 and recipe.keeps_tied_head(spec) else size
+            read += size * self._share_read(weight)
+        layer_bytes = kv_bytes_per_layer(spec, self._layout.tp)
+        read += self._batch_size * cached_tokens_seen(spec, self._seq_len) * layer_bytes
+        token_bytes, tokens = layer_bytes * spec.layers, self._batch_size * self._seq_len
+        room = max(int(self._gpu.memory_gib * 2**30 * USABLE_SHARE - held) // token_bytes, 0)
+        ceiling = self._batch_size * self._gpu.bandwidth_gb_per_s * 1e9 / read
+        return Fit(round(held), tokens * token_bytes, tokens <= room, room, round(ceiling, 1))
+
+    def _share_read(self, weight: WeightInfo) -> float:
+        """How much of a weight one decode step reads."""
+        if (experts := self._spec.experts) and is_expert(weight.name):
+            return 1 - (1 - experts.top_k / experts.count) ** self._batch_size
+        return 0 if weight.role == "embedding" else 1
