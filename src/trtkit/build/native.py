@@ -12,7 +12,7 @@ import numpy as np
 
 from trtkit.kernels.panels import PANEL, pack, packed_shape
 from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.engine import SCALES, WEIGHTS_FILE, checksum
+from trtkit.model.engine import SCALES, WEIGHTS_FILE, spec_checksum, weights_checksum
 from trtkit.model.limits import Limits
 from trtkit.model.manifest import write_manifest
 from trtkit.model.output import staged_folder
@@ -54,7 +54,13 @@ def write_engine(checkpoint: Checkpoint, output: Path, limits: Limits, fused: li
                     advance(moved)
         finally:
             pool.shutdown(cancel_futures=True)
-        details = {"backend": "native", "limits": asdict(limits), "fusions": fused, "checksum": checksum(writer.path)}
+        details = {
+            "backend": "native",
+            "limits": asdict(limits),
+            "fusions": fused,
+            "spec_checksum": spec_checksum(asdict(checkpoint.spec)),
+            "weights_checksum": weights_checksum(writer.path),
+        }
         write_manifest(folder, replace(checkpoint.manifest, kind="engine", details=details))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from trtkit.build import native
 from trtkit.errors import TrtkitError
@@ -59,7 +60,7 @@ def build(
 def _reason_for_native(backend: str) -> str:
     if backend in ("trtllm", "tensorrt"):
         raise TrtkitError(
-            f"This release cannot build for the {backend} backend. Use --backend native, which runs on a CPU or one GPU."
+            f"This release has no {backend} backend. Use --backend native, which runs on a CPU or one GPU."
         )
     if backend not in ("auto", "native"):
         raise TrtkitError(f"Unknown backend {backend!r}. Choose auto or native.")
@@ -96,8 +97,6 @@ def _checkpoint(model: str | Path, source: Source, output: Path) -> Iterator[Che
     if source.kind == "checkpoint":
         yield Checkpoint(source.folder)
         return
-    from tempfile import TemporaryDirectory
-
     from trtkit.convert import convert
 
     # Beside the output, because the system's temporary folder is often small or in memory.

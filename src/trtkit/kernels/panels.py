@@ -57,9 +57,26 @@ def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
 
 def check_packed(spec: ModelSpec, weights: Mapping[str, Weight]) -> None:
     """Refuses weights that a kernel, going by the spec, would misread or read past."""
+    if not _is_coherent(spec):
+        raise TrtkitError("The sizes in the engine's manifest contradict each other. Convert the model again.")
     for name, info in inventory(spec).items():
         if name not in weights or not _fits(weights[name], info):
             raise TrtkitError(f"The engine does not hold {name} as its manifest describes it. Build it again.")
+
+
+def _is_coherent(spec: ModelSpec) -> bool:
+    """The sizes that kernels index by and that no weight's shape vouches for."""
+    experts, rotated = spec.experts, [rope.dims for rope in (spec.rope, spec.window_rope) if rope]
+    return (
+        min(spec.heads, spec.kv_heads, spec.head_size, spec.hidden_size, spec.vocab_size) > 0
+        and spec.heads % spec.kv_heads == 0
+        and all(dims % 2 == 0 and 0 <= dims <= spec.head_size for dims in rotated)
+        and len(spec.windows) in (0, spec.layers)
+        and min(spec.windows, default=0) >= 0
+        and (not spec.latent or rotated == [spec.head_size - spec.latent.plain_dims])
+        and (not experts or (0 < experts.top_k <= experts.count and 0 < experts.top_groups <= experts.groups))
+        and (not experts or experts.count % experts.groups == 0)
+    )
 
 
 def _fits(weight: Weight, info: WeightInfo) -> bool:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from trtkit.errors import TrtkitError
+from trtkit.model.files import read_json
 from trtkit.model.limits import Limits
 from trtkit.model.manifest import MANIFEST, read_manifest
 from trtkit.model.spec import ModelSpec
@@ -24,7 +27,7 @@ _QUIET_PIECES = 256  # a file this small is checked before anyone would wonder
 
 
 class EngineFolder:
-    """The manifest's details hold `backend`, `limits`, `fusions` and `checksum`."""
+    """The manifest's details hold `backend`, `limits`, `fusions`, and a checksum each of the spec and the weights."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
@@ -39,8 +42,10 @@ class EngineFolder:
                 )
             self.limits = Limits(**details["limits"])
             self.fusions: list[str] = list(details["fusions"])
-            self._checksum = details["checksum"]
-            self._inventory = inventory(self.spec)
+            self._checksum = details["weights_checksum"]
+            # Of the fields as stored, which stay the same when a later release gives the spec more.
+            if spec_checksum(read_json(self.folder / MANIFEST)["spec"]) != details["spec_checksum"]:
+                raise TrtkitError(f"The spec in {self.folder / MANIFEST} has changed. Copy or build the engine again.")
         except (KeyError, TypeError) as error:
             raise TrtkitError(f"{self.folder / MANIFEST} is damaged ({error!r}). Build the engine again.") from error
         check_limits(self.spec, self.limits)
@@ -49,10 +54,10 @@ class EngineFolder:
     def weights(self) -> dict[str, Weight]:
         """As stored (see `trtkit.kernels.panels`) and mapped from the file. A tied float head is the embedding."""
         file = TensorFile(self.folder / WEIGHTS_FILE)
-        if checksum(file.path) != self._checksum:
+        if weights_checksum(file.path) != self._checksum:
             raise TrtkitError(f"{file.path} has changed since it was built. Copy or build the engine again.")
         weights: dict[str, Weight] = {}
-        for name, info in self._inventory.items():
+        for name, info in inventory(self.spec).items():
             stored = "embedding" if name == "head" and self.spec.tied_head and name not in file.tensors else name
             try:
                 scales = file.view(name + SCALES).reshape(info.shape[:-1]) if name + SCALES in file.tensors else None
@@ -82,7 +87,11 @@ def check_limits(spec: ModelSpec, limits: Limits) -> None:
         )
 
 
-def checksum(path: Path) -> str:
+def spec_checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+def weights_checksum(path: Path) -> str:
     """SHA-256 of the sums of 64-bit words in each 4 KiB, which notices damage at the speed of memory."""
     size = path.stat().st_size
 

@@ -1,10 +1,17 @@
+import threading
+from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 
 from support.cpu_steps import decoder_for, relative_error, run_sequences
 from support.plain_ops import plain_logits
-from support.specs import SPECS, random_weights
+from support.specs import BASE, SPECS, random_weights
+from trtkit.errors import TrtkitError
+from trtkit.kernels.cpu import block_bytes
+from trtkit.model.spec import Experts, Latent, Rope
+from trtkit.runtime.step import Chunk, pack
 
 # The KV cache and the inputs of INT8 products are rounded to 16 bits.
 TOLERANCE = 5e-4
@@ -15,6 +22,18 @@ FORMATS = {
     "int8": {"code_format": "int8", "roles": ("ffn", "attention", "head")},
     "fp8": {"code_format": "fp8", "roles": ("ffn", "attention", "head")},
     "int8_ffn": {"code_format": "int8"},
+}
+ODD_SPECS = {
+    "odd": replace(SPECS["learned"], hidden_size=131, ffn_width=259, head_size=7, vocab_size=33),
+    "wide_heads": replace(SPECS["sandwich"], heads=2, kv_heads=1, head_size=272),
+    "many_heads": replace(BASE, heads=37, kv_heads=1, head_size=10, rope=Rope(6)),
+    "wide_latent": replace(SPECS["latent"], latent=Latent(0, 300, 24, 21)),
+    "softmax_groups": replace(BASE, experts=Experts(21, 4, 9, groups=7, top_groups=2)),
+}
+LONG_SPECS = {
+    name: replace(spec, max_positions=1024)
+    for name, spec in {**SPECS, "sandwich": replace(SPECS["sandwich"], windows=(300, 24))}.items()
+    if name in ("sandwich", "alibi", "latent")
 }
 
 
@@ -35,3 +54,134 @@ def check(spec, weights, lengths, chunks, threads=2):
 def test_matches_plain_ops(name, weight_format):
     spec = SPECS[name]
     check(spec, random_weights(spec, **FORMATS[weight_format]), lengths=[83, 1, 40, 7], chunks=[37, 1, 1, 5, 70])
+
+
+@pytest.mark.parametrize("weight_format", ["bfloat16", "int8", "fp8"])
+@pytest.mark.parametrize("name", ODD_SPECS)
+def test_odd_sizes(name, weight_format):
+    spec = ODD_SPECS[name]
+    check(spec, random_weights(spec, **FORMATS[weight_format]), lengths=[45, 3], chunks=[19, 1])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("name", LONG_SPECS)
+def test_contexts_of_several_spans(name, threads):
+    spec = LONG_SPECS[name]
+    check(spec, random_weights(spec), lengths=[700, 258], chunks=[250, 1, 1, 9, 1], threads=threads)
+
+
+@pytest.mark.parametrize("weight_format", ["bfloat16", "int8", "fp8"])
+@pytest.mark.parametrize("name", LONG_SPECS)
+def test_a_result_depends_on_neither_batch_nor_chunks_nor_threads(name, weight_format):
+    spec = LONG_SPECS[name]
+    weights = random_weights(spec, **FORMATS[weight_format])
+    sequences = random_sequences(spec, [600, 77, 300])
+    (whole,) = run_sequences(decoder_for(spec, weights, threads=1), sequences[:1], [600])
+    for threads, others, chunks in (2, 0, [1]), (5, 2, [1, 2, 3, 4, 5, 6, 7, 91]):
+        found = run_sequences(decoder_for(spec, weights, threads), sequences[: 1 + others], chunks, seed=threads)
+        np.testing.assert_array_equal(found[0], whole)
+
+
+@pytest.mark.parametrize("weight_format", ["int8", "fp8"])
+def test_outliers_beyond_float16(weight_format):
+    weights = random_weights(BASE, "float32", FORMATS[weight_format]["code_format"], ("ffn", "attention"))
+    for layer in range(BASE.layers):
+        weights[f"layers.{layer}.ffn_norm"].values[[3, 70]] = 3000
+        weights[f"layers.{layer}.qkv"].scales[-2 * BASE.head_size :] *= 1e6  # the values
+    check(BASE, weights, lengths=[40], chunks=[33, 1])
+
+
+def test_the_largest_codes_do_not_overflow_their_sums():
+    spec = replace(BASE, hidden_size=1200, layers=1)
+    weights = random_weights(spec, "float32", "int8", ("ffn", "attention", "head"))
+    weights["embedding"].values[:] = 1e6
+    weights["final_norm"].values[:] = 1
+    weights["head"].values[:] = -128
+    check(spec, weights, lengths=[9], chunks=[8])
+
+
+def test_rows_of_zeros():
+    weights = random_weights(BASE, **FORMATS["int8"])
+    weights["embedding"].values[:] = 0
+    (logits,) = run_sequences(decoder_for(BASE, weights), [[1, 2, 3]], [2])
+    assert not logits.any()
+
+
+@pytest.mark.parametrize("name", ["grouped", "experts", "latent"])
+def test_a_nan_reaches_its_own_logits_and_no_others(name):
+    spec = SPECS[name]
+    weights = random_weights(spec, "float32", "int8", ("ffn", "attention", "head"))
+    weights["embedding"].values[7, 5] = np.nan
+    decoder = decoder_for(spec, weights)
+    poisoned, beside = run_sequences(decoder, [[7] * 32, [1, 2, 3]], [32])
+    (after,) = run_sequences(decoder, [[1, 2, 3]], [1])  # on the poisoned page
+    assert np.isnan(poisoned).all()
+    assert relative_error(beside, plain_logits(spec, weights, [1, 2, 3])) < TOLERANCE
+    np.testing.assert_array_equal(after, beside)
+
+
+def test_only_the_wanted_logits_are_returned():
+    decoder = decoder_for(BASE, random_weights(BASE))
+    batch = pack([Chunk(0, 0, [5, 6, 7, 8], [3], wants_logits=True)])
+    everything = decoder.run(batch)
+    for rows in [], [3], [0, 2]:
+        found = decoder.run(replace(batch, logit_rows=np.array(rows, np.int32)))
+        np.testing.assert_array_equal(found, everything[rows])
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    [
+        ("tokens", [1, BASE.vocab_size]),
+        ("tokens", [-1, 1]),
+        ("positions", [0, 40]),
+        ("cache_slots", [0, 128 * 32]),
+        ("cache_slots", [0]),
+        ("block_tables", [[128]]),
+        ("block_tables", [[]]),
+        ("query_starts", [0, 3]),
+        ("logit_rows", [2]),
+    ],
+)
+def test_indices_out_of_range_are_refused(field, values):
+    batch = replace(pack([Chunk(0, 0, [1, 2], [0])]), **{field: np.array(values, np.int32)})
+    with pytest.raises(ValueError, match=r"outside|disagree|must"):
+        decoder_for(BASE, random_weights(BASE)).run(batch)
+
+
+def test_a_step_beyond_the_limits_is_refused():
+    decoder = decoder_for(BASE, random_weights(BASE))
+    with pytest.raises(ValueError, match="beyond"):
+        decoder.run(pack([Chunk(slot, 0, [1], [slot]) for slot in range(17)]))
+    with pytest.raises(ValueError, match="position"):
+        decoder.run(pack([Chunk(0, BASE.max_positions, [1], list(range(9)))]))
+
+
+@pytest.mark.parametrize(
+    "change", [{"vocab_size": 500}, {"ffn_width": 400}, {"layers": 3}, {"rope": Rope(64)}, {"windows": (-5, 0)}]
+)
+def test_weights_that_disagree_with_the_spec_are_refused(change):
+    with pytest.raises(TrtkitError, match="manifest"):
+        decoder_for(replace(BASE, **change), random_weights(BASE))
+
+
+def test_the_cache_takes_memory_only_as_it_is_used():
+    weights, process = random_weights(BASE), psutil.Process()
+    run_sequences(decoder_for(BASE, weights), [[1]], [1])
+    before = process.memory_info().rss
+    decoder = decoder_for(BASE, weights, num_blocks=2**30 // block_bytes(BASE))
+    decoder.run(pack([Chunk(0, 0, [1, 2], [0])]))
+    assert process.memory_info().rss - before < 32 * 2**20
+
+
+def test_closing_ends_the_threads():
+    before = set(threading.enumerate())
+    decoder = decoder_for(BASE, random_weights(BASE), threads=3)
+    run_sequences(decoder, [[1, 2, 3]], [1])
+    started = set(threading.enumerate()) - before
+    decoder.close()
+    for thread in started:
+        thread.join(30)
+    assert [thread.is_alive() for thread in started] == [False, False]
+    with pytest.raises(TrtkitError, match="closed"):
+        run_sequences(decoder, [[1]], [1])

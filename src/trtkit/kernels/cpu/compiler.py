@@ -21,17 +21,18 @@ from trtkit.kernels.cpu.vectors import PointerType
 def compile_routine(routine: Routine, symbol: str) -> bytes:
     machine = host().machine()
     if isinstance(routine, Kernel):
-        module = _kernel_module(routine, symbol)
+        # numba has optimized the kernel, which only has to move into its entry.
+        module, level = _kernel_module(routine, symbol), 0
     else:
-        module = _parsed(tile_module(symbol, routine.dtype))
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        options.loop_unrolling = options.loop_vectorization = False
-        passes = llvm.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
+        module, level = _parsed(tile_module(symbol, routine.dtype)), 2
     # Objects share one linker, so each shows only its entry.
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:
             value.linkage = "internal"
+    options = llvm.create_pipeline_tuning_options(speed_level=level)
+    options.loop_unrolling = options.loop_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
     return bytes(machine.emit_object(module))
 
 
