@@ -75,6 +75,13 @@ def stored_bytes(weight: WeightInfo, dtype: str, recipe: Recipe) -> int:
     return math.prod(weight.shape) * recipe.dtype_of(weight, dtype).itemsize + scales
 
 
+def share_read(spec: ModelSpec, weight: WeightInfo, batch_size: int) -> float:
+    """How much of a weight one decode step reads, if tokens choose their experts at random."""
+    if (experts := spec.experts) and is_expert(weight.name):
+        return 1 - (1 - experts.top_k / experts.count) ** batch_size
+    return 0 if weight.role == "embedding" else 1
+
+
 def model_bytes(spec: ModelSpec, dtype: str, recipe: Recipe) -> int:
     weights = inventory(spec)
     if recipe.keeps_tied_head(spec):

@@ -7,11 +7,11 @@ import re
 from dataclasses import dataclass
 
 from trtkit.errors import TrtkitError
-from trtkit.inspection.costs import cached_tokens_seen, kv_bytes_per_layer, stored_bytes
-from trtkit.model.layout import Layout, Placement, is_expert
+from trtkit.inspection.costs import cached_tokens_seen, kv_bytes_per_layer, share_read, stored_bytes
+from trtkit.model.layout import Layout, Placement
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import WeightInfo, inventory
+from trtkit.model.weights import inventory
 
 USABLE_SHARE = 0.9  # of a GPU's memory; the rest is left to the CUDA context and activations
 
@@ -87,16 +87,10 @@ class Planner:
         for name, weight in self._weights.items():
             size = stored_bytes(weight, dtype, recipe) * self._shares[name]
             held += 0 if name == "head" and self._layout.tp == 1 and recipe.keeps_tied_head(spec) else size
-            read += size * self._share_read(weight)
+            read += size * share_read(spec, weight, self._batch_size)
         layer_bytes = kv_bytes_per_layer(spec, self._layout.tp)
         read += self._batch_size * cached_tokens_seen(spec, self._seq_len) * layer_bytes
         token_bytes, tokens = layer_bytes * spec.layers, self._batch_size * self._seq_len
         room = max(int(self._gpu.memory_gib * 2**30 * USABLE_SHARE - held) // token_bytes, 0)
         ceiling = self._batch_size * self._gpu.bandwidth_gb_per_s * 1e9 / read
         return Fit(round(held), tokens * token_bytes, tokens <= room, room, round(ceiling, 1))
-
-    def _share_read(self, weight: WeightInfo) -> float:
-        """How much of a weight one decode step reads."""
-        if (experts := self._spec.experts) and is_expert(weight.name):
-            return 1 - (1 - experts.top_k / experts.count) ** self._batch_size
-        return 0 if weight.role == "embedding" else 1
