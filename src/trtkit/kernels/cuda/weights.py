@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from trtkit.kernels.cuda.matrix import Matrix
-from trtkit.kernels.panels import unpack
+from trtkit.kernels.panels import check_packed, unpack
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import BFLOAT16, Weight, WeightInfo, inventory
 
@@ -61,6 +61,7 @@ def arrange(spec: ModelSpec, fetch: Fetch, shares_head: bool) -> DeviceWeights:
 
 def upload(spec: ModelSpec, stored: Mapping[str, Weight], device: str, advance: Callable[[float], None]) -> DeviceWeights:
     """From an engine's packed weights. `advance` hears of each byte moved."""
+    check_packed(spec, stored)
 
     def fetch(info: WeightInfo) -> tuple[torch.Tensor, torch.Tensor | None]:
         weight = stored[info.name]

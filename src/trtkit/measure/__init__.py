@@ -1,0 +1,5 @@
+"""Measures engines."""
+
+from trtkit.measure.benchmark import Benchmark, bench
+
+__all__ = ["Benchmark", "bench"]

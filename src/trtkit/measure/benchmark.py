@@ -1,0 +1,114 @@
+"""`trtkit bench`: a model's speed on this machine, beside what its memory allows."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from trtkit.cache import engine_for
+from trtkit.errors import TrtkitError
+from trtkit.inspection.costs import cached_tokens_seen, kv_bytes_per_layer, share_read
+from trtkit.measure import random_weights as made_up
+from trtkit.measure.bandwidth import cpu_read_bandwidth, gpu_copy_bandwidth
+from trtkit.measure.speed import Speed, measure_speed
+from trtkit.model.engine import EngineFolder, check_limits
+from trtkit.model.families import describe
+from trtkit.model.files import read_json
+from trtkit.model.limits import Limits
+from trtkit.model.manifest import read_manifest
+from trtkit.model.recipe import Recipe
+from trtkit.model.source import CONFIG, locate
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import Weight, inventory
+from trtkit.progress import progress
+from trtkit.runtime.device import choose_device, open_engine
+from trtkit.runtime.params import SamplingParams
+
+_STEP_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Benchmark(Speed):
+    device: str
+    recipe: str
+    concurrency: int
+    input_len: int
+    output_len: int
+    bandwidth_gb_per_s: float  # measured: reading on a CPU, copying on a GPU
+    decode_share_of_bandwidth: float  # the weights and KV that each step must read, at the measured speed
+
+
+def bench(
+    model: str | Path,
+    *,
+    quant: str | None = None,
+    layers: str | None = None,
+    device: str = "auto",
+    random_weights: bool = False,
+    concurrency: int = 1,
+    input_len: int = 128,
+    output_len: int = 128,
+    runs: int = 3,
+    threads: int | None = None,
+) -> Benchmark:
+    """Times `concurrency` greedy requests that arrive together. `random_weights` needs only the model's config."""
+    if min(concurrency, input_len, runs) < 1 or output_len < 2:
+        raise TrtkitError("Concurrency, input length and runs must be at least 1, and the output length at least 2.")
+    device = choose_device(device)
+    limits = Limits(concurrency, input_len + output_len, max(_STEP_TOKENS, concurrency))
+    if random_weights:
+        spec, recipe = _described(model, quant, layers)
+        check_limits(spec, limits)
+        with progress("Making random weights"):
+            weights = made_up.random_weights(spec, recipe, shared=device == "cuda")
+    else:
+        stored = EngineFolder(engine_for(model, quant=quant, layers=layers))
+        spec, recipe, weights = stored.spec, stored.manifest.recipe, stored.weights
+        check_limits(spec, limits)
+
+    name, bandwidth = _hardware(device, threads)
+    with closing(open_engine(spec, weights, limits, device, threads=threads)) as engine, progress("Timing"):
+        params = SamplingParams(max_tokens=output_len, temperature=0)
+        speed = measure_speed(engine, spec.vocab_size, concurrency, input_len, params, runs)
+    read = step_bytes(spec, weights, concurrency, input_len + output_len // 2)
+    return Benchmark(
+        **asdict(speed),
+        device=name,
+        recipe=str(recipe),
+        concurrency=concurrency,
+        input_len=input_len,
+        output_len=output_len,
+        bandwidth_gb_per_s=round(bandwidth / 1e9, 1),
+        decode_share_of_bandwidth=round(read * speed.decode_tokens_per_s / concurrency / bandwidth, 3),
+    )
+
+
+def step_bytes(spec: ModelSpec, weights: Mapping[str, Weight], requests: int, length: int) -> float:
+    """The least that a decode step reads."""
+    read = sum(weights[name].values.nbytes * share_read(spec, info, requests) for name, info in inventory(spec).items())
+    return read + requests * cached_tokens_seen(spec, length) * kv_bytes_per_layer(spec)
+
+
+def _described(model: str | Path, quant: str | None, layers: str | None) -> tuple[ModelSpec, Recipe]:
+    source = locate(model, weights=False)
+    if source.kind == "huggingface":
+        spec, usual = describe(read_json(source.folder / CONFIG), source.name).spec, Recipe("int8", "ffn")
+    else:
+        manifest = read_manifest(source.folder)
+        spec, usual = manifest.spec, manifest.recipe
+    return spec, Recipe(quant or usual.quant, layers or usual.layers)
+
+
+def _hardware(device: str, threads: int | None) -> tuple[str, float]:
+    if device == "cuda":
+        import torch
+
+        return torch.cuda.get_device_name(), gpu_copy_bandwidth()
+
+    from trtkit.kernels.cpu import default_threads
+
+    threads = threads or default_threads()
+    return f"{platform.machine()} CPU, {threads} threads", cpu_read_bandwidth(threads)

@@ -1,0 +1,58 @@
+"""Random weights in an engine's layout, to measure speed from a config alone."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.kernels.panels import packed_shape
+from trtkit.model.recipe import Recipe
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import BFLOAT16, FLOAT8, Weight, float8_table, inventory
+
+_PERIOD = 1_000_003  # a prime, so that rows differ although the values repeat
+_CODE_SPREAD = 30.0
+
+
+def random_weights(spec: ModelSpec, recipe: Recipe, *, shared: bool = False) -> dict[str, Weight]:
+    """In bfloat16 and the recipe's codes, of sizes that keep activations near 1.
+
+    With `shared`, weights of one shape overlap in memory. That suits only a device that takes its own copy of each.
+    """
+    rng = np.random.default_rng(0)
+
+    @cache
+    def period(dtype: np.dtype[Any], spread: float) -> NDArray[Any]:
+        return _stored(spread * rng.standard_normal(_PERIOD, np.float32), dtype)
+
+    def repeated(dtype: np.dtype[Any], spread: float, size: int) -> NDArray[Any]:
+        return np.resize(period(dtype, spread), size + _PERIOD)
+
+    pool = cache(repeated) if shared else repeated
+    weights = {}
+    for name, info in inventory(spec).items():
+        dtype, shape = recipe.dtype_of(info, "bfloat16"), packed_shape(info.shape)
+        spread, scales = info.shape[-1] ** -0.5, None
+        if len(shape) == 1:
+            weights[name] = Weight(_stored(rng.normal(info.role == "norm", 0.1, shape).astype(np.float32), dtype))
+        elif name == "head" and recipe.keeps_tied_head(spec):
+            weights[name] = weights["embedding"]
+        else:
+            if recipe.covers(info):
+                spread, scales = _CODE_SPREAD, np.full(info.shape[:-1], spread / _CODE_SPREAD, np.float32)
+            values = pool(dtype, spread, math.prod(shape))
+            start = 64 * int(rng.integers(_PERIOD // 64)) + -values.ctypes.data % 64 // dtype.itemsize
+            weights[name] = Weight(values[start : start + math.prod(shape)].reshape(shape), scales)
+    return weights
+
+
+def _stored(values: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if dtype == BFLOAT16:
+        return (values.view(np.uint32) >> 16).astype(dtype)
+    if dtype == FLOAT8:
+        return np.asarray(np.searchsorted(float8_table()[:126], np.abs(values)) + 128 * (values < 0), dtype)
+    return values.clip(-127, 127).astype(dtype)

@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.gpu import FLOAT_FORMATS, TOLERANCE, needs_gpu, on_device, relative_error, run_steps
+from support.plain_ops import plain_logits
+from support.specs import BASE, SPECS, random_weights
+
+from trtkit.kernels.cuda.decoder import CudaDecoder, graph_size
+from trtkit.kernels.cuda.state import DeviceState
+from trtkit.model.limits import Limits
+from trtkit.model.spec import Experts, Latent, Rope
+
+# Prompts in pieces, pieces beside single tokens, three tokens padded to four, and one token alone.
+STEPS = [(70, 5, 0), (9, 1, 3), (1, 1, 1), (1, 0, 0)]
+EVERY_ROLE = ("ffn", "attention", "head")
+
+
+def check(spec, weights, float_format, steps):
+    rng = np.random.default_rng(1)
+    sequences = [rng.integers(spec.vocab_size, size=length).tolist() for length in np.sum(steps, axis=0)]
+    limits = Limits(len(sequences), max(map(len, sequences)), 4096)
+    state = DeviceState(spec, on_device(spec, weights), limits, limits.usable_blocks)
+    for pages in state.pages:
+        pages.keys.fill_(np.nan)
+        pages.values.fill_(np.nan)
+    decoder = CudaDecoder(state, limits)
+
+    results = run_steps(lambda batch: decoder.run(batch).cpu().numpy(), sequences, steps, limits.usable_blocks)
+    expected = [plain_logits(spec, weights, tokens, limits.max_seq_len) for tokens in sequences]
+    errors = relative_error(np.concatenate(results), np.concatenate(expected), axis=1)
+    if spec.experts and TOLERANCE[float_format] > 1e-4:
+        # Rounding can send a token to another expert.
+        assert np.isfinite(errors).all() and np.mean(errors < TOLERANCE[float_format]) > 0.85
+    else:
+        assert errors.max() < TOLERANCE[float_format]
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_every_feature(name):
+    check(SPECS[name], random_weights(SPECS[name], "float32", "int8"), "float32", STEPS)
+
+
+@pytest.mark.parametrize("float_format", FLOAT_FORMATS[1:])
+@pytest.mark.parametrize(("name", "code_format"), [("grouped", None), ("experts", "fp8"), ("learned", "int8")])
+def test_16_bit_activations(name, code_format, float_format):
+    check(SPECS[name], random_weights(SPECS[name], float_format, code_format, EVERY_ROLE), float_format, STEPS)
+
+
+def test_more_grouped_heads_than_a_tile_has_rows():
+    spec = replace(BASE, layers=1, heads=71, kv_heads=1, head_size=16, rope=Rope(16))
+    check(spec, random_weights(spec, "float32"), "float32", [(3, 1), (1, 1)])
+
+
+WIDE = replace(BASE, hidden_size=512, ffn_width=1536, heads=8, head_size=128, attention_scale=0.1, rope=Rope(128))
+WIDE_SPECS = {
+    "grouped": WIDE,
+    "window": replace(WIDE, head_size=256, heads=4, windows=(300, 0), attention_cap=5.0, qk_norm=True),
+    "latent": replace(WIDE, head_size=192, rope=Rope(64, interleaved=True), latent=Latent(0, 512, 128, 128)),
+    "experts": replace(WIDE, head_size=64, rope=Rope(64), experts=Experts(16, 4, 256)),
+}
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", WIDE_SPECS)
+def test_long_prompts_and_replayed_graphs(name):
+    steps = [(1100, 0, 40), (30, 200, 1), *[(1, 1, 1), (1, 0, 0), (0, 1, 1)] * 6]
+    check(WIDE_SPECS[name], random_weights(WIDE_SPECS[name], "float16", "int8"), "float16", steps)
+
+
+def test_graph_sizes_are_few_and_tight():
+    sizes = [graph_size(requests) for requests in range(1, 1025)]
+    assert all(requests <= size <= max(16, 1.5 * requests) for requests, size in enumerate(sizes, 1))
+    assert sizes == sorted(sizes) and len(set(sizes)) < 32

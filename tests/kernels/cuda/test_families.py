@@ -1,0 +1,31 @@
+"""Whole models of every family against transformers."""
+
+import numpy as np
+import pytest
+from support.gpu import DEVICE, INTERPRETED, TOLERANCE, relative_error, run_steps
+from support.tiny_models import TINY_MODELS, reference_logits, reference_model, save_tiny_model
+
+from trtkit.build import build
+from trtkit.convert import convert
+from trtkit.kernels.cuda.decoder import CudaDecoder
+from trtkit.kernels.cuda.state import DeviceState
+from trtkit.kernels.cuda.weights import upload
+from trtkit.model.engine import EngineFolder
+
+# The interpreter is slow, and the others differ from these only in what conversion does.
+INTERPRETED_FAMILIES = ["llama3", "gpt2", "gemma2", "falcon_alibi", "granitemoe", "deepseek_v2_lite"]
+
+
+@pytest.mark.parametrize("name", INTERPRETED_FAMILIES if INTERPRETED else TINY_MODELS)
+def test_logits_match_transformers(name, tmp_path):
+    source = save_tiny_model(name, tmp_path / "source")
+    checkpoint = convert(source, tmp_path / "checkpoint", dtype="float16")
+    engine = EngineFolder(build(checkpoint, tmp_path / "engine", backend="native", max_seq_len=64).folder)
+    state = DeviceState(engine.spec, upload(engine.spec, engine.weights, DEVICE, lambda _: None), engine.limits, 2)
+    decoder = CudaDecoder(state, engine.limits)
+
+    tokens = np.random.default_rng(0).integers(200, size=42).tolist()
+    [logits] = run_steps(lambda batch: decoder.run(batch).cpu().numpy(), [tokens], [(41,), (1,)], 2)
+    errors = relative_error(logits, reference_logits(reference_model(source), tokens), axis=1)
+    # Rounding can send a token to another expert.
+    assert np.quantile(errors, 0.8 if engine.spec.experts else 1) < 2 * TOLERANCE["float16"]

@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.gpu import DEVICE, TOLERANCE, on_device, relative_error
+from support.plain_ops import plain_logits
+from support.specs import BASE, random_weights
+
+from trtkit.errors import TrtkitError
+from trtkit.model.limits import Limits
+from trtkit.runtime.cuda_executor import CudaExecutor
+from trtkit.runtime.cuda_sampling import start_draws
+from trtkit.runtime.engine import Engine
+from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.sampling import logprobs_of, sample
+from trtkit.runtime.step import PENDING, Draw
+
+SETTINGS = [
+    {"temperature": 0},
+    {},
+    {"temperature": 0.3},
+    {"top_k": 1},
+    {"top_k": 40, "temperature": 5},
+    {"top_k": 10**6},
+    {"top_p": 0.9},
+    {"top_p": 1e-9},
+    {"min_p": 0.05},
+    {"min_p": 1},
+    {"top_k": 50, "top_p": 0.8, "min_p": 0.01, "temperature": 1.5},
+    {"temperature": 0, "repetition_penalty": 1.5, "logprobs": 3},
+    {"presence_penalty": 1.5, "frequency_penalty": 0.7, "logprobs": 0},
+]
+
+
+def draw_on_device(logits, draws, drawn=None):
+    drawn = torch.tensor(drawn or [0] * len(draws), dtype=torch.int32, device=DEVICE)
+    collect = start_draws(torch.tensor(logits, device=DEVICE), draws, range(len(draws)), drawn)
+    kept = drawn.tolist()  # which also waits for the device
+    output = collect()
+    assert output.tokens == kept
+    return output
+
+
+@pytest.mark.parametrize("vocab", [203, 40_001])
+@pytest.mark.parametrize("ties", [False, True])
+def test_draws_agree_with_the_cpu(vocab, ties):
+    rng = np.random.default_rng(vocab)
+    logits = 4 * rng.standard_normal((2 * len(SETTINGS), vocab), np.float32)
+    if ties:
+        logits = logits.round()
+    draws = [
+        Draw(SamplingParams(**settings), rng.random(), np.argsort(-row)[rng.integers(4, size=9)].tolist(), 3)
+        for settings, row in zip(2 * SETTINGS, logits, strict=True)
+    ]
+    pending = [replace(draw, history=[*draw.history[:-1], PENDING]) for draw in draws]
+    output = draw_on_device(logits, pending, drawn=[draw.history[-1] for draw in draws])
+
+    assert output.tokens == [sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    assert list(output.logprobs) == [index for index, draw in enumerate(draws) if draw.params.logprobs is not None]
+    for index, logprobs in output.logprobs.items():
+        expected = logprobs_of(logits[index], output.tokens[index], draws[index].params.logprobs)
+        assert [logprobs.chosen, *logprobs.top.values()] == pytest.approx(
+            [expected.chosen, *expected.top.values()], abs=1e-4
+        )
+        assert ties or list(logprobs.top) == list(expected.top)
+
+
+@pytest.mark.parametrize("uniform", [0, 1 - 1e-12])
+def test_extreme_draws_stay_inside_the_filter(uniform):
+    logits = np.random.default_rng(0).standard_normal((1, 20_000), np.float32)
+    [token] = draw_on_device(logits, [Draw(SamplingParams(top_k=3), uniform, [], 0)]).tokens
+    assert token in np.argsort(-logits[0])[:3]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_logits_that_are_not_finite_are_an_error(value):
+    logits = np.zeros((1, 100), np.float32)
+    logits[0, 7] = value
+    with pytest.raises(TrtkitError, match="not finite"):
+        draw_on_device(logits, [Draw(SamplingParams(top_p=0.5), 0.5, [], 0)])
+
+
+SPEC = replace(BASE, layers=1, vocab_size=64)
+WEIGHTS = random_weights(SPEC, "float32", "int8")
+
+
+def start_engine(**options):
+    limits = Limits(3, 96, 48)
+    return Engine(CudaExecutor(SPEC, on_device(SPEC, WEIGHTS), limits, **options), limits, vocab_size=SPEC.vocab_size)
+
+
+@pytest.mark.parametrize("kv_cache_tokens", [1000, 96], ids=["roomy", "preempting"])
+def test_greedy_replies_while_steps_overlap(kv_cache_tokens):
+    prompts = [np.random.default_rng(length).integers(64, size=length).tolist() for length in (30, 29, 1, 60)]
+    engine = start_engine(kv_cache_tokens=kv_cache_tokens)
+    assert engine.executor.num_blocks <= 9
+    for prompt, request in zip(prompts, engine.generate(prompts, SamplingParams(max_tokens=5, temperature=0)), strict=True):
+        logits = plain_logits(SPEC, WEIGHTS, prompt + request.reply)[len(prompt) - 1 : -1]
+        assert (logits.max(1) - logits[np.arange(5), request.reply]).max() < 0.02
+    engine.close()
+
+
+def test_logits_of_a_prompt_beside_a_running_reply():
+    engine, tokens = start_engine(kv_cache_tokens=1000), list(range(60))
+    engine.add(engine.prepare([1, 2], SamplingParams(max_tokens=3)))
+    [request] = engine.generate([tokens], None)
+    assert relative_error(request.logits, plain_logits(SPEC, WEIGHTS, tokens)) < TOLERANCE["float32"]
