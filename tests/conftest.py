@@ -16,6 +16,8 @@ settings.load_profile("repeatable")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_models: downloads a small model from the Hugging Face hub")
+    # Tests get a fresh TRTKIT_HOME, which must not mean compiling the CPU kernels again.
+    os.environ.setdefault("NUMBA_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "numba"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,228 @@
+"""The front door: any model in, replies out."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.cache import engine_for
+from trtkit.errors import TrtkitError
+from trtkit.model.engine import EngineFolder
+from trtkit.model.limits import Limits
+from trtkit.progress import counted
+from trtkit.runtime.detokenizer import Detokenizer
+from trtkit.runtime.device import choose_device, open_engine
+from trtkit.runtime.outputs import CompletionOutput, RequestOutput
+from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.prompts import Prompt, is_chat, token_ids
+from trtkit.runtime.reply import Reply
+from trtkit.runtime.shared import SharedEngine
+from trtkit.runtime.tokenizer import Message, Tokenizer, end_tokens
+
+Prompts = Prompt | Iterable[Prompt]
+Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Results = Generator[RequestOutput, None, None]
+
+
+@dataclass
+class _Job:
+    """One prompt of a call, with a reply for each of its `n`, or the reason that it has none."""
+
+    index: int
+    prompt_token_ids: list[int] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
+    error: str | None = None
+
+    def refusal(self) -> RequestOutput:
+        return RequestOutput(self.index, [], [CompletionOutput(0, "", [], "error")], error=self.error)
+
+
+class LLM:
+    """Opens a hub id, a Hugging Face folder, a checkpoint or an engine. Missing stages are made once and cached.
+
+    A Hugging Face model defaults to `quant="int8", layers="ffn"`; a checkpoint or engine keeps its own format.
+    Several threads may call at once, and their requests share steps.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        quant: str | None = None,
+        layers: str | None = None,
+        device: str = "auto",
+        max_batch_size: int | None = None,
+        max_seq_len: int | None = None,
+        max_num_tokens: int | None = None,
+        kv_cache_tokens: int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        asked = _sizes(max_batch_size=max_batch_size, max_seq_len=max_seq_len, max_num_tokens=max_num_tokens)
+        resources = _sizes(kv_cache_tokens=kv_cache_tokens, threads=threads)
+        self.device = choose_device(device)
+        self.folder = engine_for(model, quant=quant, layers=layers, **asked)
+        stored = EngineFolder(self.folder)
+        self.spec, self.recipe = stored.spec, stored.manifest.recipe
+        self.tokenizer = Tokenizer(self.folder) if (self.folder / "tokenizer.json").exists() else None
+        self.engine = open_engine(
+            stored.spec,
+            stored.weights,
+            _within(stored.limits, asked),
+            self.device,
+            end_tokens=end_tokens(self.folder, self.tokenizer),
+            **resources,
+        )
+        self._shared = SharedEngine(self.engine)
+        self._finalizer = weakref.finalize(self, self._shared.close)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @overload
+    def generate(
+        self, prompts: Prompts, sampling_params: Params = None, *, stream: Literal[False] = False
+    ) -> list[RequestOutput]: ...
+    @overload
+    def generate(self, prompts: Prompts, sampling_params: Params = None, *, stream: Literal[True]) -> Results: ...
+    def generate(
+        self, prompts: Prompts, sampling_params: Params = None, *, stream: bool = False
+    ) -> list[RequestOutput] | Results:
+        """Continues raw text or token ids: a result for each prompt, or with `stream` a piece for each token.
+
+        A bad prompt raises if it is the only one. Among others it gets a result with `error`, and they go on.
+        """
+        if stream:
+            pieces: deque[RequestOutput] = deque()
+            return self._pieces(self._jobs(prompts, sampling_params, pieces), pieces)
+        jobs = self._jobs(prompts, sampling_params)
+        with closing(self._results(jobs)) as results:
+            if len(jobs) < 2 or not (sys.stderr and sys.stderr.isatty()):
+                return list(results)
+            return list(counted(results, "Generating", len(jobs)))
+
+    def generate_each(self, prompts: Prompts, sampling_params: Params = None) -> Results:
+        """The results of `generate`, in order, each as soon as it is whole."""
+        return self._results(self._jobs(prompts, sampling_params))
+
+    @overload
+    def chat(
+        self, messages: Conversations, sampling_params: Params = None, *, stream: Literal[False] = False, **options: Any
+    ) -> list[RequestOutput]: ...
+    @overload
+    def chat(
+        self, messages: Conversations, sampling_params: Params = None, *, stream: Literal[True], **options: Any
+    ) -> Results: ...
+    def chat(
+        self, messages: Conversations, sampling_params: Params = None, *, stream: Any = False, **options: Any
+    ) -> Any:
+        """`generate` for one conversation or a list of them. The options are `tools` and `chat_template_kwargs`."""
+        if unknown := options.keys() - {"tools", "chat_template_kwargs"}:
+            raise TypeError(f"chat() got an unexpected keyword argument {min(unknown)!r}")
+        is_one = isinstance(messages, str | Mapping) or any(isinstance(message, Mapping) for message in messages[:1])
+        prompts = [{"messages": conversation, **options} for conversation in ([messages] if is_one else messages)]
+        return self.generate(prompts, sampling_params, stream=stream)
+
+    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        """[positions, vocabulary]: row i scores the token that follows token i."""
+        request = self.engine.prepare(token_ids(prompt, self.tokenizer, self.engine.max_length), None)
+        with self._shared.running([request]):
+            self._shared.run_until(lambda: request.finish_reason)
+        assert request.logits is not None
+        return request.logits
+
+    def _results(self, jobs: list[_Job]) -> Results:
+        with self._shared.running([reply.request for job in jobs for reply in job.replies]):
+            for job in jobs:
+                if job.error:
+                    yield job.refusal()
+                    continue
+                for reply in job.replies:
+                    self._shared.run_until(reply.finished)
+                outputs = [reply.output() for reply in job.replies]
+                yield RequestOutput(job.index, job.prompt_token_ids, outputs, job.replies[0].request.cached_tokens)
+
+    def _pieces(self, jobs: list[_Job], pieces: deque[RequestOutput]) -> Results:
+        yield from (job.refusal() for job in jobs if job.error)
+        requests = [reply.request for job in jobs for reply in job.replies]
+        unfinished = len(requests)
+        with self._shared.running(requests):
+            while unfinished:
+                if not pieces:
+                    self._shared.run_until(lambda: pieces)
+                piece = pieces.popleft()
+                unfinished -= piece.outputs[0].finish_reason is not None
+                yield piece
+
+    def _jobs(self, prompts: Prompts, params: Params, pieces: deque[RequestOutput] | None = None) -> list[_Job]:
+        listed = _listed(prompts)
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(listed)
+        if len(each) != len(listed) or not all(isinstance(entry, SamplingParams) for entry in each):
+            raise TrtkitError(f"Give one SamplingParams, or one for each of the {len(listed)} prompts.")
+        jobs = [_Job(index) for index in range(len(listed))]
+        for job, prompt, entry in zip(jobs, listed, each, strict=True):
+            try:
+                self._prepare(job, prompt, entry, pieces)
+            except TrtkitError as error:
+                if len(jobs) == 1:
+                    raise
+                job.error = str(error)
+                logging.getLogger("trtkit").warning("Prompt %d of %d was refused. %s", job.index + 1, len(jobs), error)
+        return jobs
+
+    def _prepare(self, job: _Job, prompt: Prompt, params: SamplingParams, pieces: deque[RequestOutput] | None) -> None:
+        if params.stop and self.tokenizer is None:
+            raise TrtkitError("This model has no tokenizer, so it cannot find stop strings. Use stop_token_ids.")
+        tokens = token_ids(prompt, self.tokenizer, self.engine.max_length)
+        on_piece = None if pieces is None else _collector(job, pieces)
+        for index in range(params.n):
+            own = replace(params, seed=params.seed + index) if index and params.seed is not None else params
+            request = self.engine.prepare(tokens, own)
+            detokenizer = Detokenizer(self.tokenizer, own, continues=not is_chat(prompt)) if self.tokenizer else None
+            job.replies.append(Reply(request, own, index, detokenizer, on_piece))
+        job.prompt_token_ids = request.tokens.copy()
+
+
+def _collector(job: _Job, pieces: deque[RequestOutput]) -> Callable[[CompletionOutput, int], None]:
+    return lambda piece, cached: pieces.append(RequestOutput(job.index, job.prompt_token_ids, [piece], cached))
+
+
+def _listed(prompts: Any) -> list[Prompt]:
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    return [listed] if listed and isinstance(listed[0], Integral) else listed
+
+
+def _sizes(**sizes: int | None) -> dict[str, int]:
+    for name, size in sizes.items():
+        if size is not None and not (isinstance(size, Integral) and size >= 1):
+            raise TrtkitError(f"{name} must be a whole number, 1 or more, not {size!r}.")
+    return {name: int(size) for name, size in sizes.items() if size is not None}
+
+
+def _within(built: Limits, asked: dict[str, int]) -> Limits:
+    for name, limit in asdict(built).items():
+        if asked.get(name, limit) > limit:
+            raise TrtkitError(
+                f"The engine was built for a {name} of {limit}, and {asked[name]} is asked for. Build it again with "
+                f"--{name.replace('_', '-')} {asked[name]}."
+            )
+    return replace(built, **asked)
