@@ -4,7 +4,7 @@
     python benchmarks/quantize.py --shape 7b --no-stock
 
 Each run is a whole process, imports included, reading from a warm page cache. Stock ModelOpt loads the model, quantizes
-its FFN and exports a TensorRT-LLM checkpoint; it needs about three times the model's size in memory.
+its FFN and exports a TensorRT-LLM checkpoint; it needs about twice the model's size in memory.
 """
 
 import argparse
@@ -30,8 +30,6 @@ SHAPES = {
     "7b": (4096, 32, 32, 32, 11008, 32000, False),  # Llama 2
 }
 
-CONVERT = "import sys; from trtkit.convert import convert; convert(*sys.argv[1:3])"
-QUANTIZE = "import sys; from trtkit.quantize import quantize; quantize(*sys.argv[1:3], quant=sys.argv[3])"
 STOCK = """
 import sys, torch, transformers
 import modelopt.torch.quantization as mtq
@@ -76,12 +74,20 @@ def write_random_llama(folder, shape):
     return sum(info.nbytes for info in tensors.values())
 
 
-def measure(script, source, output, quant):
+def commands(source, output, quant, stock):
+    """Python's arguments, by tool."""
+    if quant == "none":
+        return {"trtkit": ["-m", "trtkit", "convert", source, "-o", output]}
+    ours = {"trtkit": ["-m", "trtkit", "quantize", source, "-o", output, "--quant", quant]}
+    return ours | ({"ModelOpt": ["-c", STOCK, source, output, quant]} if stock else {})
+
+
+def measure(arguments, output):
     """Seconds and peak resident MiB."""
     os.sync()  # the previous run's writes must not be charged to this one
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, "-c", script, source, output, quant], stdout=log, stderr=log)
+        process = subprocess.Popen([sys.executable, *arguments], stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         if status:
@@ -104,12 +110,11 @@ def main():
         source, output = Path(scratch) / "model", Path(scratch) / "output"
         print(f"Llama {options.shape}: {write_random_llama(source, options.shape) / 1e9:.1f} GB of bfloat16")
         for quant in options.quant:
-            scripts = {"trtkit": CONVERT if quant == "none" else QUANTIZE}
-            scripts |= {} if options.no_stock or quant == "none" else {"ModelOpt": STOCK}
-            runs = {tool: [] for tool in scripts}
+            tools = commands(source, output, quant, stock=not options.no_stock)
+            runs = {tool: [] for tool in tools}
             for _ in range(options.repeats):
-                for tool, script in scripts.items():
-                    runs[tool].append(measure(script, source, output, quant))
+                for tool, arguments in tools.items():
+                    runs[tool].append(measure(arguments, output))
             for tool, results in runs.items():
                 seconds, peaks = zip(*results, strict=True)
                 print(

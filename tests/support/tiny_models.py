@@ -2,16 +2,20 @@
 
 import copy
 import json
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load, save_file
 
+from support.plain_ops import plain_logits
 from trtkit.convert.huggingface import HuggingFaceModel
 from trtkit.model.checkpoint import Checkpoint
 from trtkit.model.source import locate
 
-WINDOW, ORIGINAL_LENGTH = 24, 32  # a test of more tokens than these reaches past both
+WINDOW, ORIGINAL_LENGTH = 24, 32
+TOKENS = np.random.default_rng(0).integers(3, 200, 70).tolist()  # these reach past both
 
 _LLAMA = {
     "vocab_size": 200, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
@@ -122,6 +126,34 @@ def edit_config(folder, remove=(), **settings):
     path = folder / "config.json"
     config = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
     path.write_text(json.dumps(config | settings))
+
+
+@contextmanager
+def edit_tensors(folder):
+    """Yields the model's tensors by name, and saves what is in that dictionary afterwards."""
+    path = folder / "model.safetensors"
+    tensors = load(path.read_bytes())
+    yield tensors
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def stored_weights(checkpoint):
+    """The bytes of every weight and its scales, for comparing checkpoints however they are split."""
+    checkpoint = Checkpoint(checkpoint)
+    weights = ((name, checkpoint.weight(name)) for name in checkpoint.inventory)
+    return {name: (w.values.tobytes(), w.scales is not None and w.scales.tobytes()) for name, w in weights}
+
+
+def assert_close(logits, expected):
+    assert logits.shape == expected.shape
+    assert np.abs(logits - expected).max() < 3e-3 * expected.std()
+
+
+def assert_matches(checkpoint, reference, tokens=TOKENS):
+    """The checkpoint, computed in plain NumPy, gives the logits of a transformers model."""
+    checkpoint = Checkpoint(checkpoint)
+    weights = {name: checkpoint.weight(name) for name in checkpoint.inventory}
+    assert_close(plain_logits(checkpoint.spec, weights, tokens), reference_logits(reference, tokens))
 
 
 def reference_model(source, checkpoint=None):

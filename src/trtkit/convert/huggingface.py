@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from trtkit.convert.lora import Adapter, Update
 from trtkit.convert.source_tensors import SourceTensor, attach_scales, fp8_block, open_tensors
-from trtkit.convert.values import cast
+from trtkit.convert.values import concatenate
 from trtkit.errors import TrtkitError
 from trtkit.model.families import describe
 from trtkit.model.families.tensors import Span, whole
@@ -69,11 +69,11 @@ class HuggingFaceModel:
     @property
     def dtype(self) -> str:
         """The float type that most weights have."""
+        if any(tensor.scales for tensor in self._tensors.values()):
+            return "bfloat16"
         sizes: Counter[np.dtype[Any]] = Counter()
         for key in self._used:
             sizes[self._tensors[key].info.dtype] += self._tensors[key].info.nbytes
-        if any(tensor.scales for tensor in self._tensors.values()):
-            return "bfloat16"
         return max(FLOAT_DTYPES, key=lambda name: sizes[FLOAT_DTYPES[name]])
 
     def block(self, name: str, rows: range, matrix: int = 0) -> Weight:
@@ -86,11 +86,9 @@ class HuggingFaceModel:
             if wanted := run.rows[max(rows.start - first, 0) : max(rows.stop - first, 0)]:
                 parts.append(run.read(wanted))
             first += len(run.rows)
-        if len({part.dtype for part in parts}) > 1:
-            parts = [to_float32(part) for part in parts]
-        values = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        values = concatenate(parts)
         if self.family.norm_offset and self._inventory[name].role == "norm":
-            values = cast(values, np.dtype(np.float32)) + np.float32(self.family.norm_offset)
+            values = to_float32(values) + np.float32(self.family.norm_offset)
         return Weight(values)
 
     def origin(self, name: str, row: int, matrix: int = 0) -> str:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from trtkit.convert.model import Model
 from trtkit.convert.ranks import RankFiles
-from trtkit.convert.values import all_finite, cast, row_peaks
+from trtkit.convert.values import all_finite, cast, concatenate, row_peaks
 from trtkit.errors import TrtkitError
 from trtkit.model.layout import stack_shape
 from trtkit.model.recipe import Recipe
@@ -24,7 +24,7 @@ from trtkit.progress import progress
 BLOCK_ELEMENTS = 1 << 21
 _MAX_THREADS = 8  # more would only queue for the disk
 # Matrices that multiply the same input are fused at run time, so they share a per-tensor scale.
-_SCALE_PARTNERS = {".gate": ".up", ".query_down": ".kv_down"}
+_SCALE_PARTNERS = {"gate": "up", "query_down": "kv_down"}
 
 
 class Quantizer(Protocol):
@@ -58,8 +58,8 @@ class Stream:
         groups = {name: [weight] for name, weight in weights.items()}
         for name in weights:
             stem, _, last = name.rpartition(".")
-            if partner := _SCALE_PARTNERS.get(f".{last}"):
-                groups[name] += groups.pop(stem + partner)
+            if partner := _SCALE_PARTNERS.get(last):
+                groups[name] += groups.pop(f"{stem}.{partner}")
         # The largest go first, so that no thread is left with the head while the others idle.
         for group in sorted(groups.values(), key=lambda group: -math.prod(group[0].shape[-2:])):
             for matrix in range(stack_shape(group[0])[0]):
@@ -72,7 +72,7 @@ class Stream:
             peaks = [self._peaks(weight, matrix, rows, x) for weight, rows, x in self._blocks(group, matrix)]
             if self._stopped.is_set():
                 return
-            shared = quantizer.scales(max(map(row_peaks, (x.T for x in peaks)), key=lambda x: to_float32(x).item()))
+            shared = quantizer.scales(concatenate(peaks))
         for weight, rows, block in self._blocks(group, matrix):
             if quantizer:
                 scales = quantizer.scales(self._peaks(weight, matrix, rows, block)) if shared is None else shared
@@ -106,7 +106,7 @@ class Stream:
             raise self._not_finite(weight, matrix, rows, block.values)
         raise TrtkitError(
             f"{self._origin(weight, matrix, rows, values)} holds {np.abs(to_float32(block.values)).max():g}, which is "
-            "beyond the range of the checkpoint's dtype. Convert with --dtype bfloat16 or float32."
+            "beyond the range of float16. Convert with --dtype bfloat16 or float32."
         )
 
     def _not_finite(self, weight: WeightInfo, matrix: int, rows: range, values: NDArray[Any]) -> TrtkitError:

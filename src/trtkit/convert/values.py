@@ -43,6 +43,13 @@ def cast(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return to_numpy(to_torch(values).to(torch_dtype(dtype)), dtype)
 
 
+def concatenate(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    """In their common type, or else in float32."""
+    if len({part.dtype for part in parts}) > 1:
+        parts = [to_float32(part) for part in parts]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
 def row_peaks(values: NDArray[Any]) -> NDArray[Any]:
     """Each row's largest magnitude, in the same type; NaN for a row that holds one. A vector is one row.
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from trtkit.convert.model import Model
 from trtkit.convert.ranks import RankFiles
 from trtkit.convert.stream import Quantizer, Stream
+from trtkit.convert.tokenizer import add_tokenizer_json
 from trtkit.convert.trtllm_config import trtllm_config
 from trtkit.model.files import write_json
 from trtkit.model.layout import Layout
@@ -15,7 +16,6 @@ from trtkit.model.manifest import write_manifest
 from trtkit.model.output import staged_folder
 from trtkit.model.source import CONFIG
 from trtkit.model.text_files import copy_text_files
-from trtkit.progress import note
 
 
 def write_checkpoint(
@@ -29,29 +29,10 @@ def write_checkpoint(
     with staged_folder(output, source=model.folders[0], size=files.size) as folder:
         write_json(folder / CONFIG, trtllm_config(model.description, dtype, layout, recipe))
         copy_text_files(model.folders[0], folder, *model.folders[1:])
-        _ensure_tokenizer_json(model, folder)
+        add_tokenizer_json(model.folders, folder)
         files.create(folder)
         action = f"Quantizing to {recipe}" if quantizer else f"Converting to {dtype}"
         Stream(model, files, quantizer).run(action)
         details = {"layout": asdict(layout)}
         write_manifest(folder, replace(manifest, spec=spec, dtype=dtype, recipe=recipe, details=details))
     return Path(output).expanduser()
-
-
-def _ensure_tokenizer_json(model: Model, folder: Path) -> None:
-    """The runtime reads only this form of a tokenizer, which older models lack."""
-    older = [
-        path for path in model.folders if any((path / name).is_file() for name in ("vocab.json", "tokenizer.model"))
-    ]
-    if not older or (older[-1] / "tokenizer.json").is_file():
-        return
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(older[-1], trust_remote_code=False, local_files_only=True)
-        text = tokenizer.backend_tokenizer.to_str()
-    except Exception as error:  # each tokenizer class fails in its own way
-        reason = str(error).strip().partition("\n")[0]
-        note(f"The model has no tokenizer.json and none could be made, so it takes only token ids. {reason}")
-    else:
-        (folder / "tokenizer.json").write_text(text, encoding="utf-8")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from trtkit.errors import TrtkitError
@@ -48,11 +47,8 @@ class Repository:
         folder = self.open()
         if missing := [name for name in names if name in self.files and not (folder / name).exists()]:
             note(f"Downloading {missing[0] if len(missing) == 1 else f'{len(missing)} files'} of {self.id} ...")
-            pool = ThreadPoolExecutor(4)
-            try:
-                list(pool.map(lambda name: self._download(name, folder.name), missing))
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
+        for name in missing:
+            self._download(name, folder.name)
 
     def lacks(self, what: str) -> TrtkitError:
         if self._commit is None:

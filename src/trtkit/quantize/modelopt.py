@@ -27,7 +27,7 @@ _FORMATS: dict[str, tuple[dict[str, Any], str]] = {
     "int8": ({"num_bits": 8, "axis": 0}, "int8_sq"),
     "fp8": ({"num_bits": (4, 3), "axis": None}, "fp8"),
 }
-_CACHED_ELEMENTS = 1 << 17  # few enough for the float32 temporaries to stay in a core's cache
+_CACHED_ELEMENTS = 1 << 18  # few enough for the float32 temporaries to stay in a core's cache
 
 
 class ModelOptQuantizer:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from trtkit.errors import TrtkitError
 from trtkit.model.families import deepseek, falcon, gemma, glm, gpt2, granite, llama, phi, qwen
-from trtkit.model.families.config import Config
+from trtkit.model.families.config import MAX_REPEATS, Config
 from trtkit.model.families.family import Family
 from trtkit.model.spec import ModelSpec
 
@@ -17,6 +17,7 @@ FAMILIES = {
     for family in vars(module).values()
     if isinstance(family, Family)
 }
+_ALWAYS_REQUIRED = {"is_causal": True, "per_layer_config": {}}
 _MULTIMODAL = {"gemma3": "gemma3_text"}
 _ENCODERS = ("bert", "electra", "mpnet", "t5", "bart", "whisper", "wav2vec2", "vit", "clip")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "Model", "ForConditionalGeneration")
@@ -35,7 +36,7 @@ def describe(fields: Mapping[str, Any], owner: str) -> Description:
     if fields["model_type"] in _MULTIMODAL:
         fields = {**fields, **outer.section("text_config").fields, "model_type": family.model_type}
     config = Config({**family.defaults, **fields}, owner)
-    config.require(family.requires)
+    config.require({**_ALWAYS_REQUIRED, **family.requires})
     spec = family.describe(config)
     _check(spec, config)
     return Description(family, config, spec)
@@ -45,7 +46,10 @@ def _family(config: Config) -> Family:
     model_type, architectures = str(config.get("model_type", "")), config.get("architectures")
     architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else ""
     what = f"{config.owner} is {architecture or 'a model'} (model_type {model_type!r})"
-    if family := FAMILIES.get(_MULTIMODAL.get(model_type, model_type)):
+    family = FAMILIES.get(_MULTIMODAL.get(model_type, model_type))
+    # A model that brings a class of its own, under another name, has only borrowed the model type.
+    stem = model_type.removesuffix("_text").replace("_", "")
+    if family and not (config.get("auto_map") and architecture and not architecture.lower().startswith(stem)):
         if architecture and not architecture.endswith(_GENERATORS):
             raise TrtkitError(f"{what}, which does not generate text. Give the causal language model instead.")
         return family
@@ -56,6 +60,8 @@ def _family(config: Config) -> Family:
 
 
 def _check(spec: ModelSpec, config: Config) -> None:
+    if max(spec.heads, spec.experts.count if spec.experts else 0) > MAX_REPEATS:
+        raise config.error(f"at most {MAX_REPEATS} heads or experts are supported")
     if spec.heads % spec.kv_heads:
         raise config.error(f"{spec.heads} attention heads cannot share {spec.kv_heads} KV heads evenly")
     if moe := spec.experts:

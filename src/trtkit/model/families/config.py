@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -21,7 +20,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-_MAX_LAYERS = 4096  # planning costs time by the layer, so an absurd count is refused first
+MAX_REPEATS = 4096  # layers, heads or experts: planning takes time for each, so an absurd count is refused first
 
 
 class Config:
@@ -34,16 +33,14 @@ class Config:
         value = self.fields.get(key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31) -> int:
         def valid(value: Any) -> bool:
-            return _is_number(value) and value == int(value) and value >= least
+            return _is_number(value) and least <= value <= most and value == int(value)
 
-        return int(self._checked(key, default, valid, f"a whole number of at least {least}"))
+        return int(self._checked(key, default, valid, f"a whole number from {least} to {most}"))
 
     def layers(self, key: str = "num_hidden_layers") -> int:
-        if (layers := self.count(key)) > _MAX_LAYERS:
-            raise self.error(f"{key} is {layers}, and the most that is supported is {_MAX_LAYERS}")
-        return layers
+        return self.count(key, most=MAX_REPEATS)
 
     def even_head_size(self, hidden_size: int, heads: int) -> int:
         if hidden_size % heads:
@@ -104,7 +101,7 @@ class Config:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) < math.inf
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) < 1e300
 
 
 def _is_positive(value: Any) -> bool:

@@ -73,7 +73,14 @@ def trtllm_biases(spec: ModelSpec, config: Config) -> dict[str, Any]:
     return {"attn_bias": spec.qkv_bias, "mlp_bias": spec.ffn_bias}
 
 
-LLAMA = Family("llama", "Llama 1 to 3.3, SmolLM2", llama, TENSORS, Trtllm("LlamaForCausalLM", trtllm_biases))
+LLAMA = Family(
+    "llama",
+    "Llama 1 to 3.3, SmolLM2",
+    llama,
+    TENSORS,
+    Trtllm("LlamaForCausalLM", trtllm_biases),
+    requires={"rope_interleaved": False},
+)
 
 MISTRAL = Family(
     "mistral",

@@ -1,0 +1,150 @@
+"""Tensor, pipeline and expert parallelism, and the merge back."""
+
+import json
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from support.specs import SPECS, random_weights
+from support.tiny_models import assert_matches, edit_tensors, reference_model, save_tiny_model, stored_weights
+from trtkit import LLM, SamplingParams
+from trtkit.convert import convert
+from trtkit.convert.ranks import RankFiles
+from trtkit.errors import TrtkitError
+from trtkit.model.checkpoint import Checkpoint
+from trtkit.model.layout import Layout, stack_shape
+from trtkit.model.manifest import Manifest, write_manifest
+from trtkit.model.recipe import Recipe
+from trtkit.model.weights import Weight, inventory
+from trtkit.quantize import quantize
+
+
+@st.composite
+def splits(draw):
+    spec = SPECS[draw(st.sampled_from(sorted(SPECS)))]
+    spec = replace(spec, layers=draw(st.integers(2, 3)), vocab_size=draw(st.integers(1, 40)), windows=())
+    if not spec.latent:
+        spec = replace(spec, kv_heads=draw(st.sampled_from([1, 2, 3, 6])))
+    layout = Layout(
+        pp=draw(st.integers(1, spec.layers)),
+        ep=draw(st.sampled_from([1, 2])) if spec.experts else 1,
+        fused_gate_up=draw(st.booleans()),
+        split_embedding=spec.vocab_size % 6 == 0,
+    )
+    return spec, replace(layout, tp=draw(st.sampled_from(layout.working_tp_sizes(spec) or [0])))
+
+
+@settings(max_examples=40)
+@given(splits().filter(lambda split: split[1].tp), st.sampled_from(["none", "int8"]), st.integers(30, 200))
+def test_any_split_merges_back_to_the_same_weights(tmp_path_factory, split, quant, step):
+    (spec, layout), recipe, folder = split, Recipe(quant, "all"), tmp_path_factory.mktemp("checkpoint")
+    weights = random_weights(spec, "float32", "int8" if quant == "int8" else None, ("ffn", "attention", "head"))
+    files = RankFiles(spec, layout, "float32", recipe)
+    files.create(folder)
+    blocks = {}
+    for name, info in inventory(spec).items():
+        count, height, width = stack_shape(info)
+        values, scales = weights[name].values.reshape(count, height, width), weights[name].scales
+        for matrix in range(count):
+            for start in range(0, height, size := height if info.role == "latent" else step):
+                rows, at = range(height)[start : start + size], np.s_[matrix, start : start + size]
+                blocks[name, rows, matrix] = Weight(
+                    values[at], None if scales is None else scales.reshape(count, -1)[at]
+                )
+    for (name, rows, matrix), block in reversed(blocks.items()):
+        files.store(name, matrix, rows, block)
+    write_manifest(folder, Manifest("checkpoint", "random", None, spec, "float32", recipe, {"layout": asdict(layout)}))
+
+    checkpoint = Checkpoint(folder)
+
+    for name, weight in weights.items():
+        assert np.array_equal(checkpoint.weight(name).dequantized(), weight.dequantized()), name
+    for key, block in blocks.items():
+        assert np.array_equal(checkpoint.block(*key).dequantized().ravel(), block.dequantized().ravel()), key
+
+
+def test_kv_heads_and_their_biases_are_replicated(tmp_path):
+    source = save_tiny_model("qwen2", tmp_path / "model")
+    tensors, output = load_file(source / "model.safetensors"), convert(source, tmp_path / "out", tp=4)
+    for rank in range(4):
+        for kind in ("weight", "bias"):
+            query, key, value = (tensors[f"model.layers.1.self_attn.{x}_proj.{kind}"].split(32) for x in "qkv")
+            stored = load_file(output / f"rank{rank}.safetensors")[f"transformer.layers.1.attention.qkv.{kind}"]
+            assert torch.equal(stored, torch.cat([query[rank], key[rank // 2], value[rank // 2]]))
+    assert_matches(output, reference_model(source))
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "split", "message"),
+    [
+        (
+            "llama",
+            {"hidden_size": 96, "num_attention_heads": 12, "num_key_value_heads": 3, "intermediate_size": 96},
+            {"tp": 2},
+            "3 KV heads do not divide evenly. Sizes of tp that work: 1, 3, 6, 12",
+        ),
+        ("llama", {}, {"tp": 8}, "4 attention heads .* 1, 2, 4"),
+        ("llama", {"intermediate_size": 250}, {"tp": 4}, "250 FFN columns .* 1, 2"),
+        ("gemma", {"vocab_size": 201}, {"tp": 2}, "201 embedding rows"),
+        ("llama", {}, {"tp": 0}, "tp must be a whole number of at least 1"),
+        ("llama", {}, {"pp": 3}, "more than the model's 2 layers"),
+        ("llama", {}, {"tp": 2, "ep": 2}, "this model has none"),
+        ("mixtral", {}, {"ep": 3}, "Sizes of ep that work: 1, 2, 4"),
+        ("mixtral", {}, {"tp": 2, "ep": 4}, "ep 4 does not divide it. Sizes of tp that work: 4"),
+        ("phi3", {}, {"pp": 2}, "cannot run a phi3 model in pipeline stages"),
+    ],
+)
+def test_an_impossible_split_is_refused(name, model, split, message, tmp_path):
+    source = save_tiny_model(name, tmp_path / "model", **model)
+    with pytest.raises(TrtkitError, match=message):
+        convert(source, tmp_path / "out", **split)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("stage", [convert, lambda *paths, tp: quantize(*paths, tp=tp, layers="all")])
+def test_a_padding_row_is_never_sampled(stage, tmp_path):
+    source = save_tiny_model("gpt2", tmp_path / "model", vocab_size=257, tie_word_embeddings=False)
+    with edit_tensors(source) as tensors:
+        tensors["transformer.ln_f.bias"] += 3
+        tensors["lm_head.weight"] = -tensors["lm_head.weight"].abs()
+
+    output = stage(source, tmp_path / "out", tp=2)
+
+    head = load_file(output / "rank1.safetensors")["lm_head.weight"]
+    assert head.shape == (129, 128) and not head[-1].any()
+    with LLM(output, device="cpu") as llm:
+        logits = llm.logits([1, 2, 3])
+        (result,) = llm.generate([[1, 2, 3]], SamplingParams(max_tokens=8, temperature=0, ignore_eos=True))
+    assert logits.shape == (3, 257) and logits.max() < 0
+    assert max(result.outputs[0].token_ids) < 257
+
+
+def test_the_first_pipeline_stages_take_the_extra_layers(tmp_path):
+    source = save_tiny_model("llama", tmp_path / "model", num_hidden_layers=5)
+    output = convert(source, tmp_path / "out", tp=2, pp=3)
+    layers = [sum(".qkv." in name for name in load_file(output / f"rank{rank}.safetensors")) for rank in range(6)]
+    assert layers == [2, 2, 2, 2, 1, 1]
+    assert_matches(output, reference_model(source))
+
+
+@pytest.mark.parametrize("quant", ["int8", "fp8"])
+@pytest.mark.parametrize("name", ["qwen2_moe", "deepseek_v3"])
+def test_codes_and_scales_do_not_depend_on_the_split_or_the_route(name, quant, tmp_path):
+    source = save_tiny_model(name, tmp_path / "model")
+    recipe, split = {"quant": quant, "layers": "all"}, {"tp": 4, "pp": 2, "ep": 2}
+    whole = quantize(source, tmp_path / "whole", **recipe)
+
+    direct = quantize(source, tmp_path / "direct", **recipe, **split)
+    from_split_floats = quantize(convert(source, tmp_path / "float", **split), tmp_path / "second", **recipe)
+    split_afterwards = convert(whole, tmp_path / "third", **split)
+
+    assert stored_weights(direct) == stored_weights(whole)
+    assert json.loads((direct / "config.json").read_text())["mapping"]["world_size"] == 8
+    for other in (from_split_floats, split_afterwards):
+        for file in (*direct.glob("rank*"), direct / "config.json"):
+            assert (other / file.name).read_bytes() == file.read_bytes()

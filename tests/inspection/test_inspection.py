@@ -1,0 +1,129 @@
+import json
+from dataclasses import asdict
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from support.tiny_models import TINY_MODELS, edit_config, save_tiny_model, tiny_model
+from trtkit.build import build
+from trtkit.convert import convert
+from trtkit.errors import TrtkitError
+from trtkit.inspection import inspect, render
+from trtkit.model.checkpoint import Checkpoint
+from trtkit.quantize import quantize
+
+
+@pytest.fixture
+def llama_7b(tmp_path):
+    """Only a config."""
+    config = {
+        "model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32,
+        "intermediate_size": 11008, "vocab_size": 32000, "max_position_embeddings": 4096,
+    }  # fmt: skip
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+def test_llama_7b(llama_7b):
+    found = inspect(llama_7b)
+
+    assert (found.parameters, found.kv_bytes_per_token, found.attention) == (6_738_415_616, 512 * 1024, "MHA")
+    assert found.weight_bytes["16-bit"] == 2 * found.parameters
+    assert found.layers[0].parts["ffn"].parameters == 3 * 4096 * 11008
+    assert found.tp_sizes == [1, 2, 4, 8, 16, 32]
+    assert "6,738,415,616" in render(found) and "512 KiB a token" in render(found)
+
+
+@pytest.mark.parametrize("name", [name for name in TINY_MODELS if "multimodal" not in name])
+def test_parameters_are_those_that_transformers_holds(name, tmp_path):
+    model = tiny_model(name)
+    model.config.save_pretrained(tmp_path)
+    tensors = {tensor.data_ptr(): tensor for tensor in model.state_dict().values()}
+
+    found = inspect(tmp_path, gpu="L4", tp=2)
+
+    assert found.parameters == sum(tensor.numel() for tensor in tensors.values())
+    assert json.loads(json.dumps(asdict(found)))["family"] in render(found)
+
+
+@pytest.mark.parametrize("name", ["llama3", "gemma"])
+def test_flops_are_those_that_torch_counts(name, tmp_path):
+    model, length = tiny_model(name), 20
+    model.config.save_pretrained(tmp_path)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(torch.ones(1, length, dtype=torch.long))
+
+    found = inspect(tmp_path, seq_len=length)
+
+    products = found.flops_per_token - found.parts["norms"].flops + found.attention_flops_per_token
+    assert products * length == pytest.approx(counter.get_total_flops(), rel=1e-4)
+
+
+def test_deepseek_v3_has_its_published_sizes(tmp_path):
+    config = {
+        "model_type": "deepseek_v3", "vocab_size": 129280, "hidden_size": 7168, "num_hidden_layers": 61,
+        "num_attention_heads": 128, "intermediate_size": 18432, "moe_intermediate_size": 2048, "n_routed_experts": 256,
+        "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64, "v_head_dim": 128,
+    }  # fmt: skip
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    found = inspect(tmp_path, gpu="H200", tp=8)
+
+    assert (found.parameters // 10**9, found.active_parameters // 10**9, found.attention) == (671, 37, "MLA")
+    assert found.kv_bytes_per_token == 61 * 576 * 2
+    assert [(group.first, group.last) for group in found.layers] == [(0, 2), (3, 60)]
+    assert [fit.fits for fit in found.fits.values()] == [False, True, True]
+    assert found.obstacles == {"native": None, "trtllm": "it lacks this architecture"}
+
+
+def test_fit_on_a_gpu(llama_7b):
+    weights, embedding, token = 2 * 6_738_415_616, 2 * 32000 * 4096, 512 * 1024
+    room = int(0.9 * 24 * 2**30 - weights) // token
+
+    fit = inspect(llama_7b, gpu="NVIDIA GeForce RTX 4090", batch_size=4, seq_len=1000).fits["16-bit"]
+
+    assert (fit.fits, fit.kv_tokens, fit.kv_bytes) == (True, room, 4000 * token)
+    assert fit.decode_tokens_per_s == pytest.approx(4 * 1008e9 / (weights - embedding + 4000 * token), abs=0.1)
+    crowded = {"gpu": "4090", "batch_size": room + 1, "seq_len": 1}
+    assert [fit.fits for fit in inspect(llama_7b, **crowded).fits.values()] == [False, True, True]
+    assert inspect(llama_7b, **crowded, tp=2).fits["16-bit"].fits
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen2_moe"])
+def test_a_checkpoint_and_its_engine_show_what_they_hold(name, tmp_path):
+    source = save_tiny_model(name, tmp_path / "model")
+    checkpoint = Checkpoint(quantize(source, tmp_path / "checkpoint", layers="all", tp=2))
+    built = build(checkpoint.folder, tmp_path / "engine", max_seq_len=100)
+    weights = [checkpoint.weight(key) for key in checkpoint.inventory]
+
+    found, engine = inspect(checkpoint.folder), inspect(built.folder)
+
+    size = sum(weight.values.nbytes + (0 if weight.scales is None else weight.scales.nbytes) for weight in weights)
+    assert found.weight_bytes == {"as stored": size} and inspect(source).weight_bytes["8-bit all"] == size
+    assert "int8 weight-only, all layers" in render(found) and "tp 2, pp 1, ep 1" in render(found)
+    assert all(text in render(engine) for text in ("max_seq_len 100", *built.fusions))
+
+
+def test_each_gpu_holds_what_the_first_rank_file_does(tmp_path):
+    checkpoint = convert(save_tiny_model("mixtral", tmp_path / "model"), tmp_path / "checkpoint", tp=4)
+    data = (checkpoint / "rank0.safetensors").read_bytes()
+    size = len(data) - 8 - int.from_bytes(data[:8], "little")
+    assert inspect(checkpoint, gpu="h100").fits["as stored"].weight_bytes == size
+
+
+def test_obstacles_depend_on_the_config(llama_7b):
+    edit_config(llama_7b, model_type="qwen3")
+    assert inspect(llama_7b).obstacles == {"native": None, "trtllm": "not with as many KV heads as query heads"}
+    edit_config(llama_7b, quantization_config={"quant_method": "awq"})
+    assert "already quantized" in inspect(llama_7b).obstacles["native"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"gpu": "H300"}, "Choose from T4"), ({"batch_size": 0}, "batch_size"), ({"tp": 3}, "Sizes of tp that work")],
+)
+def test_bad_options(options, message, llama_7b):
+    with pytest.raises(TrtkitError, match=message):
+        inspect(llama_7b, **options)

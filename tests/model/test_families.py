@@ -1,0 +1,112 @@
+"""Reading configs. tests/convert/test_families.py checks the arithmetic."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.tiny_models import TINY_MODELS
+from trtkit.errors import TrtkitError
+from trtkit.model.families import FAMILIES, describe
+from trtkit.model.spec import ModelSpec
+
+
+def written(name, **changes):
+    """As a person or transformers 4 would write it, with defaults left out."""
+    model_type, fields = TINY_MODELS[name]
+    return json.loads(json.dumps({"model_type": model_type, **fields, **changes}))
+
+
+def spec_of(fields):
+    return describe(fields, "the model").spec
+
+
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_a_sparse_config_reads_as_the_full_one_that_transformers_saves(name):
+    full = json.loads(transformers.AutoConfig.for_model(**written(name)).to_json_string())
+    spec = spec_of(written(name))
+    assert spec == spec_of(full) == ModelSpec.from_dict(json.loads(json.dumps(asdict(spec))))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("llama", {"model_type": "mamba"}, "not supported. Supported model types: llama, mistral"),
+        ("llama", {"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM .* an encoder"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
+        ("llama", {"hidden_size": None}, "hidden_size is missing"),
+        ("llama", {"hidden_size": "128"}, 'hidden_size is "128", and it must be a whole number'),
+        ("llama", {"num_hidden_layers": 10**9}, "from 1 to 4096"),
+        ("llama", {"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
+        ("llama", {"hidden_act": "relu2"}, 'hidden_act is "relu2"'),
+        ("llama", {"is_causal": False}, "only true is supported"),
+        ("llama", {"rope_scaling": {"type": "mrope"}}, 'rope_type is "mrope"'),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2, "alpha": 9}}, "RoPE setting alpha"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "factor is missing"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, "truncate is false"),
+        ("mistral", {"layer_types": ["chunked_attention"] * 2}, "layer_types is"),
+        ("mixtral", {"num_experts_per_tok": 5}, "cannot choose 5 of 4"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("deepseek_v3", {"n_group": 3}, "8 experts cannot form 3 groups"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+    ],
+)
+def test_what_is_not_understood_is_refused(name, changes, message):
+    with pytest.raises(TrtkitError, match=message):
+        spec_of(written(name, **changes))
+
+
+@settings(max_examples=500)
+@given(
+    st.sampled_from([(name, key) for name in TINY_MODELS for key in written(name)]),
+    st.sampled_from([None, 0, 1, -1, 3, 0.5, 10**400, float("nan"), True, "", "x", [], [1], {}, {"type": 1}]),
+)
+def test_no_value_of_any_setting_ends_in_a_traceback(setting, value):
+    name, key = setting
+    try:
+        assert spec_of(written(name) | {key: value}).head_size > 0
+    except TrtkitError as error:
+        assert "the model" in str(error)
+
+
+def test_yarn_added_to_a_config_extends_its_positions():
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    assert spec_of(written("qwen3", rope_scaling=scaling)).max_positions == 2048
+
+
+def test_dynamic_scaling_is_plain_rope_within_the_models_positions():
+    assert spec_of(written("llama", rope_scaling={"type": "dynamic", "factor": 2.0})) == spec_of(written("llama"))
+
+
+def test_the_first_gemma_release_means_the_tanh_form_of_gelu():
+    assert spec_of(written("gemma", hidden_act="gelu", hidden_activation=None)).activation == "gelu_tanh"
+
+
+def test_chatglm_does_not_guess_what_rope_ratio_means():
+    fields = json.loads((Path(__file__).parents[1] / "convert/golden/chatglm.json").read_text())["hf_config"]
+    fields["padded_vocab_size"] = 65024
+    with pytest.raises(TrtkitError, match='Add "chatglm_version"'):
+        spec_of(fields)
+    assert spec_of(fields | {"_name_or_path": "THUDM/chatglm2-6b"}).rope.factor == 50
+    assert spec_of(fields | {"_name_or_path": "THUDM/chatglm3-6b-32k"}).rope.base == 500000
+
+
+def support_table():
+    rows = ["| Family | `model_type` | TensorRT-LLM's engine backend |", "|---|---|---|"]
+    for family in FAMILIES.values():
+        trtllm = family.trtllm
+        limits = ["not with " + " or ".join(trtllm.gaps)] * bool(trtllm.gaps) + ["no `--pp`"] * (not trtllm.pipelines)
+        status = f"no: {trtllm.never}" if trtllm.never else "; ".join([f"as `{trtllm.architecture}`", *limits])
+        rows.append(f"| {family.title} | `{family.model_type}` | {status} |")
+    return "\n".join(rows)
+
+
+def test_the_documented_table_is_the_family_table():
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+    assert f"\n\n{support_table()}\n\n" in page, f"docs/models.md should hold:\n\n{support_table()}"

@@ -1,0 +1,94 @@
+from pathlib import Path
+
+import pytest
+
+from support.specs import BASE
+from trtkit.errors import TrtkitError
+from trtkit.model.manifest import Manifest, write_manifest
+from trtkit.model.output import staged_folder
+from trtkit.model.recipe import Recipe
+
+
+def write(path, text="first", during=lambda: None, **options):
+    with staged_folder(path, **options) as folder:
+        (folder / "config.json").write_text(text)
+        write_manifest(folder, Manifest("checkpoint", "test", None, BASE, "float16", Recipe()))
+        during()
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.is_file() and path.read_text() for path in folder.rglob("*")}
+
+
+def test_nothing_is_at_the_path_until_the_end(tmp_path):
+    output, seen = tmp_path / "new" / "out", []
+    write(output, during=lambda: seen.append(output.exists()))
+    assert seen == [False] and list(output.parent.iterdir()) == [output]
+
+
+def test_an_empty_folder_and_an_earlier_output_are_replaced(tmp_path):
+    (output := tmp_path / "out").mkdir()
+    write(output)
+    write(output, "second")
+    assert (output / "config.json").read_text() == "second" and list(tmp_path.iterdir()) == [output]
+
+
+def test_a_link_to_another_disk_is_followed(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    write(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "real" / "config.json").exists()
+
+
+@pytest.mark.parametrize("earlier_output", [False, True])
+@pytest.mark.parametrize("name", ["notes.txt", ".hidden", "results/run.csv", "config.json", "trtkit.json"])
+def test_someones_file_is_never_replaced(name, earlier_output, tmp_path):
+    output = tmp_path / "out"
+    if earlier_output:
+        write(output)
+    (output / name).parent.mkdir(parents=True, exist_ok=True)
+    (output / name).write_text("mine!")
+    before = contents(tmp_path)
+
+    with pytest.raises(TrtkitError, match=f"holds {Path(name).parts[0]}"):
+        write(output, "second", during=pytest.fail)
+
+    assert contents(tmp_path) == before
+
+
+def test_a_file_that_arrives_meanwhile_is_kept(tmp_path):
+    (output := tmp_path / "out").mkdir()
+    with pytest.raises(TrtkitError, match=r"holds notes\.txt"):
+        write(output, during=lambda: (output / "notes.txt").write_text("mine"))
+    assert contents(tmp_path) == {"out": False, "out/notes.txt": "mine"}
+
+
+def test_the_earlier_output_returns_if_the_swap_is_interrupted(tmp_path, monkeypatch):
+    write(tmp_path / "out")
+    before, rename = contents(tmp_path), Path.rename
+
+    def interrupted(path, target):
+        if ".partial-" in path.name:
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        write(tmp_path / "out", "second")
+    assert contents(tmp_path) == before
+
+
+def test_too_little_room_is_found_before_writing(tmp_path):
+    with pytest.raises(TrtkitError, match=r"needs 1,000,000,000,000 MB, and its disk has .* free"):
+        write(tmp_path / "out", during=pytest.fail, size=10**18)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"), [("file", "is a file"), ("file/out", "Could not write"), (".", "current")]
+)
+def test_a_path_that_cannot_become_the_folder_is_refused(path, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("file").write_text("mine")
+    with pytest.raises(TrtkitError, match=message):
+        write(path)
+    assert contents(tmp_path) == {"file": "mine"}
