@@ -306,3 +306,9 @@ def test_a_config_saved_by_a_windows_editor(source, tmp_path):
     path = source / "config.json"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert Checkpoint(convert(source, tmp_path / "out")).spec == expected
+
+
+def test_tensorrt_llm_is_told_the_original_length_that_yarn_left_implicit(source, tmp_path):
+    edit_config(source, rope_scaling={"rope_type": "yarn", "factor": 2})
+    config = json.loads((convert(source, tmp_path / "out") / "config.json").read_text())
+    assert config["rotary_scaling"] == {"type": "yarn", "factor": 2, "original_max_position_embeddings": 512}

@@ -48,6 +48,7 @@ def test_a_sparse_config_reads_as_the_full_one_that_transformers_saves(name):
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2, "alpha": 9}}, "RoPE setting alpha"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, "truncate is false"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ("mistral", {"layer_types": ["chunked_attention"] * 2}, "layer_types is"),
         ("mixtral", {"num_experts_per_tok": 5}, "cannot choose 5 of 4"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),

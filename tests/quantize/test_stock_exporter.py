@@ -14,7 +14,7 @@ from trtkit.quantize import quantize
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 SETTINGS = {"int8": {"num_bits": 8, "axis": 0}, "fp8": {"num_bits": (4, 3), "axis": None}}
-PATTERNS = {"ffn": ["*mlp*weight_quantizer"], "all": ["*weight_quantizer"]}
+PATTERNS = {"ffn": ["*mlp*weight_quantizer", "*experts*weight_quantizer"], "all": ["*weight_quantizer"]}
 
 
 def assert_equals_stock(source, folder, quant, layers="ffn", tp=1, decoder="llama"):
@@ -60,6 +60,12 @@ def test_llama(quant, dtype, layers, tp, tmp_path):
 @pytest.mark.parametrize("quant", SETTINGS)
 def test_gpt2(quant, tmp_path):
     assert_equals_stock(save_rough_model("gpt2", tmp_path / "model", torch.float32), tmp_path, quant, decoder="gpt")
+
+
+@pytest.mark.skipif(not transformers.__version__.startswith("4."), reason="ModelOpt cannot export stacked experts")
+def test_mixtral_in_fp8(tmp_path):
+    source = save_rough_model("mixtral", tmp_path / "model", torch.bfloat16)
+    assert_equals_stock(source, tmp_path, "fp8")
 
 
 @pytest.mark.real_models

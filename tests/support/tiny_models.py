@@ -109,7 +109,7 @@ def tiny_model(name, **settings):
         values = torch.randn(tensor.shape, generator=generator)
         if tensor.ndim == 1:
             is_gain = key.endswith("weight") and not model_type.startswith("gemma")
-            values = ((values / 5 + is_gain).clamp(-0.9, 1.9) * 64).round() / 64
+            values = (((values / 5 + is_gain) * 4096).round() / 4096).bfloat16()
         else:
             values = ((values * 1.5 / tensor.shape[-1] ** 0.5).clamp(-0.99, 0.99) * 256).round() / 256
         tensor.copy_(values)

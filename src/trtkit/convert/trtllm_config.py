@@ -44,7 +44,7 @@ def trtllm_config(model: Description, dtype: str, layout: Layout, recipe: Recipe
         "quantization": _quantization(spec, recipe),
     }
     if spec.rope:
-        config |= {"rotary_base": spec.rope.base, "rotary_scaling": trtllm_scaling(source)}
+        config |= {"rotary_base": spec.rope.base, "rotary_scaling": trtllm_scaling(source, spec.rope)}
     if spec.experts:
         config["moe"] = _moe(spec.experts, spec.latent is not None)
     return config | family.trtllm.config(spec, source)

@@ -10,12 +10,15 @@ from trtkit.convert.ranks import RankFiles
 from trtkit.convert.stream import Quantizer, Stream
 from trtkit.convert.tokenizer import add_tokenizer_json
 from trtkit.convert.trtllm_config import trtllm_config
+from trtkit.model.checkpoint import EXACT_FILE
 from trtkit.model.files import write_json
 from trtkit.model.layout import Layout
 from trtkit.model.manifest import write_manifest
 from trtkit.model.output import staged_folder
 from trtkit.model.source import CONFIG
+from trtkit.model.tensorfile import TensorInfo, TensorWriter
 from trtkit.model.text_files import copy_text_files
+from trtkit.model.weights import inventory
 
 
 def write_checkpoint(
@@ -33,6 +36,17 @@ def write_checkpoint(
         files.create(folder)
         action = f"Quantizing to {recipe}" if quantizer else f"Converting to {dtype}"
         Stream(model, files, quantizer).run(action)
+        if model.description.family.norm_offset:
+            _write_exact_norms(model, folder)
         details = {"layout": asdict(layout)}
         write_manifest(folder, replace(manifest, spec=spec, dtype=dtype, recipe=recipe, details=details))
     return Path(output).expanduser()
+
+
+def _write_exact_norms(model: Model, folder: Path) -> None:
+    """A 16-bit weight plus its family's offset does not fit 16 bits."""
+    norms = (weight for weight in inventory(model.manifest.spec).values() if weight.role == "norm")
+    exact = {norm.name: model.block(norm.name, range(norm.shape[0]), 0).dequantized() for norm in norms}
+    writer = TensorWriter(folder / EXACT_FILE, {name: TensorInfo(x.shape, x.dtype) for name, x in exact.items()})
+    for name, values in exact.items():
+        writer.write(name, values)

@@ -14,6 +14,9 @@ from trtkit.model.recipe import CODE_DTYPES, FLOAT_DTYPES
 from trtkit.model.tensorfile import TensorFile
 from trtkit.model.weights import Weight, inventory
 
+# Float32 values, by the decoder's names, of the vectors that TensorRT-LLM's files can hold only rounded.
+EXACT_FILE = "exact.safetensors"
+
 
 class Checkpoint:
     """Reads copy from the files, so memory holds only what the caller keeps. Threads may share one."""
@@ -31,6 +34,7 @@ class Checkpoint:
         placement = Placement(self.spec, self.layout)
         for file, shapes in zip(self._files, placement.shapes, strict=True):
             _check_tensors(file, shapes)
+        self._exact = TensorFile(self.folder / EXACT_FILE) if EXACT_FILE in self.manifest.files else None
         self._pieces = {name: _without_copies(pieces) for name, pieces in placement.pieces.items()}
 
     def weight(self, name: str) -> Weight:
@@ -47,6 +51,8 @@ class Checkpoint:
         info, pieces = self.inventory[name], self._pieces[name]
         _, height, width = stack_shape(info)
         rows = range(height) if rows is None else range(rows.start, min(rows.stop, height))
+        if self._exact and name in self._exact.tensors:
+            return Weight(self._exact.read(name, rows))
         parts = [(piece, held) for piece in pieces if (held := piece.overlap(matrix, rows))]
         if len(parts) == 1:
             return self._read(*parts[0], matrix)

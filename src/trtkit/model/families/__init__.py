@@ -9,6 +9,7 @@ from trtkit.errors import TrtkitError
 from trtkit.model.families import deepseek, falcon, gemma, glm, gpt2, granite, llama, phi, qwen
 from trtkit.model.families.config import MAX_REPEATS, Config
 from trtkit.model.families.family import Family
+from trtkit.model.families.rope import rope_settings
 from trtkit.model.spec import ModelSpec
 
 FAMILIES = {
@@ -37,6 +38,8 @@ def describe(fields: Mapping[str, Any], owner: str) -> Description:
         fields = {**fields, **outer.section("text_config").fields, "model_type": family.model_type}
     config = Config({**family.defaults, **fields}, owner)
     config.require({**_ALWAYS_REQUIRED, **family.requires})
+    if not family.partial_rope:
+        rope_settings(config).require({"partial_rotary_factor": 1.0})
     spec = family.describe(config)
     _check(spec, config)
     return Description(family, config, spec)
@@ -45,6 +48,8 @@ def describe(fields: Mapping[str, Any], owner: str) -> Description:
 def _family(config: Config) -> Family:
     model_type, architectures = str(config.get("model_type", "")), config.get("architectures")
     architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else ""
+    if not model_type:
+        raise config.error("model_type is missing")
     what = f"{config.owner} is {architecture or 'a model'} (model_type {model_type!r})"
     family = FAMILIES.get(_MULTIMODAL.get(model_type, model_type))
     # A model that brings a class of its own, under another name, has only borrowed the model type.

@@ -43,6 +43,7 @@ class Family:
     layer_prefix: str = "layers"
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for keys left out
     requires: Mapping[str, Any] = field(default_factory=dict)  # settings whose other values are refused
+    partial_rope: bool = False  # whether RoPE may leave some of a head's channels alone
     norm_offset: float = 0.0  # added to every norm's weight
     # Patterns for source tensors that are not part of the text model.
     ignored: Callable[[ModelSpec, Config], list[str]] = lambda spec, config: []

@@ -106,6 +106,7 @@ CHATGLM = Family(
         "pre_seq_len": None,
         "quantization_bit": 0,
     },
+    partial_rope=True,
 )
 
 GLM = Family(
@@ -115,6 +116,7 @@ GLM = Family(
     _TENSORS,
     Trtllm("ChatGLMModel", _trtllm, _LAYOUT, pipelines=False),
     defaults=_DEFAULTS,
+    partial_rope=True,
 )
 
 GLM4 = Family(
@@ -124,4 +126,5 @@ GLM4 = Family(
     _TENSORS | {"attention_post_norm": "post_self_attn_layernorm", "ffn_post_norm": "post_mlp_layernorm"},
     Trtllm("Glm4ForCausalLM", _trtllm, _LAYOUT, never="it lacks this architecture"),
     defaults=_DEFAULTS,
+    partial_rope=True,
 )

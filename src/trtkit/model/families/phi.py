@@ -33,4 +33,5 @@ PHI3 = Family(
     TENSORS | {"qkv": "self_attn.qkv_proj"} | fused_ffn("mlp.gate_up_proj"),
     Trtllm("Phi3ForCausalLM", _trtllm, Layout(fused_gate_up=True), pipelines=False),
     defaults={"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
+    partial_rope=True,
 )

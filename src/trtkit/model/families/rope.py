@@ -88,8 +88,10 @@ def yarn_gain(factor: float, strength: float = 1.0) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
-def trtllm_scaling(config: Config) -> dict[str, Any] | None:
+def trtllm_scaling(config: Config, rope: Rope) -> dict[str, Any] | None:
     """TensorRT-LLM's `rotary_scaling`: the source's settings, but null for none, where "default" would raise."""
     fields = {key: value for key, value in rope_settings(config).fields.items() if key not in _GEOMETRY}
     kind = fields.pop("rope_type", None)
+    if rope.original_length:  # TensorRT-LLM would assume other values for these than transformers does
+        fields |= {"factor": rope.factor, "original_max_position_embeddings": rope.original_length}
     return None if kind in (None, "default") else fields | {"type": kind}
