@@ -225,3 +225,9 @@ def test_seeds_give_unrelated_uniform_numbers():
 def test_bad_prompts_are_refused(prompt, blocks, message):
     with pytest.raises(TrtkitError, match=message):
         make_engine(length=128, blocks=blocks).prepare(prompt, exactly(1))
+
+
+def test_a_block_is_reused_only_after_the_prefix_that_it_followed():
+    engine, start, rest = make_engine(), text(BLOCK_SIZE), text(40, 1)
+    requests = [engine.generate([prompt], exactly(2))[0] for prompt in ([*start, 1], start + rest, rest, start + rest)]
+    assert [request.cached_tokens for request in requests] == [0, 32, 0, 64]
