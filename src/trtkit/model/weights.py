@@ -25,6 +25,8 @@ class Weight:
 
     values: NDArray[Any]
     scales: NDArray[np.float32] | None = None
+    # A product with this matrix first divides its input by this, rounds that to e4m3, and multiplies it back.
+    input_scale: float | None = None
 
     def dequantized(self) -> NDArray[np.float32]:
         values = to_float32(self.values)
