@@ -32,7 +32,7 @@ from trtkit.model.recipe import Recipe  # noqa: E402
 from trtkit.runtime.device import open_engine  # noqa: E402
 from trtkit.runtime.params import SamplingParams  # noqa: E402
 
-TESTS = ["tests/kernels/cuda", "tests/runtime/test_cuda_executor.py"]
+TESTS = ["tests/kernels/cuda", "tests/runtime/test_cuda_executor.py", "tests/runtime/test_cuda_check.py"]
 LLAMA = {
     "model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8,
     "max_position_embeddings": 131072, "rope_theta": 500000.0,

@@ -2,9 +2,9 @@ import json
 
 import numpy as np
 import pytest
+
 from support.specs import SPECS
 from support.tiny_models import TINY_MODELS, save_tiny_model
-
 from trtkit.errors import TrtkitError
 from trtkit.kernels.panels import check_packed
 from trtkit.measure import bench

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+
 from support.gpu import DEVICE, TOLERANCE, on_device, relative_error
 from support.plain_ops import plain_logits
 from support.specs import BASE, random_weights
-
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.runtime.cuda_executor import CudaExecutor
@@ -95,7 +95,9 @@ def test_greedy_replies_while_steps_overlap(kv_cache_tokens):
     prompts = [np.random.default_rng(length).integers(64, size=length).tolist() for length in (30, 29, 1, 60)]
     engine = start_engine(kv_cache_tokens=kv_cache_tokens)
     assert engine.executor.num_blocks <= 9
-    for prompt, request in zip(prompts, engine.generate(prompts, SamplingParams(max_tokens=5, temperature=0)), strict=True):
+    for prompt, request in zip(
+        prompts, engine.generate(prompts, SamplingParams(max_tokens=5, temperature=0)), strict=True
+    ):
         logits = plain_logits(SPEC, WEIGHTS, prompt + request.reply)[len(prompt) - 1 : -1]
         assert (logits.max(1) - logits[np.arange(5), request.reply]).max() < 0.02
     engine.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, fields
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from trtkit.errors import TrtkitError
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.request import Request
+from trtkit.runtime.request import FinishReason, Request
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ def measure_speed(
     speeds = []
     for _ in range(runs + 1):
         prompts = rng.integers(vocab_size, size=(requests, input_len)).tolist()
-        speeds.append(summarize(_token_times(engine, [engine.prepare(prompt, params) for prompt in prompts]), input_len))
+        speeds.append(
+            summarize(_token_times(engine, [engine.prepare(prompt, params) for prompt in prompts]), input_len)
+        )
     medians = (median(getattr(speed, field.name) for speed in speeds[1:]) for field in fields(Speed))
     return Speed(*(round(float(value), 2) for value in medians))
 
@@ -44,8 +47,13 @@ def measure_speed(
 def _token_times(engine: Engine, requests: list[Request]) -> list[list[float]]:
     times: list[list[float]] = [[] for _ in requests]
     start = time.perf_counter()
+
+    def note_time(own: list[float], token: int, reason: FinishReason | None) -> bool:
+        own.append(time.perf_counter() - start)
+        return False
+
     for request, own in zip(requests, times, strict=True):
-        request.listener = lambda token, reason, own=own: own.append(time.perf_counter() - start)  # type: ignore
+        request.listener = partial(note_time, own)
         engine.add(request)
     while engine.busy:
         engine.step()

@@ -18,6 +18,7 @@ from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 from trtkit.progress import progress
+from trtkit.runtime.cuda_check import check_once
 from trtkit.runtime.cuda_sampling import start_draws
 from trtkit.runtime.step import PENDING, Chunk, StepOutput, pack
 
@@ -39,6 +40,7 @@ class CudaExecutor:
         """`weights` are as an engine stores them, or already on the device."""
         with _memory_errors():
             if not isinstance(weights, DeviceWeights):
+                check_once(spec, weights)
                 size = sum({id(weight): weight.values.nbytes for weight in weights.values()}.values())
                 with progress("Loading the weights onto the GPU", size) as advance:
                     weights = upload(spec, weights, "cuda", advance)

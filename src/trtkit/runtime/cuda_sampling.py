@@ -51,9 +51,7 @@ def start_draws(
     return collect
 
 
-def _penalize(
-    logits: torch.Tensor, rows: list[int], draws: list[Draw], slots: list[int], drawn: torch.Tensor
-) -> None:
+def _penalize(logits: torch.Tensor, rows: list[int], draws: list[Draw], slots: list[int], drawn: torch.Tensor) -> None:
     """Works on the histories' tokens alone. Where a token repeats, each of its copies writes the same value."""
     lengths = [len(draw.history) for draw in draws]
     history = np.fromiter(chain.from_iterable(draw.history for draw in draws), np.int64, sum(lengths))

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.gpu import INTERPRETED
 
 import trtkit.kernels.cuda
+from support.gpu import INTERPRETED
 
 # The most shared memory that one program may use.
 CARDS = {"A100": (80, 163 * 1024), "RTX 3090": (86, 99 * 1024), "H100": (90, 227 * 1024)}

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+
 from support.gpu import FLOAT_FORMATS, TOLERANCE, needs_gpu, on_device, relative_error, run_steps
 from support.plain_ops import plain_logits
 from support.specs import BASE, SPECS, random_weights
-
 from trtkit.kernels.cuda.decoder import CudaDecoder, graph_size
 from trtkit.kernels.cuda.state import DeviceState
 from trtkit.model.limits import Limits

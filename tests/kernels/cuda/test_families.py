@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+
 from support.gpu import DEVICE, INTERPRETED, TOLERANCE, relative_error, run_steps
 from support.tiny_models import TINY_MODELS, reference_logits, reference_model, save_tiny_model
-
 from trtkit.build import build
 from trtkit.convert import convert
 from trtkit.kernels.cuda.decoder import CudaDecoder

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from support.gpu import DEVICE, FLOAT_FORMATS, INTERPRETED, TOLERANCE, needs_gpu, relative_error
 
+from support.gpu import DEVICE, FLOAT_FORMATS, INTERPRETED, TOLERANCE, needs_gpu, relative_error
 from trtkit.kernels.cuda.library_product import library_product
 from trtkit.kernels.cuda.matrix import Matrix
 from trtkit.kernels.cuda.tile_product import tile_product
@@ -49,7 +49,9 @@ def test_products_at_sizes_that_fit_no_tile(form, tokens, gated, code_format, fl
 @needs_gpu
 @pytest.mark.parametrize("code_format", ["int8", "fp8"])
 @pytest.mark.parametrize(("rows", "inputs", "gated"), [(28672, 4096, True), (4096, 14336, False)])
-@pytest.mark.parametrize(("form", "tokens"), [("vector", 1), ("tile", 16), ("tile", 64), ("tile", 300), ("library", 2048)])
+@pytest.mark.parametrize(
+    ("form", "tokens"), [("vector", 1), ("tile", 16), ("tile", 64), ("tile", 300), ("library", 2048)]
+)
 def test_products_at_real_sizes(form, tokens, rows, inputs, gated, code_format):
     check(form, tokens, rows, inputs, code_format, "bfloat16", gated)
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from trtkit.kernels.cuda.cache_write import PAGE, Pages
-from trtkit.kernels.cuda.launch import await_inputs, card, ceil_div, launch, padded
+from trtkit.kernels.cuda.launch import await_inputs, card, launch, padded
 from trtkit.kernels.cuda.numerics import tanh
 from trtkit.model.spec import ModelSpec
 

@@ -27,7 +27,7 @@ class Card:
 def card() -> Card:
     if triton.knobs.runtime.interpret:
         return Card(INTERPRETER_SM.value, processors=8, shared_bytes=1 << 20)
-    properties = torch.cuda.get_device_properties()
+    properties: Any = torch.cuda.get_device_properties()
     return Card(
         10 * properties.major + properties.minor,
         properties.multi_processor_count,
@@ -37,7 +37,7 @@ def card() -> Card:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     sm = card().sm
-    kernel[grid](*args, SM=sm, launch_pdl=sm >= FIRST_OVERLAPPING_SM.value, **options)
+    kernel[grid](*args, SM=sm, launch_pdl=sm >= FIRST_OVERLAPPING_SM.value, enable_fp_fusion=True, **options)
 
 
 def padded(size: int, least: int = 1) -> int:

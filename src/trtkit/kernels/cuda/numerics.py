@@ -58,7 +58,7 @@ def widen(values: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tl.tensor
             wide = values
         else:
             wide = ((values.to(tl.int8).to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True) * 256
-    elif DTYPE == tl.bfloat16:
+    elif tl.bfloat16 == DTYPE:
         source: tl.constexpr = _INT8_TO_BFLOAT16 if values.dtype == tl.int8 else _FLOAT8_TO_BFLOAT16
         wide = tl.inline_asm_elementwise(source, "=r,=r,r", [values], tl.bfloat16, is_pure=True, pack=4)
     else:

@@ -84,7 +84,9 @@ class CudaOps:
         return self._attention(queries, None, layer).flatten(1)[None]
 
     def attend_latent(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
-        key_up, value_up, kv_norm = (self._tensors[f"layers.{layer}.{name}"] for name in ("key_up", "value_up", "kv_norm"))
+        key_up, value_up, kv_norm = (
+            self._tensors[f"layers.{layer}.{name}"] for name in ("key_up", "value_up", "kv_norm")
+        )
         queries = _summed(self._run(queries)).to(self._dtype)
         rotated = self._write_cache(queries[None], self._run(compressed), layer, None, kv_norm)
         plain = queries.view(len(queries), self._spec.heads, -1)[..., : key_up.shape[2]]

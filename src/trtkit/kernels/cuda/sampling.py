@@ -16,9 +16,7 @@ def sample(logits: torch.Tensor, settings: torch.Tensor, drawn: torch.Tensor) ->
     rows, vocab = logits.shape
     tokens = drawn.new_empty(rows)
     block = min(padded(vocab), 16384)
-    launch(
-        _sample, (rows,), logits, settings, tokens, drawn, VOCAB=vocab, BLOCK=block, num_warps=max(block // 1024, 1)
-    )
+    launch(_sample, (rows,), logits, settings, tokens, drawn, VOCAB=vocab, BLOCK=block, num_warps=max(block // 1024, 1))
     return tokens
 
 

@@ -33,7 +33,14 @@ def choose_tiling(tokens: int, matrix: Matrix, item: int) -> Tiling:
     rows = 64 if block <= 64 else 128
     programs = ceil_div(matrix.rows, rows) * ceil_div(tokens, block)
     splits = 1 if matrix.activation else max(1, min(8, 2 * card().processors // programs, matrix.inputs // 512))
-    return Tiling(block, rows, max((256 if block <= 64 else 128) // item, 64), 4 if block <= 64 else 8, 4 if item == 2 else 2, splits)
+    return Tiling(
+        block,
+        rows,
+        max((256 if block <= 64 else 128) // item, 64),
+        4 if block <= 64 else 8,
+        4 if item == 2 else 2,
+        splits,
+    )
 
 
 def tile_product(

@@ -62,7 +62,8 @@ def _vector_product(
     residual: tl.tensor, experts: tl.tensor, out: tl.tensor,
     EPS: tl.constexpr, RESIDUAL_SCALE: tl.constexpr, VECTOR_STRIDE: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr, PREFETCH: tl.constexpr, UNROLL: tl.constexpr, WIDTH: tl.constexpr, SM: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr, PREFETCH: tl.constexpr, UNROLL: tl.constexpr,
+    WIDTH: tl.constexpr, SM: tl.constexpr,
 ) -> None:  # fmt: skip
     ITEM: tl.constexpr = values.dtype.element_ty.primitive_bitwidth // 8
     LANE: tl.constexpr = 16 // ITEM  # what a thread loads at once, and so can sum by itself

@@ -59,7 +59,9 @@ def arrange(spec: ModelSpec, fetch: Fetch, shares_head: bool) -> DeviceWeights:
     return DeviceWeights(matrices, tensors)
 
 
-def upload(spec: ModelSpec, stored: Mapping[str, Weight], device: str, advance: Callable[[float], None]) -> DeviceWeights:
+def upload(
+    spec: ModelSpec, stored: Mapping[str, Weight], device: str, advance: Callable[[float], None]
+) -> DeviceWeights:
     """From an engine's packed weights. `advance` hears of each byte moved."""
     check_packed(spec, stored)
 
