@@ -30,8 +30,8 @@ def test_json(tmp_path, name, content):
 
 
 def test_a_line_may_set_its_own_sampling(tmp_path):
-    [entry] = read(tmp_path, "in.jsonl", '{"id": 7, "prompt": "a", "stop": ".", "max_tokens": null}')
-    assert entry.params == SamplingParams(max_tokens=9, stop=".")
+    [entry] = read(tmp_path, "in.jsonl", '{"id": 7, "prompt": "a", "stop": ".", "max_tokens": null, "top_k": 2.0}')
+    assert entry.params == SamplingParams(max_tokens=9, stop=".", top_k=2)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from trtkit.errors import TrtkitError
 
@@ -67,9 +68,10 @@ class SamplingParams:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
     def _check(self, name: str, kind: type[int | float], low: float, high: float, wanted: str) -> None:
-        value = getattr(self, name)
-        is_number = isinstance(value, Integral if kind is int else Real)
-        if not (is_number and low <= value <= high and value != math.inf):
+        value: Any = getattr(self, name)
+        is_number = isinstance(value, Real)
+        in_range = is_number and low <= value <= high and abs(value) != math.inf
+        if not in_range or (kind is int and value % 1):
             raise TrtkitError(f"{name} must be {wanted}, not {value!r}.")
         self._set(name, kind(value))
 
