@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -30,6 +31,7 @@ def trtkit(*arguments, stdin="", prelude=""):
 def succeeded(*arguments, **options):
     result = trtkit(*arguments, **options)
     assert result.returncode == 0, result.stderr.decode()
+    assert not re.search(rb"Warning|Traceback|leaked", result.stderr)
     return result.stdout.decode()
 
 

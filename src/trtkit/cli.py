@@ -1,6 +1,5 @@
 """The commands. Each parses, calls the library and prints, and imports it only then, so that --help is quick."""
 
-import gc
 import io
 import json
 import os
@@ -288,8 +287,6 @@ def main() -> None:
         if request.code == 128 + signal.SIGINT:  # Typer's answer to Ctrl-C
             note("\nInterrupted.")
         raise
-    finally:
-        gc.freeze()  # on the way out, Python would spend a second collecting torch's and ModelOpt's objects
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -64,7 +64,7 @@ def _largest(values: Floats, count: int) -> NDArray[np.intp]:
     some = values[::16] if len(values) >= 16 * count else values
     candidates = np.flatnonzero(values >= np.partition(some, -count)[-count])
     values = values[candidates]
-    return candidates[values >= np.partition(values, -count)[-count]]
+    return candidates[np.flatnonzero(values >= np.partition(values, -count)[-count])]
 
 
 def _nucleus_floor(weights: Floats, share: float) -> float:
