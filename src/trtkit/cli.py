@@ -241,8 +241,9 @@ def _print_checkpoint(folder: Path, as_json: bool) -> None:
 
     manifest = read_manifest(folder)
     size = sum(file["size"] for file in manifest.files.values())
+    recipe = asdict(manifest.recipe) if as_json else manifest.recipe
     fields = {"folder": folder, "family": manifest.spec.family, "dtype": manifest.dtype}
-    _print_result(fields | {"recipe": asdict(manifest.recipe), "bytes": size}, as_json)
+    _print_result(fields | {"recipe": recipe, "bytes": size}, as_json)
 
 
 def _print_result(fields: dict[str, Any], as_json: bool) -> None:
