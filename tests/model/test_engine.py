@@ -57,7 +57,7 @@ def test_damaged_weights_are_refused(damage, engine):
         (lambda fields: fields["details"].pop("limits"), "damaged"),
         (lambda fields: fields["details"]["limits"].update(max_seq_len=10**6), "positions"),
         (lambda fields: fields["details"]["limits"].update(max_num_tokens=-1), "max_num_tokens"),
-        (lambda fields: fields["details"].update(backend="trtllm"), "trtllm engine"),
+        (lambda fields: fields["details"].update(backend="future"), "future engine"),
         (lambda fields: fields.update(format_version=99), "format 99"),
     ],
 )

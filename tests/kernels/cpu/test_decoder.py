@@ -24,7 +24,7 @@ FORMATS = {
     "int8_ffn": {"code_format": "int8"},
 }
 ODD_SPECS = {
-    "odd": replace(SPECS["learned"], hidden_size=131, ffn_width=259, head_size=7, vocab_size=33),
+    "odd": replace(SPECS["learned"], hidden_size=131, ffn_width=515, head_size=7, vocab_size=33),
     "wide_heads": replace(SPECS["sandwich"], heads=2, kv_heads=1, head_size=272),
     "many_heads": replace(BASE, heads=37, kv_heads=1, head_size=10, rope=Rope(6)),
     "wide_latent": replace(SPECS["latent"], latent=Latent(0, 300, 24, 21)),

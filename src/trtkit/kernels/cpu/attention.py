@@ -1,7 +1,7 @@
 """Causal attention over KV pages in place, a span at a time.
 
-Each span gets a softmax of its own, and spans are folded together in order. The result is the same to the bit whether one
-task folds them as it goes or each is a task and `merge` folds them afterwards.
+Each span gets a softmax of its own, and spans are folded together in order. The result is the same to the bit whether
+one task folds them as it goes or each is a task and `merge` folds them afterwards.
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ from trtkit.kernels.cpu.vectors import (
     lane_sum,
     load,
     maximum,
+    prefetch,
     store,
     transpose,
     where_less,
@@ -69,7 +70,7 @@ def plan(_: int, thread: int, tiles: QueryTiles, step: Step, enough_tasks: int, 
             count, spans = count + 1, max(spans, (high - 1) // SPAN - low // SPAN + 1)
     tasks = count * tiles.heads // tiles.group
     splits = spans if tasks < enough_tasks and step.token_count[0] <= split_tokens else 1
-    tiles.tile_count[0], tiles.splits[0], tiles.task_count[0] = count, splits, tasks * splits
+    tiles.splits[0], tiles.task_count[0] = splits, tasks * splits
     tiles.merge_count[0] = step.token_count[0] * tiles.heads if splits > 1 else 0
 
 
@@ -158,7 +159,7 @@ def attend(
 ) -> None:
     """One tile of queries against one key head: every span, or one if the step is split."""
     splits, group, own = tiles.splits[0], tiles.group, thread * workspace.stride
-    split, tile, head = task % splits, task // splits % tiles.tile_count[0], task // splits // tiles.tile_count[0]
+    split, head, tile = task % splits, task // splits % cache.heads, task // splits // cache.heads
     rows, low, high = _extent(tiles, tile, step)
     table = step.block_tables + tiles.requests[tile] * step.table_width[0]
     staged, scores, shares = workspace.queries + own, workspace.scores + own, workspace.shares + own
@@ -221,11 +222,13 @@ def _score(
         page, sums = _page(cache, table, head, position), scores + (position - first) * rows
         last = position + BLOCK_SIZE >= end
         ahead = _page(cache, table, head, first if last else position + BLOCK_SIZE) + (cache.values_at if last else 0)
+        stored = as_floats(page + cache.scales_at)
+        for at in range(0, 2 * BLOCK_SIZE, LANES):
+            prefetch(stored + at)
         clear(sums, rows * BLOCK_SIZE)
         for at in range(0, cache.key_dims, SPAN):
             inputs, steps = queries + at // SPAN * QUERY_ROWS * SPAN_STRIDE, min(SPAN, cache.key_dims - at)
             invoke(tile, (sums, inputs, sums, page + at * BLOCK_SIZE, ahead + at * BLOCK_SIZE, rows, steps))
-        stored = as_floats(page + cache.scales_at)
         for at in range(0, BLOCK_SIZE, LANES):
             place = scales + (position - first + at)
             store(place, load(stored + at, LANES), LANES)
@@ -250,7 +253,9 @@ def _weigh(
     clear(sums, (cache.value_dims + PANEL - 1) // PANEL * PANEL * rows)
     for position in range(first, end, BLOCK_SIZE):
         page, following = _page(cache, table, head, position), position + BLOCK_SIZE
-        ahead = _page(cache, table, head, min(following, high - 1)) + (cache.values_at if following < end else 0)
+        # What is read next: values, the next span's keys, or the keys of the next head, which is the next task.
+        ahead = _page(cache, table, head, following) if following < high else _page(cache, table, head + 1, first)
+        ahead = ahead + (cache.values_at if following < end else 0)
         inputs, steps = shares + (position - first), min(BLOCK_SIZE, end - position)
         for at in range(0, cache.value_dims, PANEL):
             values = page + (cache.values_at + at * BLOCK_SIZE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trtkit.kernels.cpu.layout import LANES, Cache, Floats, Norm, Rotation, Shorts, Step, Workspace
 from trtkit.kernels.cpu.rows import encode, normalize
-from trtkit.kernels.cpu.vectors import as_floats, as_shorts, copy_shorts, fma, kernel, load, store
+from trtkit.kernels.cpu.vectors import as_floats, as_shorts, copy_shorts, fma, kernel, load, prefetch_for_writing, store
 from trtkit.kernels.panels import PANEL
 from trtkit.model.limits import BLOCK_SIZE
 
@@ -32,6 +32,8 @@ def _rotate(target: Floats, source: Floats, width: int, rotation: Rotation, posi
 def _write_key(cache: Cache, slot: int, head: int, key: Floats, codes: Shorts) -> Shorts:
     """Returns the page."""
     page, token = cache.pages + (slot // BLOCK_SIZE * cache.block_stride + head * cache.page_stride), slot % BLOCK_SIZE
+    for at in range(cache.key_dims):
+        prefetch_for_writing(page + at * BLOCK_SIZE)
     as_floats(page + cache.scales_at)[token] = encode(codes, key, cache.key_dims)
     for at in range(cache.key_dims):
         copy_shorts(page + (at * BLOCK_SIZE + token), codes + at, 1)

@@ -99,5 +99,5 @@ class CpuDecoder:
 
 def _check_range(what: str, values: NDArray[Any], limit: int) -> None:
     # As unsigned, a negative value is a huge one.
-    if values.astype(np.uint64).max(initial=0) >= max(limit, 1):
+    if values.size and int(values.astype(np.uint64).max()) >= limit:
         raise ValueError(f"A {what} is outside 0 to {limit - 1}.")

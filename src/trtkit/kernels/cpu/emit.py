@@ -47,6 +47,11 @@ def write(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
 
+def prefetch(builder: Any, address: Any, for_writing: bool = False) -> None:
+    """Any address will do: a prefetch never faults."""
+    call(builder, "llvm.prefetch.p0", VOID, address, I32(int(for_writing)), I32(3), I32(1))
+
+
 def shuffle(builder: Any, first: Any, lanes: Iterable[int], second: Any = None) -> Any:
     picked = list(lanes)
     return builder.shuffle_vector(first, second or first, ir.VectorType(I32, len(picked))(picked))

@@ -1,6 +1,7 @@
 """The sizes and records that the kernels share with the code that calls them.
 
-A record holds NumPy arrays on the Python side. A kernel sees each as a pointer to its first item, and None as null.
+A record holds NumPy arrays on the Python side. A kernel sees each as a pointer to its first item, and None or an
+empty array as null.
 """
 
 from __future__ import annotations
@@ -25,10 +26,11 @@ Bytes: TypeAlias = Any
 Code: TypeAlias = Any  # a routine on the Python side, its address in a kernel
 
 LANES = 16  # float32 values in a kernel's vector, which LLVM spreads over as many registers as it takes
+CACHE_LINE = 64
 LARGEST_CODE = 32767
 
 # Inputs of a row that share one scale when rounded to 16 bits. With INT8 weights a 32-bit sum holds 512 such products.
-STRETCH = 128
+STRETCH = 256
 GROUP_ROWS = 64  # rows that pass over a panel while it is in the cache
 
 QUERY_ROWS = 32  # queries that pass over a page while it is in the cache
@@ -132,7 +134,6 @@ class QueryTiles(NamedTuple):
 
     requests: Ints
     starts: Ints
-    tile_count: Longs
     splits: Longs  # above 1, each span of a tile is a task, and a later stage merges them
     task_count: Longs
     merge_count: Longs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -20,7 +21,10 @@ from trtkit.kernels.cpu.layout import (
     SPAN_STRIDE,
     STRETCH,
     Cache,
+    Floats,
     Groups,
+    Ints,
+    Longs,
     Matrix,
     Norm,
     QueryTiles,
@@ -38,11 +42,12 @@ from trtkit.kernels.cpu.routines import FP8_SHORTFALL, Tile, takes_codes
 from trtkit.kernels.panels import PANEL
 from trtkit.model.limits import Limits
 from trtkit.model.positions import alibi_slopes, rope_table
-from trtkit.model.spec import ModelSpec, Rope
+from trtkit.model.spec import Experts, ModelSpec, Rope
 from trtkit.model.weights import FLOAT8, Weight, inventory, to_float32
 
 SPLIT_TOKENS = 64  # steps up to this size may split their attention by span
 TASKS_PER_THREAD = 8  # fewer than this cannot be shared out evenly
+NO_INTS = np.empty(0, np.int32)
 
 
 class Rows:
@@ -66,7 +71,9 @@ class CpuOps:
         self.step = Step(*(reserve(size, np.int32) for size in sizes), *(program.counter() for _ in range(4)))
 
         self._spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
-        self._shared: dict[Any, Any] = {}
+        self._tiles_by_window: dict[int, QueryTiles] = {}
+        ropes = {spec.rope_of(layer) for layer in range(spec.layers)}
+        self._rotations = {rope: _rotation(rope, limits.max_seq_len) for rope in ropes}
         self._sums = reserve(threads * 2 * GROUP_ROWS * PANEL)
         self._cache = cache = cache_layout(spec)
         # Latent attention reads whole squares, of which the last may end past its page.
@@ -102,8 +109,9 @@ class CpuOps:
         call = Call(
             "caching.cache_heads", queries=queries.values, qkv=qkv.values, group=spec.heads // spec.kv_heads,
             query_norm=self._norm(f"layers.{layer}.query_norm", spec.norm_eps),
-            key_norm=self._norm(f"layers.{layer}.key_norm", spec.norm_eps), rotation=self._rotation(spec.rope_of(layer)),
-            cache=self._layer_cache(layer), step=self.step, workspace=self._workspace,
+            key_norm=self._norm(f"layers.{layer}.key_norm", spec.norm_eps),
+            rotation=self._rotations[spec.rope_of(layer)], cache=self._layer_cache(layer), step=self.step,
+            workspace=self._workspace,
         )  # fmt: skip
         self.program.add(call, self.step.token_count, spec.kv_heads)
         result = self._attention(queries, layer)
@@ -113,15 +121,13 @@ class CpuOps:
     def attend_latent(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
         spec, prefix = self.spec, f"layers.{layer}"
         assert spec.latent
-        if "by_head" not in self._shared:
-            self._shared["by_head"] = self._sort(self._groups(spec.heads), self.step.token_count, spec.heads)
-        by_head = self._shared["by_head"]
+        by_head = self._by_head
         absorbed = self._rows(self._cache.key_dims, spec.heads)
         self._product(Rows(queries.values, spec.head_size), f"{prefix}.key_up", by_head, result=absorbed)
         self._each_token(
             "caching.cache_latent", absorbed=absorbed.values, queries=queries.values, compressed=compressed.values,
             heads=spec.heads, head_size=spec.head_size, norm=self._norm(f"{prefix}.kv_norm", spec.latent.norm_eps),
-            rotation=self._rotation(spec.rope_of(layer)), cache=self._layer_cache(layer), step=self.step,
+            rotation=self._rotations[spec.rope_of(layer)], cache=self._layer_cache(layer), step=self.step,
             workspace=self._workspace,
         )  # fmt: skip
         result = self._product(self._attention(absorbed, layer), f"{prefix}.value_up", by_head)
@@ -138,11 +144,9 @@ class CpuOps:
         router = Router(
             self._vector(f"layers.{layer}.router.choice_bias"), experts.count, experts.top_k, experts.groups,
             experts.top_groups, experts.scoring == "sigmoid", experts.normalize, float(experts.scale),
-            scratch_stride=rounded_up(3 * experts.count, 2 * LANES),
+            _routing_floats(experts),
         )  # fmt: skip
-        if "by_expert" not in self._shared:
-            self._shared["by_expert"] = self._groups(experts.top_k), reserve(self.threads * router.scratch_stride)
-        groups, scratch = self._shared["by_expert"]
+        groups, scratch = self._expert_memory
         shares, choices = self._rows(experts.top_k), self._rows(experts.top_k)
         self._each_token(
             "routing.route", choices=choices.values.view(np.int32), shares=shares.values, logits=router_logits.values,
@@ -192,19 +196,23 @@ class CpuOps:
         return result
 
     def _groups(self, each: int = 1) -> Groups:
-        rows = self.capacity * each
-        sizes = rows, rows, rows + 1, rows
-        return Groups(
-            *(reserve(size, np.int32) for size in sizes), self.program.counter(), self.program.counter(), each
-        )
+        order, owners, starts, matrices = (reserve(self.capacity * each + 1, np.int32) for _ in range(4))
+        return Groups(order, owners, starts, matrices, self.program.counter(), self.program.counter(), each)
 
-    def _sort(self, groups: Groups, units: Any, kinds: int = 1, choices: Any = None) -> Groups:
-        call = Call(
-            "products.group_rows", groups=groups, choices=_NO_INTS if choices is None else choices,
-            chosen=choices is not None, kinds=kinds, places=np.zeros(kinds, np.int32), units=units,
-        )  # fmt: skip
+    def _sort(self, groups: Groups, tokens: Longs, kinds: int = 1, choices: Ints = NO_INTS) -> Groups:
+        places = np.zeros(kinds, np.int32)
+        call = Call("products.group_rows", groups=groups, choices=choices, kinds=kinds, places=places, tokens=tokens)
         self.program.add(call, self.program.once)
         return groups
+
+    @cached_property
+    def _by_head(self) -> Groups:
+        return self._sort(self._groups(self.spec.heads), self.step.token_count, self.spec.heads)
+
+    @cached_property
+    def _expert_memory(self) -> tuple[Groups, Floats]:
+        assert self.spec.experts
+        return self._groups(self.spec.experts.top_k), reserve(self.threads * _routing_floats(self.spec.experts))
 
     def _ffn(self, rows: Rows, name: str, groups: Groups, copies: int = 1) -> Rows:
         first, up = (f"{name}.gate", f"{name}.up") if self.spec.gated else (f"{name}.up", None)
@@ -225,13 +233,14 @@ class CpuOps:
         groups: Groups,
         *,
         result: Rows | None = None,
-        picks: Any = None,
+        picks: Ints = NO_INTS,
         copies: int = 1,
         factor: float = 1,
         activation: str = "none",
         up: str | None = None,
         cap: float = 0,
     ) -> Rows:
+        """Adds `stage_row` and `multiply`, which explain the options."""
         outputs, inputs = self.shapes[name][-2:]
         dtype = self.weights[name].values.dtype
         stretches = -(-inputs // STRETCH)
@@ -239,7 +248,7 @@ class CpuOps:
         staged = Staged(values.values.view(np.uint8), scales.values, 2 if takes_codes(dtype.name) else 4, inputs)
         call = Call(
             "products.stage_row", staged=staged, groups=groups, source=rows.values, stride=rows.width,
-            picks=_NO_INTS if picks is None else picks, picked=picks is not None, copies=copies,
+            picks=picks, copies=copies,
         )  # fmt: skip
         self.program.add(call, groups.row_count)
 
@@ -253,30 +262,21 @@ class CpuOps:
         self.program.add(call, groups.group_count, -(-outputs // PANEL))
         return result
 
-    def _rotation(self, rope: Rope | None) -> Rotation:
-        if rope is None:
-            return Rotation(None, 0, False)
-        if rope not in self._shared:
-            self._shared[rope] = Rotation(rope_table(rope, self.limits.max_seq_len), rope.dims, rope.interleaved)
-        rotation: Rotation = self._shared[rope]
-        return rotation
-
     def _layer_cache(self, layer: int) -> Cache:
         return self._cache._replace(pages=self._pages[layer * self._cache.heads * self._cache.page_stride :])
 
     def _query_tiles(self, window: int) -> QueryTiles:
-        if window not in self._shared:
-            group = self.spec.heads // self._cache.heads
+        if window not in self._tiles_by_window:
+            group, counter = self.spec.heads // self._cache.heads, self.program.counter
             most = self.capacity * group // QUERY_ROWS + self.limits.max_batch_size
-            self._shared[window] = tiles = QueryTiles(
-                reserve(most, np.int32), reserve(most, np.int32), *(self.program.counter() for _ in range(4)),
-                self.spec.heads, group, window,
+            self._tiles_by_window[window] = tiles = QueryTiles(
+                requests=reserve(most, np.int32), starts=reserve(most, np.int32), splits=counter(),
+                task_count=counter(), merge_count=counter(), heads=self.spec.heads, group=group, window=window,
             )  # fmt: skip
             enough = TASKS_PER_THREAD * self.threads if self.threads > 1 else 0
             call = Call("attention.plan", tiles=tiles, step=self.step, enough_tasks=enough, split_tokens=SPLIT_TOKENS)
             self.program.add(call, self.program.once)
-        found: QueryTiles = self._shared[window]
-        return found
+        return self._tiles_by_window[window]
 
     def _attention(self, queries: Rows, layer: int) -> Rows:
         spec, cache = self.spec, self._layer_cache(layer)
@@ -296,7 +296,13 @@ class CpuOps:
         return result
 
 
-_NO_INTS = np.zeros(1, np.int32)
+def _rotation(rope: Rope | None, max_seq_len: int) -> Rotation:
+    return Rotation(rope_table(rope, max_seq_len), rope.dims, rope.interleaved) if rope else Rotation(None, 0, False)
+
+
+def _routing_floats(experts: Experts) -> int:
+    """A thread's scratch: scores, ranks and the groups' ranks."""
+    return rounded_up(3 * experts.count, LANES)
 
 
 def _workspace(cache: Cache, threads: int) -> Workspace:

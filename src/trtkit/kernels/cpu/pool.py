@@ -57,13 +57,13 @@ class Program:
     def __init__(self) -> None:
         self.stages: list[tuple[Call, int, int]] = []
         self.counts = reserve(COUNTERS, np.int64)
-        self._counters = 0
+        self._unused = iter(self.counts.reshape(-1, 1))
         self.once = self.counter()
         self.once[0] = 1
 
     def counter(self) -> NDArray[np.int64]:
-        self._counters += 1
-        return self.counts[self._counters - 1 : self._counters]
+        counter: NDArray[np.int64] = next(self._unused)
+        return counter
 
     def add(self, call: Call, counter: NDArray[np.int64], times: int = 1) -> None:
         self.stages.append((call, (as_word(counter) - as_word(self.counts)) // counter.itemsize, times))
@@ -118,7 +118,7 @@ class Pool:
 
 
 def _yield_address() -> int:
-    function = ctypes.WinDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -32,25 +32,26 @@ from trtkit.kernels.cpu.vectors import (
     load,
     maximum,
     peak_with,
+    prefetch,
+    prefetch_for_writing,
     store,
     where_less,
 )
 from trtkit.kernels.panels import PANEL
 
 PREFETCH_BYTES = 4096
+FEW_ROWS = 4
 TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 @kernel
-def group_rows(
-    _: int, thread: int, groups: Groups, choices: Ints, chosen: bool, kinds: int, places: Ints, units: Longs
-) -> None:
-    """Sorts the rows of `units` tokens by their matrix: their choice if `chosen`, or else each matrix in turn."""
-    count = units[0] * groups.each
+def group_rows(_: int, thread: int, groups: Groups, choices: Ints, kinds: int, places: Ints, tokens: Longs) -> None:
+    """Sorts the tokens' rows by their matrix: their `choices` if given, or else each matrix in turn."""
+    count = tokens[0] * groups.each
     for kind in range(kinds):
         places[kind] = 0
     for row in range(count):
-        places[choices[row] if chosen else row % kinds] += 1
+        places[choices[row] if choices else row % kinds] += 1
     group = start = 0
     for kind in range(kinds):
         end = start + places[kind]
@@ -64,7 +65,7 @@ def group_rows(
                 groups.owners[place] = group
             group, start = group + 1, stop
     for row in range(count):
-        kind = choices[row] if chosen else row % kinds
+        kind = choices[row] if choices else row % kinds
         groups.order[places[kind]] = row
         places[kind] += 1
     groups.starts[group], groups.group_count[0], groups.row_count[0] = count, group, count
@@ -79,12 +80,11 @@ def stage_row(
     source: Floats,
     stride: int,
     picks: Ints,
-    picked: bool,
     copies: int,
 ) -> None:
-    """Copies a row to where the tile reads it. Row r is the source's `picks[r]` if `picked`, or else `r // copies`."""
+    """Copies a row to where the tile reads it. Row r is the source's `picks[r]` if given, or else `r // copies`."""
     row, group = groups.order[place], groups.owners[place]
-    source = source + (picks[row] if picked else row // copies) * stride
+    source = source + (picks[row] if picks else row // copies) * stride
     first, rows = groups.starts[group], groups.starts[group + 1] - groups.starts[group]
     slot = first * ((staged.width + STRETCH - 1) // STRETCH) + place - first
     for start in range(0, staged.width, STRETCH):
@@ -99,7 +99,7 @@ def stage_row(
 
 @kernel
 def _activate(x: Vector, activation: int) -> Vector:
-    if activation == SILU or activation == GELU_TANH:
+    if activation == SILU or activation == GELU_TANH:  # noqa: SIM109 (numba's `in` is slow to compile)
         slope = x if activation == SILU else x * fma(x * x, 0.044715 * TANH_SLOPE, TANH_SLOPE)
         return x / (1.0 + exp(0.0 - slope))
     if activation == GELU:
@@ -127,11 +127,16 @@ def _panel_product(
     pairs, pair_bytes = (staged.width + 1) // 2, 2 * PANEL * matrix.item_size
     weights = matrix.values + (index * ((outputs + PANEL - 1) // PANEL) + panel) * pairs * pair_bytes
     slot = first * ((staged.width + STRETCH - 1) // STRETCH)
+    if matrix.scales:
+        for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):
+            prefetch(matrix.scales + (index * outputs + column))
+    # Many rows cross a stretch several times, so all of the next must arrive meanwhile.
+    lead = PREFETCH_BYTES if rows <= FEW_ROWS else STRETCH // 2 * pair_bytes
     clear(sums, rows * PANEL)
     for pair in range(0, pairs, STRETCH // 2):
         inputs, stretch = staged.values + slot * STRETCH * staged.item_size, weights + pair * pair_bytes
         steps = min(STRETCH // 2, pairs - pair)
-        invoke(matrix.tile, (sums, inputs, staged.scales + slot, stretch, stretch + PREFETCH_BYTES, rows, steps))
+        invoke(matrix.tile, (sums, inputs, staged.scales + slot, stretch, stretch + lead, rows, steps))
         slot += rows
 
     for column in range(panel * PANEL, min(outputs, (panel + 1) * PANEL), LANES):
@@ -166,6 +171,9 @@ def multiply(
     first, rows = groups.starts[group], groups.starts[group + 1] - groups.starts[group]
     sums = scratch + thread * 2 * GROUP_ROWS * PANEL
     up_sums = sums + GROUP_ROWS * PANEL
+    for row in range(rows):
+        for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):
+            prefetch_for_writing(target + (groups.order[first + row] * stride + column))
     for part in range(1 + gated):
         _panel_product(
             up_sums if part else sums,

@@ -1,6 +1,6 @@
 """Names the compiled routines, and finds their machine code in a cache on disk.
 
-Loading needs only llvmlite. numba, which takes longer to start than a small model takes to answer, is imported only when
+Loading needs only llvmlite. numba takes longer to start than a small model takes to answer, so it is imported only when
 something must be compiled.
 """
 
@@ -76,7 +76,7 @@ def leaves(values: Iterable[Any]) -> Iterator[Any]:
 def as_word(value: Any) -> int:
     """An argument as the 64 bits that a kernel reads. A routine must be loaded."""
     if isinstance(value, np.ndarray):
-        return value.ctypes.data
+        return value.ctypes.data if value.size else 0
     if isinstance(value, float):
         return int.from_bytes(struct.pack("<f", value), "little")
     return _addresses[value] if isinstance(value, Routine) else int(value or 0)
@@ -90,7 +90,7 @@ def load(routines: Iterable[Routine]) -> None:
     with _lock:
         codes = {routine: _cached(routine) for routine in set(routines) - _addresses.keys()}
         if missing := [routine for routine, code in codes.items() if not code]:
-            with progress("Compiling kernels for this CPU (only once)", len(missing)) as advance:
+            with progress("Compiling kernels for this CPU, to be kept for later runs", len(missing)) as advance:
                 from trtkit.kernels.cpu.compiler import compile_routine
 
                 for routine in missing:

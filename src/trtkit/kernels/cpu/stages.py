@@ -1,7 +1,7 @@
 """Runs a program's stages in order, each spread over the threads that happen to be awake.
 
-The leader deals each stage's tasks out as a run for each thread, so that each reads one stream of weights. A thread takes
-tasks from the front of its own run, then from the back of others'. No thread is waited for unless it holds a task.
+The leader deals each stage's tasks out as a run for each thread, so that each reads one stream of weights. A thread
+takes tasks from the front of its own run, then from the back of others'. Only a thread that holds a task is waited for.
 """
 
 from __future__ import annotations

@@ -8,17 +8,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
 from trtkit.kernels.cpu import emit
-from trtkit.kernels.cpu.emit import ADDRESS, F32, I16, I32, I64, ITEMS, VOID
-from trtkit.kernels.cpu.layout import SPAN_STRIDE, STRETCH
+from trtkit.kernels.cpu.emit import ADDRESS, F32, I8, I16, I32, I64, ITEMS, VOID
+from trtkit.kernels.cpu.layout import CACHE_LINE, SPAN_STRIDE, STRETCH
 from trtkit.kernels.cpu.routines import takes_codes
 from trtkit.kernels.cpu.target import host
 from trtkit.kernels.panels import PANEL
-
-CACHE_LINE = 64
 
 
 def tile_module(symbol: str, dtype: str) -> ir.Module:
@@ -32,6 +31,10 @@ def tile_module(symbol: str, dtype: str) -> ir.Module:
     return module
 
 
+def _divided_up(builder: Any, value: Any, divisor: Any) -> Any:
+    return builder.udiv(builder.add(value, builder.sub(divisor, I64(1))), divisor)
+
+
 class _Tile:
     def __init__(self, function: ir.Function, dtype: str) -> None:
         self.function, self.dtype = function, dtype
@@ -39,80 +42,91 @@ class _Tile:
         self.sums, self.inputs, self.input_scales, self.weights, self.ahead, self.rows, self.steps = function.args
         self.integer = takes_codes(dtype)
         self.step_inputs, self.input_stride = (1, SPAN_STRIDE) if dtype == "int16" else (2, STRETCH)
+        self.step_bytes = self.step_inputs * PANEL * np.dtype(dtype).itemsize
         self.lanes = host().lanes
         self.registers = 32 if self.lanes == 16 or not host().is_x86 else 16
+        self.prefetched = cgutils.alloca_once(self.builder, ADDRESS)
 
     def emit(self) -> None:
         builder, most = self.builder, 8 if self.registers == 32 else 6
-        with cgutils.for_range_slice(builder, I64(0), self.rows, I64(most)) as (first_row, _):
+        # Each tile prefetches its share, so that memory is busy all the time instead of during the first.
+        tiles = _divided_up(builder, self.rows, I64(most))
+        pace = _divided_up(builder, I64(self.step_bytes), tiles)
+        with cgutils.for_range(builder, tiles) as tile:
+            first_row, share = builder.mul(tile.index, I64(most)), builder.mul(pace, self.steps)
+            builder.store(emit.offset(builder, self.ahead, I8, builder.mul(tile.index, share)), self.prefetched)
             full, done = self.function.append_basic_block(), self.function.append_basic_block()
             switch = builder.switch(builder.sub(self.rows, first_row), full)
             for rows in range(1, most + 1):
                 block = full if rows == most else self.function.append_basic_block()
                 switch.add_case(I64(rows), block)
                 builder.position_at_end(block)
-                self._strips(first_row, rows)
+                self._tile(first_row, rows, pace)
                 builder.branch(done)
             builder.position_at_end(done)
         builder.ret_void()
 
-    def _strips(self, first_row: Any, rows: int) -> None:
-        """Crosses the panel in strips, each as wide as half the registers allow and at least two of them."""
+    def _tile(self, first_row: Any, rows: int, pace: Any) -> None:
+        """Crosses the panel in strips, each as wide as half the registers allow and at least two of them.
+
+        In floating point the halves of the pairs have sums of their own. Few rows take both at once, since one chain
+        of additions could not keep up with memory.
+        """
         vectors = PANEL // self.lanes
         while vectors > 2 and vectors * rows > self.registers // 2:
             vectors //= 2
-        with cgutils.for_range_slice(self.builder, I64(0), I64(PANEL), I64(vectors * self.lanes)) as (column, _):
-            self._strip(first_row, rows, column, vectors)
+        halves = range(1 if self.integer else self.step_inputs)
+        passes = [halves] if 2 * vectors * rows <= self.registers // 2 else [range(half, half + 1) for half in halves]
+        width = vectors * self.lanes
+        pace = _divided_up(self.builder, pace, I64(len(passes) * PANEL // width))
+        with cgutils.for_range_slice(self.builder, I64(0), I64(PANEL), I64(width)) as (column, _):
+            for taken in passes:
+                for totals in self._strip(first_row, rows, column, vectors, taken, pace):
+                    self._add_to_sums(totals, first_row, column)
 
-    def _strip(self, first_row: Any, rows: int, column: Any, vectors: int) -> None:
-        builder, lanes = self.builder, self.lanes
-        floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
-        corner = emit.offset(builder, self.sums, F32, builder.add(builder.mul(first_row, I64(PANEL)), column))
-        places = [
-            [emit.offset(builder, corner, F32, r * PANEL + v * lanes) for v in range(vectors)] for r in range(rows)
-        ]
+    def _strip(self, first_row: Any, rows: int, column: Any, vectors: int, halves: range, pace: Any) -> list[Any]:
+        """Returns the variables that hold the totals, by half, row and vector."""
+        builder = self.builder
+        item, word = (I16, I32) if self.integer else (F32, F32)
+        zero = ir.VectorType(word, self.lanes)(None)
         totals = [
-            [
-                cgutils.alloca_once_value(builder, words(None) if self.integer else emit.read(builder, at, floats))
-                for at in row
-            ]
-            for row in places
+            [[cgutils.alloca_once_value(builder, zero) for _ in range(vectors)] for _ in range(rows)] for _ in halves
         ]
-        item = I16 if self.integer else F32
         inputs = emit.offset(builder, self.inputs, item, builder.mul(first_row, I64(self.input_stride)))
+        strip = emit.offset(builder, self.weights, ITEMS[self.dtype], builder.mul(column, I64(self.step_inputs)))
+        with cgutils.for_range(builder, self.steps) as step:
+            ahead = builder.load(self.prefetched)
+            for line in range(0, self.step_bytes, CACHE_LINE):
+                emit.prefetch(builder, emit.offset(builder, ahead, I8, line))
+            builder.store(emit.offset(builder, ahead, I8, pace), self.prefetched)
 
-        with cgutils.for_range(builder, self.steps) as loop:
-            first_input = builder.mul(loop.index, I64(self.step_inputs))
-            position = builder.mul(first_input, I64(PANEL))
-            self._prefetch(position)
-            position = builder.add(position, builder.mul(column, I64(self.step_inputs)))
-            strip = emit.offset(builder, self.weights, ITEMS[self.dtype], position)
-            step = emit.offset(builder, inputs, item, first_input)
-            for half in range(1 if self.integer else self.step_inputs):
-                weights = self._weights(strip, vectors, half)
-                for row, row_totals in enumerate(totals):
-                    source = emit.offset(builder, step, item, row * self.input_stride + half)
-                    value = emit.broadcast(builder, emit.read(builder, source, I32 if self.integer else F32), lanes)
+            stored = emit.offset(builder, strip, I8, builder.mul(step.index, I64(self.step_bytes)))
+            pair = emit.offset(builder, inputs, item, builder.mul(step.index, I64(self.step_inputs)))
+            for half, half_totals in zip(halves, totals, strict=True):
+                weights = self._weights(stored, vectors, half)
+                for row, row_totals in enumerate(half_totals):
+                    source = emit.offset(builder, pair, item, row * self.input_stride + half)
+                    value = emit.broadcast(builder, emit.read(builder, source, word), self.lanes)
                     for weight, total in zip(weights, row_totals, strict=True):
                         builder.store(self._accumulate(value, weight, builder.load(total)), total)
+        return totals
 
-        for row in range(rows):
-            for place, total in zip(places[row], totals[row], strict=True):
-                result = builder.load(total)
+    def _add_to_sums(self, totals: list[Any], first_row: Any, column: Any) -> None:
+        builder, floats = self.builder, ir.VectorType(F32, self.lanes)
+        corner = emit.offset(builder, self.sums, F32, builder.add(builder.mul(first_row, I64(PANEL)), column))
+        for row, row_totals in enumerate(totals):
+            if self.integer:
+                source = emit.offset(builder, self.input_scales, F32, builder.add(first_row, I64(row)))
+                scale = emit.broadcast(builder, emit.read(builder, source, F32), self.lanes)
+            for vector, variable in enumerate(row_totals):
+                place = emit.offset(builder, corner, F32, row * PANEL + vector * self.lanes)
+                total, earlier = builder.load(variable), emit.read(builder, place, floats)
                 if self.integer:
-                    source = emit.offset(builder, self.input_scales, F32, builder.add(first_row, I64(row)))
-                    scale = emit.broadcast(builder, emit.read(builder, source, F32), lanes)
-                    earlier = emit.read(builder, place, floats)
-                    result = emit.multiply_add(builder, builder.sitofp(result, floats), scale, earlier)
-                emit.write(builder, place, result)
-
-    def _prefetch(self, position: Any) -> None:
-        builder, item = self.builder, ITEMS[self.dtype]
-        start = emit.offset(builder, self.ahead, item, position)
-        step_bytes = self.step_inputs * PANEL * (4 if item == F32 else item.width // 8)
-        for line in range(0, step_bytes, CACHE_LINE):
-            address = emit.offset(builder, start, emit.I8, line)
-            emit.call(builder, "llvm.prefetch.p0", VOID, address, I32(0), I32(3), I32(1))
+                    emit.write(
+                        builder, place, emit.multiply_add(builder, builder.sitofp(total, floats), scale, earlier)
+                    )
+                else:
+                    emit.write(builder, place, builder.fadd(total, earlier))
 
     def _accumulate(self, value: Any, weight: Any, total: Any) -> Any:
         builder = self.builder

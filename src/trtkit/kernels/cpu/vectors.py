@@ -6,10 +6,9 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numba
+import numba.extending
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.core import cgutils
 
 from trtkit.kernels.cpu import emit
 from trtkit.kernels.cpu.emit import ADDRESS, F32, I16, I32, I64, ITEMS, VOID
@@ -19,21 +18,26 @@ from trtkit.kernels.panels import PANEL
 
 Vector: TypeAlias = Any
 
+# Only some releases of numba carry types, and those do not know that an intrinsic's first parameter is hidden.
+_numba: Any = numba
+types, extending = _numba.types, _numba.extending
+intrinsic, models, register_model = extending.intrinsic, extending.models, extending.register_model
+
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
 
 # Compiled kernels use nothing of numba's or Python's at run time, so they load without either.
-kernel = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+kernel = _numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 
 
-class PointerType(types.Type):  # type: ignore[misc]
+class PointerType(types.Type):  # type: ignore[misc, name-defined]
     def __init__(self, dtype: str) -> None:
         super().__init__(f"pointer_{dtype}")
         self.item_name, self.item = dtype, ITEMS[dtype]
         self.scalar = types.int64 if dtype in ("int32", "int64") else types.float32
 
 
-class VectorType(types.Type):  # type: ignore[misc]
+class VectorType(types.Type):  # type: ignore[misc, name-defined]
     pass
 
 
@@ -52,8 +56,8 @@ def _define(name: Any, result: Any, *accepted: Any) -> Callable[[Callable[..., A
             return None
 
         typers = {1: lambda a: typer(a), 2: lambda a, b: typer(a, b), 3: lambda a, b, c: typer(a, b, c)}
-        type_callable(name)(lambda context: typers[len(accepted)])
-        lower_builtin(name, *accepted)(generate)
+        extending.type_callable(name)(lambda context: typers[len(accepted)])
+        extending.lower_builtin(name, *accepted)(generate)
         return generate
 
     return register
@@ -161,6 +165,16 @@ def copy_shorts(typing: Any, target: Any, source: Any, count: Any) -> Any:
         cgutils.raw_memcpy(builder, target, source, count, 2)
 
     return types.none(target, source, types.int64), _plain(generate)
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any) -> Any:
+    return types.none(pointer), _plain(emit.prefetch)
+
+
+@intrinsic
+def prefetch_for_writing(typing: Any, pointer: Any) -> Any:
+    return types.none(pointer), _plain(lambda builder, address: emit.prefetch(builder, address, for_writing=True))
 
 
 @intrinsic
