@@ -8,6 +8,7 @@ stream, and holds each channel's inputs in pairs, which is what the 16-bit dot-p
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -42,7 +43,7 @@ def pack(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def pack_weight(weight: Weight) -> Weight:
-    return Weight(pack(weight.values), weight.scales)
+    return replace(weight, values=pack(weight.values))
 
 
 def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:

@@ -11,10 +11,12 @@ from support.specs import BASE, SPECS, random_weights
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import block_bytes
 from trtkit.model.spec import Experts, Latent, Rope
+from trtkit.model.weights import Weight, float8_table
 from trtkit.runtime.step import Chunk, pack
 
 # The KV cache and the inputs of INT8 products are rounded to 16 bits.
 TOLERANCE = 5e-4
+ONE_IN_FP8 = 0x38
 FORMATS = {
     "bfloat16": {},
     "float16": {"float_format": "float16"},
@@ -28,6 +30,7 @@ ODD_SPECS = {
     "wide_heads": replace(SPECS["sandwich"], heads=2, kv_heads=1, head_size=272),
     "many_heads": replace(BASE, heads=37, kv_heads=1, head_size=10, rope=Rope(6)),
     "wide_latent": replace(SPECS["latent"], latent=Latent(0, 300, 24, 21)),
+    "dense_latent": replace(SPECS["latent"], experts=None),
     "softmax_groups": replace(BASE, experts=Experts(21, 4, 9, groups=7, top_groups=2)),
 }
 LONG_SPECS = {
@@ -42,11 +45,11 @@ def random_sequences(spec, lengths, seed=0):
     return [rng.integers(spec.vocab_size, size=length).tolist() for length in lengths]
 
 
-def check(spec, weights, lengths, chunks, threads=2):
+def check(spec, weights, lengths, chunks, threads=2, tolerance=TOLERANCE):
     sequences = random_sequences(spec, lengths)
     decoder = decoder_for(spec, weights, threads)
     for tokens, logits in zip(sequences, run_sequences(decoder, sequences, chunks), strict=True):
-        assert relative_error(logits, plain_logits(spec, weights, tokens)) < TOLERANCE
+        assert relative_error(logits, plain_logits(spec, weights, tokens)) < tolerance
 
 
 @pytest.mark.parametrize("name", SPECS)
@@ -185,3 +188,29 @@ def test_closing_ends_the_threads():
     assert [thread.is_alive() for thread in started] == [False, False]
     with pytest.raises(TrtkitError, match="closed"):
         run_sequences(decoder, [[1]], [1])
+
+
+@pytest.mark.parametrize("weight_format", ["bfloat16", "int8"])
+@pytest.mark.parametrize("name", ["experts", "latent"])
+def test_nothing_is_rounded_to_16_bits_before_a_router(name, weight_format):
+    spec = SPECS[name]
+    check(spec, random_weights(spec, **FORMATS[weight_format]), lengths=[70], chunks=[50, 1], tolerance=5e-6)
+
+
+def test_an_input_scale_rounds_as_torch_does():
+    import torch
+
+    # The final norm gives its bias, and the head copies that as it sees it.
+    size, scale = 64, 2.0**-8
+    spec = replace(BASE, hidden_size=size, vocab_size=size, layers=0, norm="layer")
+    codes = np.sort(float8_table()[:127])
+    inputs = np.concatenate([codes, (codes[1:] + codes[:-1]) / 2, codes * 1.01, [1e-9, 460, 465, 1e9]])
+    inputs = np.concatenate([inputs, -inputs]).astype(np.float32)
+    for values in inputs.reshape(-1, size):
+        weights = random_weights(spec, "float32")
+        weights["final_norm"].values[:] = 0
+        weights["final_norm.bias"].values[:] = values * scale
+        weights["head"] = Weight(np.eye(size, dtype=np.uint8) * ONE_IN_FP8, np.ones(size, np.float32), scale)
+        (logits,) = run_sequences(decoder_for(spec, weights, threads=1), [[0]], [1])
+        expected = torch.from_numpy(values).clamp(-448, 448).to(torch.float8_e4m3fn).float().numpy()
+        np.testing.assert_array_equal(logits[0], expected * scale)

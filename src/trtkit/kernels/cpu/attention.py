@@ -18,15 +18,15 @@ from trtkit.kernels.cpu.layout import (
     Floats,
     Ints,
     QueryTiles,
-    Shorts,
     Step,
+    Stored,
     Workspace,
 )
 from trtkit.kernels.cpu.rows import capped, clear
 from trtkit.kernels.cpu.vectors import (
     as_floats,
     as_ints,
-    as_shorts,
+    cast_like,
     exp,
     first_lane,
     fma,
@@ -97,7 +97,7 @@ def _finish(target: Floats, state: Floats, dims: int) -> None:
 
 
 @kernel
-def _page(cache: Cache, table: Ints, head: int, position: int) -> Shorts:
+def _page(cache: Cache, table: Ints, head: int, position: int) -> Stored:
     return cache.pages + (table[position // BLOCK_SIZE] * cache.block_stride + head * cache.page_stride)
 
 
@@ -163,12 +163,8 @@ def attend(
     rows, low, high = _extent(tiles, tile, step)
     table = step.block_tables + tiles.requests[tile] * step.table_width[0]
     staged, scores, shares = workspace.queries + own, workspace.scores + own, workspace.shares + own
-    scales, sums, peaks, totals = (
-        workspace.scales + own,
-        workspace.sums + own,
-        workspace.peaks + own,
-        workspace.totals + own,
-    )
+    scales, sums = workspace.scales + own, workspace.sums + own
+    peaks, totals = workspace.peaks + own, workspace.totals + own
     # For each row, its place among all the step's query heads, and its position.
     places, positions = as_ints(workspace.places + own), as_ints(workspace.places + own) + QUERY_ROWS
     states = partials + split * workspace.state_size if splits > 1 else workspace.states + own
@@ -193,7 +189,7 @@ def attend(
                 shares + row * SPAN_STRIDE, scores + row * BLOCK_SIZE, rows * BLOCK_SIZE, scales, count,
                 seen - tiles.window, seen, cap, slope,
             )  # fmt: skip
-        square = as_shorts(workspace.square + own)
+        square = cast_like(workspace.square + own, cache.pages)
         _weigh(sums, shares, rows, cache, table, head, first, end, high, tile_code, square)
         for row in range(rows):
             state = states + (places[row] * splits if splits > 1 else row) * workspace.state_size
@@ -247,7 +243,7 @@ def _weigh(
     end: int,
     high: int,
     tile: Code,
-    square: Shorts,
+    square: Stored,
 ) -> None:
     """Shares times the values' codes from `first` to `end`."""
     clear(sums, (cache.value_dims + PANEL - 1) // PANEL * PANEL * rows)

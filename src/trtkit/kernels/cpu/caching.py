@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from trtkit.kernels.cpu.layout import LANES, Cache, Floats, Norm, Rotation, Shorts, Step, Workspace
+from trtkit.kernels.cpu.layout import LANES, Cache, Floats, Norm, Rotation, Step, Stored, Workspace
 from trtkit.kernels.cpu.rows import encode, normalize
-from trtkit.kernels.cpu.vectors import as_floats, as_shorts, copy_shorts, fma, kernel, load, prefetch_for_writing, store
+from trtkit.kernels.cpu.vectors import as_floats, cast_like, copy, fma, kernel, load, prefetch_for_writing, store
 from trtkit.kernels.panels import PANEL
 from trtkit.model.limits import BLOCK_SIZE
 
@@ -29,14 +29,14 @@ def _rotate(target: Floats, source: Floats, width: int, rotation: Rotation, posi
 
 
 @kernel
-def _write_key(cache: Cache, slot: int, head: int, key: Floats, codes: Shorts) -> Shorts:
+def _write_key(cache: Cache, slot: int, head: int, key: Floats, codes: Stored) -> Stored:
     """Returns the page."""
     page, token = cache.pages + (slot // BLOCK_SIZE * cache.block_stride + head * cache.page_stride), slot % BLOCK_SIZE
     for at in range(cache.key_dims):
         prefetch_for_writing(page + at * BLOCK_SIZE)
     as_floats(page + cache.scales_at)[token] = encode(codes, key, cache.key_dims)
     for at in range(cache.key_dims):
-        copy_shorts(page + (at * BLOCK_SIZE + token), codes + at, 1)
+        copy(page + (at * BLOCK_SIZE + token), codes + at, 1)
     return page
 
 
@@ -69,12 +69,12 @@ def cache_heads(
             key if is_key else queries + (task * group + member) * size, source, size, rotation, step.positions[row]
         )
 
-    codes, token = as_shorts(normed), step.cache_slots[row] % BLOCK_SIZE
+    codes, token = cast_like(normed, cache.pages), step.cache_slots[row] % BLOCK_SIZE
     page = _write_key(cache, step.cache_slots[row], head, key, codes)
     scale = encode(codes, qkv + ((group + 1) * cache.heads + head) * size, size)
     as_floats(page + cache.scales_at)[BLOCK_SIZE + token] = scale
     for at in range(0, size, PANEL):
-        copy_shorts(page + (cache.values_at + at * BLOCK_SIZE + token * PANEL), codes + at, PANEL)
+        copy(page + (cache.values_at + at * BLOCK_SIZE + token * PANEL), codes + at, PANEL)
 
 
 @kernel
@@ -100,4 +100,4 @@ def cache_latent(
     key, compressed = workspace.queries + thread * workspace.stride, compressed + row * cache.key_dims
     normalize(key, compressed, rank, norm)
     _rotate(key + rank, compressed + rank, dims, rotation, position)
-    _write_key(cache, step.cache_slots[row], 0, key, as_shorts(key + cache.key_dims))
+    _write_key(cache, step.cache_slots[row], 0, key, cast_like(key + cache.key_dims, cache.pages))

@@ -24,7 +24,7 @@ def compile_routine(routine: Routine, symbol: str) -> bytes:
         # numba has optimized the kernel, which only has to move into its entry.
         module, level = _kernel_module(routine, symbol), 0
     else:
-        module, level = _parsed(tile_module(symbol, routine.dtype)), 2
+        module, level = _parsed(tile_module(symbol, routine)), 2
     # Objects share one linker, so each shows only its entry.
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:

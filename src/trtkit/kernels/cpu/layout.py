@@ -19,7 +19,7 @@ from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import ModelSpec
 
 Floats: TypeAlias = Any  # float32
-Shorts: TypeAlias = Any  # int16
+Stored: TypeAlias = Any  # int16 codes, or float32 in the KV cache of a model that `needs_float32`
 Ints: TypeAlias = Any  # int32
 Longs: TypeAlias = Any  # int64
 Bytes: TypeAlias = Any
@@ -85,6 +85,7 @@ class Staged(NamedTuple):
     scales: Floats  # [group, stretch, row], where the values are 16-bit codes
     item_size: int
     width: int
+    fp8_scale: float  # unless 0, the inputs are rounded to e4m3 in units of this
 
 
 class Router(NamedTuple):
@@ -112,13 +113,13 @@ class Rotation(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """One layer's pages. A page is one head's share of a block, as 16-bit codes with a scale for each token.
+    """One layer's pages. A page is one head's share of a block, with a scale for each token.
 
     It holds keys [key_dims, BLOCK_SIZE], values [panels, BLOCK_SIZE, PANEL], and then the float32 scales of each.
     Latent attention has no values of its own: they are the first channels of the keys.
     """
 
-    pages: Shorts
+    pages: Stored
     block_stride: int
     page_stride: int
     values_at: int
@@ -156,9 +157,18 @@ class Workspace(NamedTuple):
     states: (
         Floats  # [rows, state_size]: the highest score, the softmax's divisor, and from LANES on the weighted values
     )
-    square: Floats  # [PANEL, PANEL] of 16 bits
+    square: Floats  # [PANEL, PANEL] of the cache's type
     stride: int
     state_size: int
+
+
+def needs_float32(spec: ModelSpec) -> bool:
+    """Rounding to 16 bits tips a router's near ties, and another expert moves the logits far more than the rounding."""
+    return spec.experts is not None
+
+
+def cache_dtype(spec: ModelSpec) -> np.dtype[Any]:
+    return np.dtype(np.float32 if needs_float32(spec) else np.int16)
 
 
 def cache_layout(spec: ModelSpec) -> Cache:
@@ -167,7 +177,7 @@ def cache_layout(spec: ModelSpec) -> Cache:
     if spec.latent:
         heads, key_dims, value_dims, stored_value_dims = 1, spec.kv_values_per_token, spec.latent.kv_rank, 0
     values_at, scales_at = key_dims * BLOCK_SIZE, (key_dims + stored_value_dims) * BLOCK_SIZE
-    page = scales_at + 4 * BLOCK_SIZE
+    page = scales_at + 2 * BLOCK_SIZE * 4 // cache_dtype(spec).itemsize
     return Cache(
         None, spec.layers * heads * page, page, values_at, scales_at, heads, key_dims, value_dims, bool(spec.latent)
     )
@@ -175,7 +185,7 @@ def cache_layout(spec: ModelSpec) -> Cache:
 
 def block_bytes(spec: ModelSpec) -> int:
     """The memory of one KV block, over all layers."""
-    return 2 * cache_layout(spec).block_stride
+    return cache_dtype(spec).itemsize * cache_layout(spec).block_stride
 
 
 def rounded_up(value: int, multiple: int) -> int:

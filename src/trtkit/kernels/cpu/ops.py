@@ -33,12 +33,15 @@ from trtkit.kernels.cpu.layout import (
     Staged,
     Step,
     Workspace,
+    cache_dtype,
     cache_layout,
+    needs_float32,
     reserve,
     rounded_up,
 )
 from trtkit.kernels.cpu.pool import Call, Program
-from trtkit.kernels.cpu.routines import FP8_SHORTFALL, Tile, takes_codes
+from trtkit.kernels.cpu.routines import FP8_SHORTFALL, Tile
+from trtkit.kernels.cpu.target import host
 from trtkit.kernels.panels import PANEL
 from trtkit.model.limits import Limits
 from trtkit.model.positions import alibi_slopes, rope_table
@@ -77,7 +80,7 @@ class CpuOps:
         self._sums = reserve(threads * 2 * GROUP_ROWS * PANEL)
         self._cache = cache = cache_layout(spec)
         # Latent attention reads whole squares, of which the last may end past its page.
-        self._pages = reserve(num_blocks * cache.block_stride + PANEL * PANEL, np.int16, huge_pages=True)
+        self._pages = reserve(num_blocks * cache.block_stride + PANEL * PANEL, cache_dtype(spec), huge_pages=True)
         self._workspace = _workspace(cache, threads)
         spans = limits.max_seq_len // SPAN + 1
         self._partials = reserve(SPLIT_TOKENS * spec.heads * spans * self._workspace.state_size)
@@ -222,9 +225,9 @@ class CpuOps:
     def _matrix(self, name: str) -> Matrix:
         weight = self.weights[name]
         values = weight.values
-        return Matrix(
-            values.view(np.uint8), weight.scales, self._vector(f"{name}.bias"), values.itemsize, Tile(values.dtype.name)
-        )
+        takes_codes = values.dtype == np.int8 and host().multiplies_pairs and not needs_float32(self.spec)
+        tile = Tile(values.dtype.name, takes_codes)
+        return Matrix(values.view(np.uint8), weight.scales, self._vector(f"{name}.bias"), values.itemsize, tile)
 
     def _product(
         self,
@@ -242,10 +245,11 @@ class CpuOps:
     ) -> Rows:
         """Adds `stage_row` and `multiply`, which explain the options."""
         outputs, inputs = self.shapes[name][-2:]
-        dtype = self.weights[name].values.dtype
+        weight, matrix = self.weights[name], self._matrix(name)
         stretches = -(-inputs // STRETCH)
         values, scales = self._rows(stretches * STRETCH, groups.each), self._rows(stretches, groups.each)
-        staged = Staged(values.values.view(np.uint8), scales.values, 2 if takes_codes(dtype.name) else 4, inputs)
+        item_size = 2 if matrix.tile.takes_codes else 4
+        staged = Staged(values.values.view(np.uint8), scales.values, item_size, inputs, float(weight.input_scale or 0))
         call = Call(
             "products.stage_row", staged=staged, groups=groups, source=rows.values, stride=rows.width,
             picks=picks, copies=copies,
@@ -253,9 +257,11 @@ class CpuOps:
         self.program.add(call, groups.row_count)
 
         result = result or self._rows(outputs, groups.each)
+        if weight.values.dtype == FLOAT8:
+            factor *= FP8_SHORTFALL
         call = Call(
             "products.multiply", target=result.values, stride=result.width, outputs=outputs, groups=groups,
-            staged=staged, matrix=self._matrix(name), factor=float(factor * (FP8_SHORTFALL if dtype == FLOAT8 else 1)),
+            staged=staged, matrix=matrix, factor=float(factor),
             activation=ACTIVATIONS.index(activation), up=self._matrix(up or name), gated=bool(up), cap=float(cap),
             scratch=self._sums,
         )  # fmt: skip
@@ -281,10 +287,10 @@ class CpuOps:
     def _attention(self, queries: Rows, layer: int) -> Rows:
         spec, cache = self.spec, self._layer_cache(layer)
         tiles = self._query_tiles(spec.window(layer) or self.limits.max_seq_len)
-        result = self._rows(cache.value_dims, spec.heads)
+        result, tile = self._rows(cache.value_dims, spec.heads), Tile(self._pages.dtype.name, paged=True)
         call = Call(
             "attention.attend", target=result.values, queries=queries.values, scale=float(spec.attention_scale),
-            cap=float(spec.attention_cap), slopes=self._slopes, cache=cache, tile_code=Tile("int16"), tiles=tiles,
+            cap=float(spec.attention_cap), slopes=self._slopes, cache=cache, tile_code=tile, tiles=tiles,
             step=self.step, workspace=self._workspace, partials=self._partials,
         )  # fmt: skip
         self.program.add(call, tiles.task_count)
@@ -317,7 +323,7 @@ def _workspace(cache: Cache, threads: int) -> Workspace:
         "totals": QUERY_ROWS,
         "sums": QUERY_ROWS * value_dims,
         "states": QUERY_ROWS * (LANES + value_dims),
-        "square": PANEL * PANEL // 2,
+        "square": PANEL * PANEL,
     }
     *starts, stride = accumulate(sizes.values(), initial=0)
     memory = reserve(threads * stride)

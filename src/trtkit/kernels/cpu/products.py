@@ -21,6 +21,7 @@ from trtkit.kernels.cpu.layout import (
 )
 from trtkit.kernels.cpu.rows import capped, clear, encode
 from trtkit.kernels.cpu.vectors import (
+    ROUNDER,
     Vector,
     as_floats,
     as_shorts,
@@ -29,6 +30,7 @@ from trtkit.kernels.cpu.vectors import (
     full,
     invoke,
     kernel,
+    leading_power,
     load,
     maximum,
     peak_with,
@@ -41,6 +43,7 @@ from trtkit.kernels.panels import PANEL
 
 PREFETCH_BYTES = 4096
 FEW_ROWS = 4
+LARGEST_FP8 = 448.0
 TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -72,6 +75,14 @@ def group_rows(_: int, thread: int, groups: Groups, choices: Ints, kinds: int, p
 
 
 @kernel
+def _nearest_fp8(x: Vector) -> Vector:
+    x = maximum(-LARGEST_FP8, where_less(LARGEST_FP8, x, LARGEST_FP8, x))
+    # e4m3 has three bits after the leading one, and its least exponent is -6.
+    rounder = maximum(leading_power(x), 2.0**-6) * (ROUNDER / 8)
+    return (x + rounder) - rounder
+
+
+@kernel
 def stage_row(
     place: int,
     thread: int,
@@ -93,7 +104,10 @@ def stage_row(
             staged.scales[slot] = encode(as_shorts(staged.values) + slot * STRETCH, source + start, count)
         else:
             for at in range(0, count, LANES):
-                store(as_floats(staged.values) + (slot * STRETCH + at), load(source + (start + at), count - at), LANES)
+                values = load(source + (start + at), count - at)
+                if staged.fp8_scale:
+                    values = _nearest_fp8(values / staged.fp8_scale) * staged.fp8_scale
+                store(as_floats(staged.values) + (slot * STRETCH + at), values, LANES)
         slot += rows
 
 

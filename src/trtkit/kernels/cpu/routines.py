@@ -30,16 +30,13 @@ from trtkit.progress import note, progress
 FP8_SHORTFALL = 256  # the FP8 tile's sums are this many times too small
 
 
-def takes_codes(dtype: str) -> bool:
-    """Whether the tile for these weights wants its inputs as 16-bit codes rather than as float32."""
-    return dtype == "int8" and host().multiplies_pairs
-
-
 @dataclass(frozen=True)
 class Tile:
     """The inner loop for panels of one type."""
 
     dtype: str
+    takes_codes: bool = False  # its inputs are 16-bit codes rather than float32
+    paged: bool = False  # the panel is part of a KV page, whose inputs are not in pairs
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from trtkit.kernels.cpu.layout import LANES, LARGEST_CODE, Floats, Norm, Shorts, Step
+from trtkit.kernels.cpu.layout import LANES, LARGEST_CODE, Floats, Norm, Step, Stored
 from trtkit.kernels.cpu.vectors import (
     Vector,
     exp,
@@ -18,7 +18,7 @@ from trtkit.kernels.cpu.vectors import (
     load,
     peak_with,
     store,
-    store_rounded,
+    store_codes,
     where_less,
 )
 from trtkit.kernels.panels import PANEL
@@ -45,15 +45,15 @@ def clear(target: Floats, count: int) -> None:
 
 
 @kernel
-def encode(target: Shorts, source: Floats, count: int) -> float:
-    """Rounds to 16-bit codes, with zeros up to a multiple of LANES, and returns their scale."""
+def encode(target: Stored, source: Floats, count: int) -> float:
+    """Writes codes, with zeros up to a multiple of LANES, and returns their scale."""
     peak = full(SMALLEST_PEAK)
     for at in range(0, count, LANES):
         peak = peak_with(peak, load(source + at, count - at))
     largest: float = lane_peak(peak)
     factor = LARGEST_CODE / full(largest)
     for at in range(0, count, LANES):
-        store_rounded(target + at, load(source + at, count - at) * factor)
+        store_codes(target + at, load(source + at, count - at) * factor)
     return largest * (1 / LARGEST_CODE)
 
 

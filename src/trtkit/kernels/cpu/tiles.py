@@ -15,19 +15,19 @@ from numba.core import cgutils
 from trtkit.kernels.cpu import emit
 from trtkit.kernels.cpu.emit import ADDRESS, F32, I8, I16, I32, I64, ITEMS, VOID
 from trtkit.kernels.cpu.layout import CACHE_LINE, SPAN_STRIDE, STRETCH
-from trtkit.kernels.cpu.routines import takes_codes
+from trtkit.kernels.cpu.routines import Tile
 from trtkit.kernels.cpu.target import host
 from trtkit.kernels.panels import PANEL
 
 
-def tile_module(symbol: str, dtype: str) -> ir.Module:
-    """Defines `symbol(sums, inputs, input_scales, weights, ahead, rows, steps)` for a panel of `dtype`.
+def tile_module(symbol: str, tile: Tile) -> ir.Module:
+    """Defines `symbol(sums, inputs, input_scales, weights, ahead, rows, steps)`.
 
-    It adds to `sums`, [rows, PANEL]. A step is a pair of inputs, or one input for the KV cache's int16 panels. As much
+    It adds to `sums`, [rows, PANEL]. A step is a pair of inputs, or one input for a KV page's panels. As much
     memory as the panel's is prefetched from `ahead`.
     """
     module = ir.Module()
-    _Tile(ir.Function(module, ir.FunctionType(VOID, [ADDRESS] * 5 + [I64] * 2), symbol), dtype).emit()
+    _Tile(ir.Function(module, ir.FunctionType(VOID, [ADDRESS] * 5 + [I64] * 2), symbol), tile).emit()
     return module
 
 
@@ -36,13 +36,13 @@ def _divided_up(builder: Any, value: Any, divisor: Any) -> Any:
 
 
 class _Tile:
-    def __init__(self, function: ir.Function, dtype: str) -> None:
-        self.function, self.dtype = function, dtype
+    def __init__(self, function: ir.Function, tile: Tile) -> None:
+        self.function, self.dtype = function, tile.dtype
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.sums, self.inputs, self.input_scales, self.weights, self.ahead, self.rows, self.steps = function.args
-        self.integer = takes_codes(dtype)
-        self.step_inputs, self.input_stride = (1, SPAN_STRIDE) if dtype == "int16" else (2, STRETCH)
-        self.step_bytes = self.step_inputs * PANEL * np.dtype(dtype).itemsize
+        self.integer = tile.takes_codes
+        self.step_inputs, self.input_stride = (1, SPAN_STRIDE) if tile.paged else (2, STRETCH)
+        self.step_bytes = self.step_inputs * PANEL * np.dtype(tile.dtype).itemsize
         self.lanes = host().lanes
         self.registers = 32 if self.lanes == 16 or not host().is_x86 else 16
         self.prefetched = cgutils.alloca_once(self.builder, ADDRESS)
@@ -152,6 +152,10 @@ class _Tile:
         builder, words = self.builder, ir.VectorType(I32, self.lanes)
         if self.integer:
             return builder.sext(values, emit.like(values, I16))
+        if self.dtype == "int8":
+            pairs = builder.sext(builder.bitcast(values, ir.VectorType(I16, self.lanes)), words)
+            on_top, shift = (pairs, 8) if half else (builder.shl(pairs, emit.constant(words, 24)), 24)
+            return builder.sitofp(builder.ashr(on_top, emit.constant(words, shift)), emit.like(pairs, F32))
         if self.dtype == "uint16":
             pairs = builder.bitcast(values, words)
             bits = (

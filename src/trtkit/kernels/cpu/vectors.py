@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numba.extending
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -119,6 +120,11 @@ as_floats, as_ints, as_shorts = _cast("float32"), _cast("int32"), _cast("int16")
 
 
 @intrinsic
+def cast_like(typing: Any, pointer: Any, example: Any) -> Any:
+    return example(pointer, example), _plain(lambda builder, address, _: address)
+
+
+@intrinsic
 def load(typing: Any, pointer: Any, count: Any) -> Any:
     """The first `count` floats, or LANES if that is fewer, and then zeros."""
 
@@ -151,18 +157,22 @@ def store(typing: Any, pointer: Any, vector: Any, count: Any) -> Any:
 
 
 @intrinsic
-def store_rounded(typing: Any, pointer: Any, vector: Any) -> Any:
-    def generate(builder: Any, address: Any, vector: Any) -> None:
-        bits = builder.bitcast(builder.fadd(vector, emit.constant(FLOATS, ROUNDER)), WORDS)
-        emit.write(builder, address, builder.trunc(bits, emit.like(bits, I16)))
+def store_codes(typing: Any, pointer: Any, vector: Any) -> Any:
+    """Writes a whole vector, rounded if the pointer is to int16."""
 
-    return types.none(PointerType("int16"), VECTOR), _plain(generate)
+    def generate(builder: Any, address: Any, vector: Any) -> None:
+        if pointer.item == I16:
+            bits = builder.bitcast(builder.fadd(vector, emit.constant(FLOATS, ROUNDER)), WORDS)
+            vector = builder.trunc(bits, emit.like(bits, I16))
+        emit.write(builder, address, vector)
+
+    return types.none(pointer, VECTOR), _plain(generate)
 
 
 @intrinsic
-def copy_shorts(typing: Any, target: Any, source: Any, count: Any) -> Any:
-    def generate(builder: Any, target: Any, source: Any, count: Any) -> None:
-        cgutils.raw_memcpy(builder, target, source, count, 2)
+def copy(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    def generate(builder: Any, to: Any, start: Any, items: Any) -> None:
+        cgutils.raw_memcpy(builder, to, start, items, np.dtype(target.item_name).itemsize)
 
     return types.none(target, source, types.int64), _plain(generate)
 
@@ -243,6 +253,16 @@ def first_lane(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def leading_power(typing: Any, vector: Any) -> Any:
+    """The greatest power of two that is not above the magnitude."""
+
+    def generate(builder: Any, vector: Any) -> Any:
+        return builder.bitcast(builder.and_(builder.bitcast(vector, WORDS), emit.constant(WORDS, 0x7F800000)), FLOATS)
+
+    return VECTOR(VECTOR), _plain(generate)
+
+
+@intrinsic
 def exp(typing: Any, value: Any) -> Any:
     """Within 2e-7 of the true value, relatively. Arguments are held to ±60, which keeps slow subnormals out of sums."""
 
@@ -268,10 +288,11 @@ def exp(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def transpose(typing: Any, target: Any, source: Any) -> Any:
-    """Copies a PANEL by PANEL square of 16-bit values, rows to columns."""
+    """Copies a PANEL by PANEL square, rows to columns."""
+    item = source.item
 
     def generate(builder: Any, target: Any, source: Any) -> None:
-        kind, half = ir.VectorType(I16, PANEL), PANEL // 2
+        kind, half = ir.VectorType(item, PANEL), PANEL // 2
         rows = [emit.read(builder, emit.offset(builder, source, kind, row), kind) for row in range(PANEL)]
         zips = [[start + lane // 2 + lane % 2 * PANEL for lane in range(PANEL)] for start in (0, half)]
         for _ in range(half.bit_length()):
