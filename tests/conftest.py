@@ -24,3 +24,13 @@ def pytest_configure(config):
 def private_cache(tmp_path_factory):
     """No test reads or fills the developer's own engine cache."""
     os.environ["TRTKIT_HOME"] = str(tmp_path_factory.mktemp("trtkit-home"))
+
+
+@pytest.fixture
+def trtllm(tmp_path_factory, monkeypatch):
+    from support.trtllm import StandIn
+
+    stand_in = StandIn(tmp_path_factory.mktemp("site") / "packages", monkeypatch)
+    stand_in.forget()
+    yield stand_in
+    stand_in.forget()

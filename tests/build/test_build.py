@@ -63,14 +63,13 @@ def test_a_hugging_face_model_is_converted_first_and_a_tied_head_stored_once(tmp
 def test_a_dry_run_gives_the_limits_and_writes_nothing(name, settings, asked, expected, tmp_path):
     result = build(save_tiny_model(name, tmp_path / "model", **settings), tmp_path / "engine", dry_run=True, **asked)
     assert (result.backend, result.limits) == ("native", expected)
-    assert "only backend" in result.reason
+    assert "TensorRT-LLM" in result.reason
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"backend": "trtllm"}, "no trtllm backend"),
         ({"backend": "tensorrt"}, "no tensorrt backend"),
         ({"backend": "onnx"}, "Unknown backend"),
         ({"max_batch_size": 0}, "max_batch_size must"),

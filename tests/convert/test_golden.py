@@ -3,16 +3,13 @@
 import hashlib
 import json
 import re
-import zlib
-from pathlib import Path
 
-import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
+from support.golden import GOLDEN, save_golden_model
 from trtkit.convert import convert
 
-GOLDEN = {path.stem: json.loads(path.read_text()) for path in sorted((Path(__file__).parent / "golden").glob("*.json"))}
 CASES = [(family, case) for family, golden in GOLDEN.items() for case in golden["cases"]]
 
 # Keys that trtkit leaves out because TensorRT-LLM gives them these values by itself.
@@ -28,12 +25,6 @@ DEFAULTS = {"rotary_base": 10000.0, "sparse_mixer_epsilon": 0.01} | dict.fromkey
 DERIVED = {"rotary_embedding_dim", "inter_layernorms", "tie_word_embeddings"}
 
 
-def golden_values(name, shape):
-    index = np.arange(np.prod(shape), dtype=np.uint64)
-    mixed = (index * index + 40503 * index + zlib.crc32(name.encode())) * 2654435761 % 2**32
-    return (((mixed >> 24).astype(np.float32) - 128) / 1024).astype(np.float16).reshape(shape)
-
-
 def assert_agrees(ours, theirs):
     for key, value in ours.items():
         if isinstance(value, dict):
@@ -47,10 +38,8 @@ def assert_agrees(ours, theirs):
 
 @pytest.mark.parametrize(("family", "case"), CASES)
 def test_tensors_and_config_equal_those_of_tensorrt_llm(family, case, tmp_path):
-    golden, expected = GOLDEN[family], GOLDEN[family]["cases"][case]
-    (tmp_path / "config.json").write_text(json.dumps(golden["hf_config"]))
-    tensors = {name: golden_values(name, shape) for name, shape in golden["hf_tensors"].items()}
-    save_file(tensors, tmp_path / "model.safetensors")
+    expected = GOLDEN[family]["cases"][case]
+    save_golden_model(family, tmp_path)
 
     output = convert(tmp_path, tmp_path / "out", **{kind: int(size) for kind, size in re.findall(r"(.p)(\d)", case)})
 

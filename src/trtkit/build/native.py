@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from trtkit.kernels.panels import PANEL, pack, packed_shape
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.engine import SCALES, WEIGHTS_FILE, spec_checksum, weights_checksum
+from trtkit.model.checkpoint import ONE_SCALE, Checkpoint
+from trtkit.model.engine import INPUT_SCALE, SCALES, WEIGHTS_FILE, engine_details, weights_checksum
 from trtkit.model.limits import Limits
 from trtkit.model.manifest import write_manifest
 from trtkit.model.output import staged_folder
@@ -54,18 +54,15 @@ def write_engine(checkpoint: Checkpoint, output: Path, limits: Limits, fused: li
                     advance(moved)
         finally:
             pool.shutdown(cancel_futures=True)
-        details = {
-            "backend": "native",
-            "limits": asdict(limits),
-            "fusions": fused,
-            "spec_checksum": spec_checksum(asdict(checkpoint.spec)),
-            "weights_checksum": weights_checksum(writer.path),
-        }
+        for name, scale in checkpoint.input_scales.items():
+            writer.write(name + INPUT_SCALE, np.array([scale], np.float32))
+        details = engine_details("native", checkpoint.spec, limits, fused)
+        details["weights_checksum"] = weights_checksum(writer.path)
         write_manifest(folder, replace(checkpoint.manifest, kind="engine", details=details))
 
 
 def _stored_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
-    tensors = {}
+    tensors = {name + INPUT_SCALE: ONE_SCALE for name in checkpoint.input_scales}
     for name, info in checkpoint.inventory.items():
         sample = checkpoint.block(name, range(1))
         if sample.scales is not None:

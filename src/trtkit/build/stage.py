@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from trtkit.build import native
+from trtkit.build.subject import Subject
+from trtkit.build.trtllm import checks, command, fusions
 from trtkit.errors import TrtkitError
 from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.engine import check_limits
-from trtkit.model.files import read_json
+from trtkit.model.engine import check_backend, choose_limits
 from trtkit.model.limits import Limits
-from trtkit.model.manifest import read_manifest
-from trtkit.model.output import check_output
-from trtkit.model.source import CONFIG, Source, locate
-from trtkit.model.spec import ModelSpec
+from trtkit.model.output import check_output, scratch_beside
+from trtkit.model.source import Source, locate
 
-DEFAULT_BATCH_SIZE = 256
-DEFAULT_SEQ_LEN = 8192
-DEFAULT_NUM_TOKENS = 8192
+WIDENED_FP8 = (
+    "TensorRT-LLM has no weight-only FP8, so the weights are widened to 16 bits. That keeps the measured accuracy and "
+    "saves no GPU memory. For FP8 on the GPU, quantize with --quant fp8-w8a8."
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,9 @@ class BuildResult:
     reason: str  # why this backend
     limits: Limits
     fusions: list[str]
+    fusions_off: dict[str, str] = field(default_factory=dict)  # with the reason for each
+    notes: list[str] = field(default_factory=list)
+    command: str | None = None  # the trtllm-build command that makes the same engine files
 
 
 def build(
@@ -41,55 +44,80 @@ def build(
     max_batch_size: int | None = None,
     max_seq_len: int | None = None,
     max_num_tokens: int | None = None,
+    logits: bool = False,
+    flags: Sequence[str] = (),
     dry_run: bool = False,
 ) -> BuildResult:
-    """Builds an engine from a checkpoint, or from a Hugging Face model as it is, without quantizing it."""
-    reason = _reason_for_native(backend)
+    """Builds an engine from a checkpoint, or from a Hugging Face model as it is, without quantizing it.
+
+    `logits` makes a `trtllm` engine return logits, as a `native` one always does. `flags` go to `trtllm-build`.
+    """
+    check_backend(backend)
+    command.check_flags(flags)
     source = locate(model, weights=False)
-    spec, quantized = _describe(source)
-    limits = _limits(spec, max_batch_size, max_seq_len, max_num_tokens)
+    subject = Subject.of(source)
+    limits = choose_limits(subject.spec, max_batch_size, max_seq_len, max_num_tokens)
     folder = Path(output).expanduser().resolve()
     check_output(folder, source=source.folder)
-    result = BuildResult(folder, "native", reason, limits, native.fusions(spec, quantized))
+    backend, reason = choose_backend(subject, backend, dry_run=dry_run)
+
+    if backend == "native":
+        if flags:
+            raise TrtkitError(f"The flags after -- are for trtllm-build, and the backend is native ({reason}).")
+        fused = native.fusions(subject.spec, subject.recipe.quant != "none")
+        if not dry_run:
+            with _checkpoint(model, source, folder) as checkpoint:
+                native.write_engine(checkpoint, folder, limits, fused, source.folder)
+        return BuildResult(folder, backend, reason, limits, fused)
+
+    found = fusions.planned_fusions(subject, flags)
     if not dry_run:
+        from trtkit.build.trtllm.engine import write_engine
+
         with _checkpoint(model, source, folder) as checkpoint:
-            native.write_engine(checkpoint, folder, limits, result.fusions, source.folder)
-    return result
+            found = write_engine(subject, checkpoint, folder, limits, source.folder, logits, flags)
+    stored = source.folder if source.kind == "checkpoint" else Path("CHECKPOINT")
+    return BuildResult(
+        folder,
+        backend,
+        reason,
+        limits,
+        [name for name, why in found.items() if not why],
+        {name: why for name, why in found.items() if why},
+        list(_trtllm_notes(subject, source, logits, dry_run)),
+        shlex.join(["trtllm-build", *command.arguments(subject, stored, folder, limits, logits, flags)]),
+    )
 
 
-def _reason_for_native(backend: str) -> str:
-    if backend in ("trtllm", "tensorrt"):
-        raise TrtkitError(
-            f"This release has no {backend} backend. Use --backend native, which runs on a CPU or one GPU."
-        )
-    if backend not in ("auto", "native"):
-        raise TrtkitError(f"Unknown backend {backend!r}. Choose auto or native.")
-    return "asked for by name" if backend == "native" else "the only backend of this release; runs on a CPU or one GPU"
+def choose_backend(subject: Subject, asked: str, *, dry_run: bool = False) -> tuple[str, str]:
+    """The backend, and why. One that is asked for by name never turns into another, and a dry run needs no GPU."""
+    if asked == "native":
+        return asked, "asked for by name"
+    if asked == "trtllm":
+        if obstacle := checks.model_obstacle(subject):
+            raise TrtkitError(f"{obstacle}. --backend native runs it on a CPU or one GPU.")
+        if not dry_run and (obstacle := checks.machine_obstacle(subject.recipe)):
+            raise TrtkitError(f"{obstacle}. `trtkit build --dry-run` shows the plan on any machine.")
+        return asked, "asked for by name"
+    obstacle = checks.machine_obstacle(subject.recipe) or checks.model_obstacle(subject)
+    if obstacle is None and subject.recipe.quant == "fp8" and subject.layout.ranks == 1:
+        obstacle = "TensorRT-LLM has no weight-only FP8, and would widen the weights to 16 bits"
+    if obstacle:
+        return "native", obstacle.partition(";")[0]  # the rest is a remedy, which nobody asked for
+    return "trtllm", "TensorRT-LLM is installed, and can build this model and format"
 
 
-def _describe(source: Source) -> tuple[ModelSpec, bool]:
-    """The spec, and whether any weights are quantized."""
-    if source.kind == "engine":
-        raise TrtkitError(f"{source.name} is an engine already. Give the checkpoint or model that it was built from.")
-    if source.kind == "checkpoint":
-        manifest = read_manifest(source.folder)
-        return manifest.spec, manifest.recipe.quant != "none"
-    from trtkit.model.families import describe
-
-    return describe(read_json(source.folder / CONFIG), source.name).spec, False
-
-
-def _limits(spec: ModelSpec, batch_size: int | None, seq_len: int | None, num_tokens: int | None) -> Limits:
-    if seq_len is None:
-        # Past its original length LongRoPE changes its factors, and with them every short reply.
-        trained = spec.rope.original_length if spec.rope and spec.rope.scaling == "longrope" else spec.max_positions
-        seq_len = min(trained, spec.max_positions, DEFAULT_SEQ_LEN)
-    # A default gives way to the limit that was asked for.
-    if batch_size is None:
-        batch_size = min(DEFAULT_BATCH_SIZE, max(1, num_tokens or DEFAULT_NUM_TOKENS))
-    limits = Limits(batch_size, seq_len, max(DEFAULT_NUM_TOKENS, batch_size) if num_tokens is None else num_tokens)
-    check_limits(spec, limits)
-    return limits
+def _trtllm_notes(subject: Subject, source: Source, logits: bool, dry_run: bool) -> Iterator[str]:
+    if obstacle := checks.machine_obstacle(subject.recipe):
+        yield f"This machine cannot build it: {obstacle}."
+    if source.kind == "huggingface" and dry_run:
+        yield "CHECKPOINT stands for the output of `trtkit convert`."
+    if subject.recipe.quant == "fp8":
+        yield WIDENED_FP8
+    elif subject.recipe.quant != "none" and subject.recipe.layers == "all":
+        yield "The output head is widened to 16 bits, with the values that its codes stand for."
+    if logits:
+        yield "An engine that returns logits reuses no KV blocks."
 
 
 @contextmanager
@@ -99,11 +127,5 @@ def _checkpoint(model: str | Path, source: Source, output: Path) -> Iterator[Che
         return
     from trtkit.convert import convert
 
-    # Beside the output, because the system's temporary folder is often small or in memory.
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = TemporaryDirectory(prefix=f"{output.name}.partial-", dir=output.parent)
-    except OSError as error:
-        raise TrtkitError(f"Could not write {output}: {error}") from error
-    with scratch:
-        yield Checkpoint(convert(model, Path(scratch.name) / "checkpoint"))
+    with scratch_beside(output) as scratch:
+        yield Checkpoint(convert(model, scratch / "checkpoint"))

@@ -16,7 +16,7 @@ from trtkit.convert.source_tensors import SourceTensor, attach_scales, fp8_block
 from trtkit.convert.values import concatenate
 from trtkit.errors import TrtkitError
 from trtkit.model.families import describe
-from trtkit.model.families.tensors import Span, whole
+from trtkit.model.families.tensors import Span
 from trtkit.model.files import read_json
 from trtkit.model.layout import stack_shape
 from trtkit.model.recipe import FLOAT_DTYPES
@@ -112,15 +112,8 @@ class HuggingFaceModel:
     def _find(self, weight: WeightInfo, matrix: int) -> list[Run]:
         is_bias = weight.name.endswith(".bias")
         owner = self._inventory[weight.name.removesuffix(".bias")]
-        prefix, key = "", owner.name
-        if key.startswith("layers."):
-            _, layer, key = key.split(".", 2)
-            prefix = f"{self.family.layer_prefix}.{layer}."
-        spellings = self.family.tensors[key]
         missing = []
-        for spelling in spellings if isinstance(spellings, tuple) else (spellings,):
-            spans = (whole(spelling) if isinstance(spelling, str) else spelling)(self.spec, owner.shape, matrix)
-            spans = [replace(span, module=prefix + span.module) for span in spans]
+        for spans in self.family.spellings(self.spec, owner, matrix):
             keys = [self._key(span.module, is_bias) for span in spans]
             if absent := [key for key in keys if key not in self._tensors]:
                 missing += absent

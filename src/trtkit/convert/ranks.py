@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trtkit.model.layout import Layout, Placement, rank_file, scale_name
+from trtkit.model.checkpoint import ONE_SCALE
+from trtkit.model.layout import Layout, Placement, input_scale_name, rank_file, scale_name
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.tensorfile import TensorInfo, TensorWriter
@@ -31,6 +32,8 @@ class RankFiles:
                 if recipe.covers(weight):
                     scales = shape[:-1] if recipe.scales_each_row else (*shape[:-2], 1)
                     tensors[scale_name(piece.tensor)] = TensorInfo(scales, _FLOAT32)
+                if recipe.scales_input_of(weight):
+                    tensors[input_scale_name(piece.tensor)] = ONE_SCALE
 
     @property
     def size(self) -> int:
@@ -57,6 +60,8 @@ class RankFiles:
             if piece.transposed and held != piece.rows:
                 raise ValueError(f"{name} is stored transposed, which takes a whole matrix at a time")
             writer.write(piece.tensor, part.T if piece.transposed else part, first_row)
+            if block.input_scale is not None:
+                writer.write(input_scale_name(piece.tensor), np.array([block.input_scale], _FLOAT32))
             if block.scales is None:
                 continue
             if self._recipe.scales_each_row:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from threading import Event
 from typing import Any, Protocol
@@ -29,6 +29,7 @@ _SCALE_PARTNERS = {"gate": "up", "query_down": "kv_down"}
 
 class Quantizer(Protocol):
     recipe: Recipe
+    input_scales: Mapping[str, float]  # by weight, where the recipe has them
 
     def scales(self, peaks: NDArray[Any]) -> NDArray[np.float32]:
         """From the largest magnitude of each row, [rows, 1]: a scale for each row, or just one."""
@@ -76,7 +77,7 @@ class Stream:
         for weight, rows, block in self._blocks(group, matrix):
             if quantizer:
                 scales = quantizer.scales(self._peaks(weight, matrix, rows, block)) if shared is None else shared
-                block = Weight(quantizer.codes(block.values, scales), scales)
+                block = Weight(quantizer.codes(block.values, scales), scales, quantizer.input_scales.get(weight.name))
             elif block.scales is None:
                 block = self._cast(weight, matrix, rows, block)
             self._files.store(weight.name, matrix, rows, block)

@@ -10,9 +10,9 @@ from trtkit.model.layout import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import Experts, ModelSpec
 
-_ALGORITHMS = {"none": None, "int8": "W8A16", "fp8": "FP8"}
+ALGORITHMS = {"none": None, "int8": "W8A16", "fp8": "FP8", "fp8-w8a8": "FP8"}
 # TensorRT-LLM matches these against both module and tensor names, so each ends in a star.
-_NEVER_QUANTIZED = ["*embedding*", "*router*", "*shared_expert_gate*"]
+NEVER_QUANTIZED = ["*embedding*", "*router*", "*shared_expert_gate*"]
 
 
 def trtllm_config(model: Description, dtype: str, layout: Layout, recipe: Recipe) -> dict[str, Any]:
@@ -76,10 +76,10 @@ def _moe(experts: Experts, latent: bool) -> dict[str, Any]:
 
 
 def _quantization(spec: ModelSpec, recipe: Recipe) -> dict[str, Any]:
-    block: dict[str, Any] = {"quant_algo": _ALGORITHMS[recipe.quant], "kv_cache_quant_algo": None}
+    block: dict[str, Any] = {"quant_algo": ALGORITHMS[recipe.quant], "kv_cache_quant_algo": None}
     if recipe.quant != "none":
         latent = ["*kv_b_proj*", "*k_b_proj_trans*"] if spec.latent else []
         block["exclude_modules"] = (
             ["*attention*", "*lm_head*"] if recipe.layers == "ffn" else latent
-        ) + _NEVER_QUANTIZED
+        ) + NEVER_QUANTIZED
     return block

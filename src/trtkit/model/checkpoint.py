@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
-from trtkit.model.layout import Layout, Piece, Placement, rank_file, scale_name, stack_shape
+from trtkit.model.layout import Layout, Piece, Placement, input_scale_name, rank_file, scale_name, stack_shape
 from trtkit.model.manifest import MANIFEST, read_manifest
 from trtkit.model.recipe import CODE_DTYPES, FLOAT_DTYPES
-from trtkit.model.tensorfile import TensorFile
+from trtkit.model.tensorfile import TensorFile, TensorInfo
 from trtkit.model.weights import Weight, inventory
 
 # Float32 values, by the decoder's names, of the vectors that TensorRT-LLM's files can hold only rounded.
 EXACT_FILE = "exact.safetensors"
+ONE_SCALE = TensorInfo((1,), np.dtype(np.float32))
 
 
 class Checkpoint:
@@ -26,16 +28,15 @@ class Checkpoint:
         self.manifest = read_manifest(self.folder, "checkpoint")
         self.spec = self.manifest.spec
         self.inventory = inventory(self.spec)
-        try:
-            self.layout = Layout(**self.manifest.details["layout"])
-        except (KeyError, TypeError) as error:
-            raise TrtkitError(f"{self.folder / MANIFEST} is damaged. Make the checkpoint again.") from error
-        self._files = [TensorFile(self.folder / rank_file(rank)) for rank in range(self.layout.ranks)]
+        self.layout = Layout.stored_in(self.manifest.details, self.folder)
+        self.files = [TensorFile(self.folder / rank_file(rank)) for rank in range(self.layout.ranks)]
         placement = Placement(self.spec, self.layout)
-        for file, shapes in zip(self._files, placement.shapes, strict=True):
+        for file, shapes in zip(self.files, placement.shapes, strict=True):
             _check_tensors(file, shapes)
         self._exact = TensorFile(self.folder / EXACT_FILE) if EXACT_FILE in self.manifest.files else None
         self._pieces = {name: _without_copies(pieces) for name, pieces in placement.pieces.items()}
+        scaled = filter(self.manifest.recipe.scales_input_of, self.inventory.values())
+        self.input_scales = {weight.name: self._input_scale(self._pieces[weight.name][0]) for weight in scaled}
 
     def weight(self, name: str) -> Weight:
         """A whole weight, in the shape that the inventory gives."""
@@ -44,7 +45,8 @@ class Checkpoint:
             return self.block(name)
         matrices = [self.block(name, matrix=matrix) for matrix in range(shape[0])]
         scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-        return Weight(np.stack([matrix.values for matrix in matrices]), np.stack(scales) if scales else None)
+        values = np.stack([matrix.values for matrix in matrices])
+        return Weight(values, np.stack(scales) if scales else None, self.input_scales.get(name))
 
     def block(self, name: str, rows: range | None = None, matrix: int = 0) -> Weight:
         """Consecutive rows (by default all) of a weight or, in a stack of experts or heads, of one matrix."""
@@ -55,8 +57,8 @@ class Checkpoint:
             return Weight(self._exact.read(name, rows))
         parts = [(piece, held) for piece in pieces if (held := piece.overlap(matrix, rows))]
         if len(parts) == 1:
-            return self._read(*parts[0], matrix)
-        dtype = self._files[pieces[0].rank].tensors[pieces[0].tensor].dtype
+            return replace(self._read(*parts[0], matrix), input_scale=self.input_scales.get(name))
+        dtype = self.files[pieces[0].rank].tensors[pieces[0].tensor].dtype
         values = np.empty((len(rows), width), dtype)
         scales = np.empty(len(rows), np.float32) if dtype in CODE_DTYPES.values() else None
         for piece, held in parts:
@@ -64,13 +66,23 @@ class Checkpoint:
             values[at, piece.columns.start : piece.columns.stop] = part.values.reshape(len(held), -1)
             if scales is not None:
                 scales[at] = part.scales
-        return Weight(values if len(info.shape) > 1 else values[:, 0], scales)
+        return Weight(values if len(info.shape) > 1 else values[:, 0], scales, self.input_scales.get(name))
+
+    def _input_scale(self, piece: Piece) -> float:
+        return read_input_scale(self.files[piece.rank], input_scale_name(piece.tensor))
 
     def _read(self, piece: Piece, rows: range, matrix: int) -> Weight:
-        file, first = self._files[piece.rank], piece.stored_row(matrix, rows.start)
+        file, first = self.files[piece.rank], piece.stored_row(matrix, rows.start)
         stored = range(first, first + len(rows))
         values = file.read(piece.tensor, stored)
         return Weight(values, _scales(file, piece.tensor, stored) if values.dtype in CODE_DTYPES.values() else None)
+
+
+def read_input_scale(file: TensorFile, name: str) -> float:
+    scale = file.read(name) if file.tensors.get(name) == ONE_SCALE else None
+    if scale is None or not 0 < scale[0] < np.inf:
+        raise TrtkitError(f"{file.path} does not hold a usable {name}. Quantize the model again.")
+    return float(scale[0])
 
 
 def _scales(file: TensorFile, tensor: str, rows: range) -> NDArray[np.float32]:

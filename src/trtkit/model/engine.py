@@ -1,10 +1,11 @@
-"""A `native` engine's folder: one file of weights in the kernels' layout, the tokenizer files and the manifest."""
+"""An engine's folder: the backend's files, the tokenizer files and the manifest."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from trtkit.errors import TrtkitError
+from trtkit.model.checkpoint import read_input_scale
 from trtkit.model.files import read_json
 from trtkit.model.limits import Limits
 from trtkit.model.manifest import MANIFEST, read_manifest
@@ -20,14 +22,25 @@ from trtkit.model.tensorfile import TensorFile
 from trtkit.model.weights import Weight, inventory
 from trtkit.progress import counted
 
-WEIGHTS_FILE = "weights.safetensors"
+PYTORCH_BACKEND = (
+    "trtllm-pytorch"  # the output of `export hf`, which is to that backend what an engine is to the others
+)
+DEFAULT_BATCH_SIZE = 256
+DEFAULT_SEQ_LEN = 8192
+DEFAULT_NUM_TOKENS = 8192
+
+WEIGHTS_FILE = "weights.safetensors"  # a native engine's, in the kernels' layout
 SCALES = ".scales"  # after a quantized matrix's name: one for each row, flat
+INPUT_SCALE = ".input_scale"
 _CHECKSUM_PIECE = 16 * 2**20
 _QUIET_PIECES = 256  # a file this small is checked before anyone would wonder
 
 
 class EngineFolder:
-    """The manifest's details hold `backend`, `limits`, `fusions`, and a checksum each of the spec and the weights."""
+    """The manifest's details hold those of `engine_details`, and the backend's own.
+
+    A `native` engine adds a checksum of its weights. TensorRT-LLM's add `layout`, and a built one its `target`.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
@@ -35,14 +48,14 @@ class EngineFolder:
         self.spec, details = self.manifest.spec, self.manifest.details
         try:
             self.backend: str = details["backend"]
-            if self.backend != "native":
+            if self.backend not in ("native", "trtllm", PYTORCH_BACKEND):
                 raise TrtkitError(
-                    f"{self.folder} is a {self.backend} engine, and this trtkit runs only native ones. "
+                    f"{self.folder} is a {self.backend} engine, which this trtkit cannot run. "
                     "Upgrade trtkit, or build the engine again."
                 )
             self.limits = Limits(**details["limits"])
             self.fusions: list[str] = list(details["fusions"])
-            self._checksum = details["weights_checksum"]
+            self._checksum = details["weights_checksum"] if self.backend == "native" else None
             # Of the fields as stored, which stay the same when a later release gives the spec more.
             if spec_checksum(read_json(self.folder / MANIFEST)["spec"]) != details["spec_checksum"]:
                 raise TrtkitError(f"The spec in {self.folder / MANIFEST} has changed. Copy or build the engine again.")
@@ -52,7 +65,7 @@ class EngineFolder:
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
-        """As stored (see `trtkit.kernels.panels`) and mapped from the file. A tied float head is the embedding."""
+        """A native engine's, as stored (see `trtkit.kernels.panels`) and mapped. A tied float head is the embedding."""
         file = TensorFile(self.folder / WEIGHTS_FILE)
         if weights_checksum(file.path) != self._checksum:
             raise TrtkitError(f"{file.path} has changed since it was built. Copy or build the engine again.")
@@ -61,12 +74,46 @@ class EngineFolder:
             stored = "embedding" if name == "head" and self.spec.tied_head and name not in file.tensors else name
             try:
                 scales = file.view(name + SCALES).reshape(info.shape[:-1]) if name + SCALES in file.tensors else None
-                weights[name] = weights.get(stored) or Weight(file.view(stored), scales)
+                rounds = self.manifest.recipe.scales_input_of(info)
+                input_scale = read_input_scale(file, name + INPUT_SCALE) if rounds else None
+                weights[name] = weights.get(stored) or Weight(file.view(stored), scales, input_scale)
             except (KeyError, ValueError) as error:
                 raise TrtkitError(
                     f"{file.path} does not hold {name} as {MANIFEST} describes it. Build the engine again."
                 ) from error
         return weights
+
+
+def engine_details(backend: str, spec: ModelSpec, limits: Limits, fusions: list[str]) -> dict[str, Any]:
+    checksum = spec_checksum(asdict(spec))
+    return {"backend": backend, "limits": asdict(limits), "fusions": fusions, "spec_checksum": checksum}
+
+
+def check_backend(backend: str) -> None:
+    if backend == "tensorrt":
+        raise TrtkitError("This release has no tensorrt backend. Choose auto, trtllm or native.")
+    if backend not in ("auto", "trtllm", "native"):
+        raise TrtkitError(f"Unknown backend {backend!r}. Choose auto, trtllm or native.")
+
+
+def choose_limits(
+    spec: ModelSpec,
+    max_batch_size: int | None = None,
+    max_seq_len: int | None = None,
+    max_num_tokens: int | None = None,
+) -> Limits:
+    if max_seq_len is None:
+        # Past its original length LongRoPE changes its factors, and with them every short reply.
+        trained = spec.rope.original_length if spec.rope and spec.rope.scaling == "longrope" else spec.max_positions
+        max_seq_len = min(trained, spec.max_positions, DEFAULT_SEQ_LEN)
+    # A default gives way to the limit that was asked for.
+    if max_batch_size is None:
+        max_batch_size = min(DEFAULT_BATCH_SIZE, max(1, max_num_tokens or DEFAULT_NUM_TOKENS))
+    if max_num_tokens is None:
+        max_num_tokens = max(DEFAULT_NUM_TOKENS, max_batch_size)
+    limits = Limits(max_batch_size, max_seq_len, max_num_tokens)
+    check_limits(spec, limits)
+    return limits
 
 
 def check_limits(spec: ModelSpec, limits: Limits) -> None:

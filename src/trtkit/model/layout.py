@@ -6,8 +6,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from trtkit.errors import TrtkitError
+from trtkit.model.manifest import MANIFEST
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import WeightInfo, inventory
 
@@ -29,6 +32,14 @@ class Layout:
     ep: int = 1  # the `tp` ranks form this many groups, each with its own experts
     fused_gate_up: bool = False  # a dense FFN's two input matrices are one tensor
     split_embedding: bool = False
+
+    @classmethod
+    def stored_in(cls, details: dict[str, Any], folder: Path) -> Layout:
+        """From the details of that folder's manifest."""
+        try:
+            return cls(**details["layout"])
+        except (KeyError, TypeError) as error:
+            raise TrtkitError(f"{folder / MANIFEST} is damaged. Make the folder again.") from error
 
     @property
     def ranks(self) -> int:
@@ -121,6 +132,10 @@ def rank_file(rank: int) -> str:
 
 def scale_name(tensor: str) -> str:
     return tensor.removesuffix(".weight") + ".weights_scaling_factor"
+
+
+def input_scale_name(tensor: str) -> str:
+    return tensor.removesuffix(".weight") + ".activation_scaling_factor"
 
 
 class Placement:

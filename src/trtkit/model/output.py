@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from trtkit.errors import TrtkitError
 from trtkit.model.files import read_json
@@ -43,6 +44,19 @@ def staged_folder(path: str | Path, *, source: Path | None = None, size: int = 0
         raise TrtkitError(f"Could not write {target}: {error}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def scratch_beside(output: str | Path) -> Iterator[Path]:
+    """A temporary folder for an earlier stage. The system's own is often small, or in memory."""
+    target = Path(output).expanduser().resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = TemporaryDirectory(prefix=f"{target.name}.partial-", dir=target.parent)
+    except OSError as error:
+        raise TrtkitError(f"Could not write {target}: {error}") from error
+    with scratch:
+        yield Path(scratch.name)
 
 
 def check_output(path: str | Path, *, source: Path | None = None) -> None:

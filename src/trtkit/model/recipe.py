@@ -16,25 +16,33 @@ FLOAT_DTYPES: dict[str, np.dtype[Any]] = {
     "float16": np.dtype(np.float16),
     "float32": np.dtype(np.float32),
 }
-CODE_DTYPES: dict[str, np.dtype[Any]] = {"int8": np.dtype(np.int8), "fp8": FLOAT8}
+CODE_DTYPES: dict[str, np.dtype[Any]] = {"int8": np.dtype(np.int8), "fp8": FLOAT8, "fp8-w8a8": FLOAT8}
 _ROLES = {"ffn": ("ffn",), "all": ("ffn", "attention", "head")}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Weight-only quantization: "int8" has a scale for each row, "fp8" one for each matrix, "none" keeps floats."""
+    """Weight-only "int8" has a scale for each row, and "fp8" one for each matrix. "none" keeps floats.
+
+    "fp8-w8a8" has the weights of "fp8", and also rounds each product's input to FP8, by a calibrated scale.
+    """
 
     quant: str = "none"
     layers: str = "ffn"
 
     def __post_init__(self) -> None:
         if self.quant != "none" and self.quant not in CODE_DTYPES:
-            raise TrtkitError(f"Unknown format {self.quant!r}. Choose int8, fp8 or none.")
+            raise TrtkitError(f"Unknown format {self.quant!r}. Choose int8, fp8, fp8-w8a8 or none.")
         if self.layers not in _ROLES:
             raise TrtkitError(f"Unknown choice of layers {self.layers!r}. Choose ffn or all.")
 
     def __str__(self) -> str:
-        return "not quantized" if self.quant == "none" else f"{self.quant} weight-only, {self.layers} layers"
+        what = "fp8 weights and activations" if self.scales_inputs else f"{self.quant} weight-only"
+        return "not quantized" if self.quant == "none" else f"{what}, {self.layers} layers"
+
+    @property
+    def scales_inputs(self) -> bool:
+        return self.quant == "fp8-w8a8"
 
     @property
     def scales_each_row(self) -> bool:
@@ -42,6 +50,10 @@ class Recipe:
 
     def covers(self, weight: WeightInfo) -> bool:
         return self.quant != "none" and weight.role in _ROLES[self.layers]
+
+    def scales_input_of(self, weight: WeightInfo) -> bool:
+        """TensorRT-LLM computes the head in 16 bits, whatever its weights went through."""
+        return self.scales_inputs and self.covers(weight) and weight.role != "head"
 
     def dtype_of(self, weight: WeightInfo, floats: str) -> np.dtype[Any]:
         """The type that a weight is stored in, in a checkpoint whose dtype is `floats`."""

@@ -13,6 +13,7 @@ from trtkit.errors import TrtkitError
 from trtkit.model.files import read_json, unreadable
 from trtkit.model.hub import Repository
 from trtkit.model.manifest import MANIFEST, read_manifest
+from trtkit.model.recipe import Recipe
 from trtkit.model.text_files import GENERATION_CONFIG, TOKENIZER_FILES
 
 CONFIG = "config.json"
@@ -60,6 +61,27 @@ def locate(model: str | Path | Source, *, weights: bool = True) -> Source:
     if weights:
         _fetch_model(repository, folder)
     return Source("huggingface", folder, repository.id, folder.name)
+
+
+def stored_recipe(source: Source) -> Recipe | None:
+    return None if source.kind == "huggingface" else read_manifest(source.folder).recipe
+
+
+def chosen_recipe(source: Source, quant: str | None, layers: str | None) -> Recipe:
+    """A Hugging Face model defaults to INT8 in its FFN, and a checkpoint or engine keeps the format that it has."""
+    stored = stored_recipe(source)
+    default = stored or Recipe("int8", "ffn")
+    wanted = Recipe(quant or default.quant, layers or default.layers)
+    if wanted.quant == "none":
+        if layers == "all":
+            raise TrtkitError("--layers all has nothing to apply to without a format. Add --quant int8 or fp8.")
+        wanted = Recipe()
+    if stored and wanted != stored and (source.kind == "engine" or stored.quant != "none"):
+        raise TrtkitError(
+            f"{source.name} keeps the format that it has ({stored}). Leave out --quant and --layers, "
+            "or start from the Hugging Face model."
+        )
+    return wanted
 
 
 def _fetch_model(repository: Repository, folder: Path) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,17 +22,21 @@ with warnings.catch_warnings():
     from modelopt.torch.quantization.model_calib import max_calibrate
     from modelopt.torch.quantization.nn import TensorQuantizer
 
+_FP8: dict[str, Any] = {"num_bits": (4, 3), "axis": None}
 # The quantizer's settings, and the exporter's name for the format.
 _FORMATS: dict[str, tuple[dict[str, Any], str]] = {
     "int8": ({"num_bits": 8, "axis": 0}, "int8_sq"),
-    "fp8": ({"num_bits": (4, 3), "axis": None}, "fp8"),
+    "fp8": (_FP8, "fp8"),
+    "fp8-w8a8": (_FP8, "fp8"),
 }
 _CACHED_ELEMENTS = 1 << 18  # few enough for the float32 temporaries to stay in a core's cache
 
+Observer = Callable[[str, torch.Tensor], None]
+
 
 class ModelOptQuantizer:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, input_scales: Mapping[str, float]) -> None:
+        self.recipe, self.input_scales = recipe, input_scales
         settings, self._format = _FORMATS[recipe.quant]
         self._settings = QuantizerAttributeConfig(**settings)
 
@@ -55,12 +59,27 @@ class ModelOptQuantizer:
         return codes
 
 
+def calibrate_inputs(names: Iterable[str], run: Callable[[Observer], object]) -> dict[str, float]:
+    """The FP8 scale for the input of each named matrix, from the rows that `run` shows to its observer.
+
+    A matrix whose input was never shown, or was all zeros, gets none.
+    """
+    quantizers = {name: TensorQuantizer(QuantizerAttributeConfig(**_FP8)) for name in names}
+
+    def observe(name: str, rows: torch.Tensor) -> None:
+        if name in quantizers and rows.any():
+            quantizers[name](rows)
+
+    max_calibrate(torch.nn.ModuleList(quantizers.values()), lambda _: run(observe), distributed_sync=False)
+    return {name: float(get_scaling_factor(seen)) for name, seen in quantizers.items() if seen.amax is not None}
+
+
 @contextmanager
-def quantizer_for(recipe: Recipe) -> Iterator[ModelOptQuantizer]:
+def quantizer_for(recipe: Recipe, input_scales: Mapping[str, float]) -> Iterator[ModelOptQuantizer]:
     """Meanwhile torch keeps to one thread an operation, as the stream already gives each core a matrix."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield ModelOptQuantizer(recipe)
+        yield ModelOptQuantizer(recipe, input_scales)
     finally:
         torch.set_num_threads(threads)

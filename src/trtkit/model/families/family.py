@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trtkit.model.families.config import Config
-from trtkit.model.families.tensors import Spelling
+from trtkit.model.families.tensors import Span, Spelling, whole
 from trtkit.model.layout import Layout
 from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import WeightInfo
 
 
 @dataclass(frozen=True)
@@ -47,3 +48,15 @@ class Family:
     norm_offset: float = 0.0  # added to every norm's weight
     # Patterns for source tensors that are not part of the text model.
     ignored: Callable[[ModelSpec, Config], list[str]] = lambda spec, config: []
+
+    def spellings(self, spec: ModelSpec, weight: WeightInfo, matrix: int) -> list[list[Span]]:
+        """Each way in which a Hugging Face model may hold one matrix of a weight. A bias lies where its weight does."""
+        prefix, key = "", weight.name
+        if key.startswith("layers."):
+            _, layer, key = key.split(".", 2)
+            prefix = f"{self.layer_prefix}.{layer}."
+        known = self.tensors[key]
+        rules = (
+            whole(rule) if isinstance(rule, str) else rule for rule in (known if isinstance(known, tuple) else [known])
+        )
+        return [[replace(x, module=prefix + x.module) for x in rule(spec, weight.shape, matrix)] for rule in rules]

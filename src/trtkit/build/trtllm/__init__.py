@@ -1,0 +1,1 @@
+"""The `trtllm` backend: engines made by TensorRT-LLM's own `trtllm-build`."""

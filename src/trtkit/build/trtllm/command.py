@@ -1,0 +1,79 @@
+"""The arguments of `trtllm-build`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from trtkit.build.subject import Subject
+from trtkit.errors import TrtkitError
+from trtkit.model.limits import BLOCK_SIZE, Limits
+
+TIMING_CACHE = "timing.cache"
+REDUCE_FUSION_ARCHITECTURES = ("LlamaForCausalLM", "Gemma2ForCausalLM")
+
+_SET_BY_TRTKIT = "trtkit sets it itself"
+_RESERVED = {
+    "--checkpoint_dir": "give the checkpoint as MODEL",
+    "--model_config": "give the checkpoint as MODEL",
+    "--output_dir": "use --output",
+    "--max_batch_size": "use --max-batch-size",
+    "--max_seq_len": "use --max-seq-len",
+    "--max_decoder_seq_len": "use --max-seq-len",
+    "--max_num_tokens": "use --max-num-tokens",
+    "--dry_run": "use --dry-run",
+    "--build_config": "it would replace the limits, and lose its own plugin settings; give each setting as a flag",
+    "--model_cls_file": _SET_BY_TRTKIT,
+    "--model_cls_name": _SET_BY_TRTKIT,
+    "--kv_cache_type": "the runtime needs a paged KV cache",
+    "--paged_kv_cache": "the runtime needs a paged KV cache",
+}
+
+
+def switches(subject: Subject) -> dict[str, str]:
+    """The plugins and fusions that trtkit asks for."""
+    fuses_reduce = subject.layout.tp > 1 and subject.family.trtllm.architecture in REDUCE_FUSION_ARCHITECTURES
+    return {
+        "tokens_per_block": str(BLOCK_SIZE),
+        "gpt_attention_plugin": "auto",
+        "context_fmha": "enable",
+        "use_paged_context_fmha": "enable",
+        "use_fp8_context_fmha": "disable",  # it would need scales for the KV cache
+        "remove_input_padding": "enable",
+        "use_fused_mlp": "enable",
+        "reduce_fusion": "enable" if fuses_reduce else "disable",
+        "gemm_plugin": "disable" if subject.recipe.quant == "fp8-w8a8" else "auto",  # TensorRT fuses FP8 by itself
+    }
+
+
+def arguments(
+    subject: Subject, checkpoint: Path, output: Path, limits: Limits, logits: bool, flags: Sequence[str]
+) -> list[str]:
+    """The user's `flags` come last, where they overrule ours."""
+    settings = {
+        "checkpoint_dir": checkpoint,
+        "output_dir": output,
+        "model_cls_file": Path(__file__).with_name("model_class.py"),
+        "model_cls_name": "StagedModel",
+        "output_timing_cache": output / TIMING_CACHE,  # by default it lands in the current folder
+        **asdict(limits),
+        "kv_cache_type": "paged",
+        **switches(subject),
+    }
+    # It takes a checkpoint_dir that ends in ".json" for a config file, and then builds random weights.
+    if checkpoint.suffix.lower() == ".json":
+        settings["checkpoint_dir"] = f"{checkpoint}/"
+    words = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+    return [*words, *(["--gather_context_logits"] if logits else []), *flags]
+
+
+def check_flags(flags: Sequence[str]) -> None:
+    if flags and not flags[0].startswith("--"):
+        raise TrtkitError(
+            f"{flags[0]!r} is not a flag of trtllm-build. Its flags go after --, and each starts with --."
+        )
+    for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
+        # trtllm-build also takes the first letters of a flag.
+        if reserved := next((name for name in _RESERVED if name.startswith(flag)), None):
+            raise TrtkitError(f"{flag} cannot be passed on to trtllm-build: {_RESERVED[reserved]}.")

@@ -1,0 +1,60 @@
+"""Which fusions a TensorRT-LLM engine has, and why it lacks the others."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trtkit.build.subject import Subject
+from trtkit.build.trtllm.command import REDUCE_FUSION_ARCHITECTURES, switches
+from trtkit.convert.trtllm_config import trtllm_config
+
+Fusions = dict[str, str | None]  # for each, why it is off; None where it is on
+
+
+def built_fusions(subject: Subject, plugins: Mapping[str, Any]) -> Fusions:
+    """`plugins` is the `plugin_config` that the engine was saved with, after the builder's own overrides."""
+
+    def needs(*names: str) -> str | None:
+        return next((f"--{name} is off" for name in names if not plugins.get(name)), None)
+
+    fusions: Fusions = {"QKV as one product": None}
+    if subject.recipe.quant == "int8":
+        fusions["dequantize + product"] = needs("weight_only_quant_matmul_plugin")
+    fusions |= {
+        "attention in one kernel, over a paged KV cache": needs("gpt_attention_plugin"),
+        "paged context attention": needs("context_fmha", "use_paged_context_fmha"),
+        "packed input": needs("remove_input_padding"),
+        "all-reduce + bias + residual + RMSNorm": _reduce_obstacle(subject) or needs("reduce_fusion"),
+    }
+    if subject.spec.gated:
+        is_stored_fused = subject.layout.fused_gate_up or subject.spec.experts
+        fusions["gate + up"] = None if is_stored_fused else _gate_up_obstacle(subject) or needs("use_fused_mlp")
+    if subject.spec.experts:
+        fusions["experts as one grouped product"] = needs("moe_plugin")
+    return fusions
+
+
+def planned_fusions(subject: Subject, flags: Sequence[str]) -> Fusions:
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    for name, value in (switches(subject) | {"moe_plugin": "auto"}).items():
+        parser.add_argument(f"--{name}", nargs="?", default=value)
+    plugins = {name: value != "disable" for name, value in vars(parser.parse_known_args(flags)[0]).items()}
+    return built_fusions(subject, plugins | {"weight_only_quant_matmul_plugin": True})
+
+
+def _reduce_obstacle(subject: Subject) -> str | None:
+    if subject.layout.tp == 1:
+        return "one rank has no all-reduce, and residual and norm are left for TensorRT to fuse"
+    if subject.family.trtllm.architecture not in REDUCE_FUSION_ARCHITECTURES:
+        return "TensorRT-LLM has it only for Llama and Gemma 2"
+    return None
+
+
+def _gate_up_obstacle(subject: Subject) -> str | None:
+    """The saved config says that this fusion is on even where the builder skipped it."""
+    if subject.recipe.quant == "int8":
+        return "TensorRT-LLM skips it for INT8 weights"
+    activation = trtllm_config(subject.description, subject.dtype, subject.layout, subject.recipe)["hidden_act"]
+    return None if activation in ("silu", "gelu") else f"TensorRT-LLM skips it for the activation {activation}"

@@ -1,0 +1,120 @@
+"""What this machine has: its GPUs and its TensorRT-LLM, found without importing torch or TensorRT-LLM."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+
+TRTLLM_RELEASE = "1.2.1"  # the one that trtkit is written for
+INSTALL_TRTLLM = (
+    f"use trtkit's Dockerfile, or install tensorrt-llm=={TRTLLM_RELEASE} with --extra-index-url https://pypi.nvidia.com"
+)
+NO_GPU = "no NVIDIA GPU was found"
+
+_CUDA_ERROR_NO_DEVICE = 100
+_COMPUTE_CAPABILITY = (75, 76)  # the driver's numbers for the attributes that hold its major and minor part
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    sm: int  # the compute capability, with 8.9 as 89
+    memory_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.name} (SM{self.sm})"
+
+
+@dataclass(frozen=True)
+class Driver:
+    cuda: str | None = None  # the newest CUDA that it can run
+    gpus: tuple[Gpu, ...] = ()  # those that CUDA_VISIBLE_DEVICES leaves
+    obstacle: str | None = NO_GPU  # why there are none
+
+
+@dataclass(frozen=True)
+class Trtllm:
+    version: str | None
+    has_engines: bool  # releases after 1.2 have only the PyTorch backend
+
+
+def driver() -> Driver:
+    try:
+        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return Driver()
+    release, count = ctypes.c_int(), ctypes.c_int()
+    cuda.cuDriverGetVersion(ctypes.byref(release))
+    newest = f"{release.value // 1000}.{release.value % 1000 // 10}"
+    status = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+    if status not in (0, _CUDA_ERROR_NO_DEVICE):
+        return Driver(newest, obstacle=f"the NVIDIA driver failed to start (CUDA error {status}); check nvidia-smi")
+    gpus = tuple(_gpu(cuda, index) for index in range(count.value))
+    return Driver(newest, gpus, None if gpus else NO_GPU)
+
+
+def _gpu(cuda: ctypes.CDLL, index: int) -> Gpu:
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
+    cuda.cuDeviceGet(ctypes.byref(device), index)
+    cuda.cuDeviceGetName(name, len(name), device)
+    cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+    for part, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
+        cuda.cuDeviceGetAttribute(ctypes.byref(part), attribute, device)
+    return Gpu(name.value.decode(), 10 * major.value + minor.value, memory.value)
+
+
+def trtllm() -> Trtllm | None:
+    """Early 1.3 candidates still have engines, so this looks for their module instead of at the version."""
+    package = find_spec("tensorrt_llm")
+    if package is None or package.origin is None:  # a bare folder of that name, such as a checkout's, is no install
+        return None
+    engines = PathFinder.find_spec("_tensorrt_engine", package.submodule_search_locations or [])
+    return Trtllm(installed_version("tensorrt_llm"), engines is not None)
+
+
+def installed_version(distribution: str) -> str | None:
+    from importlib.metadata import distributions
+
+    return next((found.version for found in distributions(name=distribution)), None)
+
+
+def trtllm_obstacle(*, engines: bool) -> str | None:
+    """Why TensorRT-LLM cannot work here, with the remedy. `engines` asks for its engine backend."""
+    installed = trtllm()
+    if installed is None:
+        return f"TensorRT-LLM is not installed; {INSTALL_TRTLLM}"
+    if engines and not installed.has_engines:
+        return (
+            f"TensorRT-LLM {installed.version} has only its PyTorch backend, which takes no engines; "
+            f"`trtkit run --backend trtllm` and `trtkit export hf` use that backend, or for engines {INSTALL_TRTLLM}"
+        )
+    found = driver()
+    if found.obstacle:
+        return f"TensorRT-LLM needs a GPU, and {found.obstacle}"
+    if found.gpus[0].sm < 80:
+        return f"TensorRT-LLM needs a GPU of SM80 or later, and this is a {found.gpus[0]}"
+    return None
+
+
+def gpu_shortage(ranks: int) -> str | None:
+    # Under trtllm-llmapi-launch, the other GPUs may be on other nodes.
+    if (count := len(driver().gpus)) >= ranks or os.environ.get("TLLM_SPAWN_PROXY_PROCESS") == "1":
+        return None
+    return (
+        f"The model is split over {ranks} GPUs, and this machine shows {count}; "
+        "split its checkpoint anew with `trtkit convert --tp N`, or use --backend native"
+    )
+
+
+def trtllm_target() -> dict[str, str | None]:
+    """All that a TensorRT-LLM engine built here is tied to."""
+    return {
+        "TensorRT-LLM": installed_version("tensorrt_llm"),
+        "TensorRT": installed_version("tensorrt"),
+        "GPU": next(map(str, driver().gpus), None),
+    }

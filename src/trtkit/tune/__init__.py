@@ -1,0 +1,1 @@
+"""Finds what a recipe needs by running the model."""

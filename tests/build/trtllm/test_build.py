@@ -1,0 +1,219 @@
+import json
+import re
+import shlex
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.tiny_models import save_tiny_model
+from trtkit import machine
+from trtkit.build import build
+from trtkit.build.trtllm import engine
+from trtkit.convert import convert
+from trtkit.errors import TrtkitError
+from trtkit.model.engine import EngineFolder
+from trtkit.quantize import quantize
+
+REDUCE = "all-reduce + bias + residual + RMSNorm"
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """Checkpoints of the tiny Llama by format, and the model itself."""
+    folder = tmp_path_factory.mktemp("llama")
+    model = save_tiny_model("llama", folder / "model")
+    return {
+        "model": model,
+        "none": convert(model, folder / "none"),
+        "float32": convert(model, folder / "float32", dtype="float32"),
+        "fp8 tp2": quantize(model, folder / "fp8-tp2", quant="fp8", tp=2),
+        **{quant: quantize(model, folder / quant, quant=quant) for quant in ("int8", "fp8", "fp8-w8a8")},
+    }
+
+
+def saved_config(folder):
+    return json.loads((folder / "config.json").read_text())["build_config"]
+
+
+def test_a_build_in_its_own_process_makes_a_whole_engine_and_nothing_else(trtllm, stored, tmp_path, monkeypatch, capfd):
+    trtllm.build_in_a_subprocess()
+    monkeypatch.chdir(tmp_path)
+    Path("safetensors.py").write_text("raise SystemExit('code from the current folder ran')")
+    result = build(stored["fp8 tp2"], "an engine; $(x)", max_batch_size=4, max_seq_len=100)
+
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["an engine; $(x)", "safetensors.py"]
+    files = {"rank0.engine", "rank1.engine", "config.json", "generation_config.json", "build.log", "timing.cache"}
+    assert set(EngineFolder(result.folder).manifest.files) == files
+    assert "rank 1" in (result.folder / "build.log").read_text() and not capfd.readouterr().out
+    assert EngineFolder(result.folder).manifest.details["target"]["GPU"] == "NVIDIA H100 (SM90)"
+    assert "saves no GPU memory" in result.notes[0] and "fp8-w8a8" in result.notes[0]
+    built = saved_config(result.folder)
+    assert (built["max_batch_size"], built["max_seq_len"], built["kv_cache_type"]) == (4, 100, "paged")
+    assert all(built["plugin_config"][name] for name in ("use_paged_context_fmha", "remove_input_padding"))
+
+
+def test_a_failed_build_shows_and_keeps_its_log_and_spares_the_earlier_engine(trtllm, stored, tmp_path):
+    earlier = build(stored["int8"], tmp_path / "engine", max_batch_size=3).folder
+    trtllm.build_in_a_subprocess()
+    trtllm.break_import("libmpi.so.40: cannot open shared object file")
+    with pytest.raises(TrtkitError, match=r"(?s)status 1.*libmpi.*trtkit doctor") as failure:
+        build(stored["int8"], earlier)
+    log = Path(str(failure.value).partition("The whole log is ")[2].partition(". `")[0])
+    assert "Traceback" in log.read_text()
+    assert list(tmp_path.iterdir()) == [earlier] and EngineFolder(earlier).limits.max_batch_size == 3
+
+
+def test_an_interrupted_build_ends_its_process(trtllm, stored, tmp_path, monkeypatch):
+    trtllm.build_in_a_subprocess()
+    monkeypatch.setattr(engine, "_TRTLLM_BUILD", "import time; time.sleep(100)")
+    before, during = set(psutil.Process().children()), set()
+
+    def interrupt(*_):
+        during.update(set(psutil.Process().children()) - before)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "glob", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        build(stored["int8"], tmp_path / "engine")
+    assert during and not any(process.is_running() for process in during)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command_of_a_dry_run_builds_the_same_engine(trtllm, stored, tmp_path):
+    checkpoint = convert(stored["int8"], tmp_path / "my model.json", tp=2)
+    options = {"backend": "trtllm", "logits": True, "flags": ["--workers", "2", "--gemm_plugin=disable"]}
+    plan = build(checkpoint, tmp_path / "by hand", dry_run=True, **options)
+    assert not plan.folder.exists()
+    program, *words = shlex.split(plan.command)
+    trtllm.trtllm_build(words)
+    result = build(checkpoint, tmp_path / "engine", **options)
+
+    assert program == "trtllm-build" and (plan.fusions, plan.fusions_off) == (result.fusions, result.fusions_off)
+    assert saved_config(plan.folder)["plugin_config"] == saved_config(result.folder)["plugin_config"]
+    assert saved_config(result.folder)["gather_context_logits"]
+    assert saved_config(result.folder)["plugin_config"]["gemm_plugin"] is None
+
+
+def test_a_dry_run_needs_no_tensorrt_llm_and_a_build_says_how_to_get_it(stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "trtllm", lambda: None)
+    plan = build(stored["model"], tmp_path / "engine", backend="trtllm", dry_run=True)
+    assert (
+        plan.backend == "trtllm" and "--checkpoint_dir CHECKPOINT" in plan.command and "not installed" in plan.notes[0]
+    )
+    with pytest.raises(TrtkitError, match=r"not installed.*tensorrt-llm==1\.2\.1"):
+        build(stored["model"], tmp_path / "engine", backend="trtllm")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "quant", "tp", "flags", "off"),
+    [
+        ("llama", "none", 2, [], {}),
+        ("llama", "fp8", 1, [], {REDUCE: "one rank"}),
+        ("llama", "int8", 2, [], {"gate + up": "INT8"}),
+        ("mistral", "none", 2, [], {REDUCE: "only for Llama and Gemma 2"}),
+        ("gemma2", "none", 2, [], {"gate + up": "gelu_pytorch_tanh"}),
+        ("phi3", "int8", 1, [], {REDUCE: "one rank"}),
+        ("mixtral", "int8", 1, ["--moe_plugin", "disable"], {REDUCE: "", "experts as one grouped product": "moe"}),
+        (
+            "llama",
+            "none",
+            2,
+            ["--context_fmha", "disable", "--use_fused_mlp=disable", "--reduce_fusion", "disable"],
+            {"paged context attention": "--context_fmha", REDUCE: "--reduce_fusion", "gate + up": "--use_fused_mlp"},
+        ),
+    ],
+)
+def test_fusions_are_those_that_the_engine_has(name, quant, tp, flags, off, trtllm, tmp_path):
+    model, output = save_tiny_model(name, tmp_path / "model"), tmp_path / "checkpoint"
+    checkpoint = convert(model, output, tp=tp) if quant == "none" else quantize(model, output, quant=quant, tp=tp)
+    plan, result = (build(checkpoint, tmp_path / "engine", backend="trtllm", flags=flags, dry_run=x) for x in (1, 0))
+    assert plan == result and EngineFolder(result.folder).fusions == result.fusions
+    assert result.fusions_off.keys() == off.keys() and all(off[key] in result.fusions_off[key] for key in off)
+    assert {"QKV as one product", "gate + up", REDUCE} - off.keys() <= set(result.fusions)
+
+
+def test_fp8_w8a8_leaves_off_what_would_need_other_scales(trtllm, stored, tmp_path):
+    plugins = saved_config(build(stored["fp8-w8a8"], tmp_path / "engine").folder)["plugin_config"]
+    assert not plugins["use_fp8_context_fmha"] and not plugins["gemm_plugin"]
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "gpu", "backend", "reason"),
+    [
+        ("model", {}, "trtllm", "is installed"),
+        ("int8", {"sm": 120}, "trtllm", "is installed"),
+        ("fp8-w8a8", {"sm": 89}, "trtllm", "is installed"),
+        ("fp8 tp2", {"sm": 80}, "trtllm", "is installed"),
+        ("fp8", {}, "native", "no weight-only FP8"),
+        ("int8", {"name": "NVIDIA B200", "sm": 100}, "native", "INT8.*B200"),
+        ("fp8-w8a8", {"sm": 86}, "native", "SM89"),
+        ("none", {"sm": 75}, "native", "SM80"),
+        ("none", {"count": 0}, "native", "no NVIDIA GPU"),
+        ("float32", {}, "native", "16 bits"),
+    ],
+)
+def test_auto_says_what_it_chose_and_a_name_never_falls_back(
+    checkpoint, gpu, backend, reason, trtllm, stored, tmp_path
+):
+    trtllm.set_gpus(**gpu)
+    plan = build(stored[checkpoint], tmp_path / "engine", dry_run=True)
+    assert plan.backend == backend and re.search(reason, plan.reason)
+    if backend == "native" and checkpoint != "fp8":
+        with pytest.raises(TrtkitError, match=reason):
+            build(stored[checkpoint], tmp_path / "engine", backend="trtllm")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "options", "message"),
+    [
+        ("deepseek_v2", {}, {}, "latent attention layer is broken"),
+        ("deepseek_v3", {}, {}, "lacks this architecture"),
+        ("qwen3", {"num_key_value_heads": 4}, {}, "as many KV heads"),
+        ("llama", {"head_dim": 40}, {}, "heads of size 40"),
+        ("llama", {"hidden_size": 96, "head_dim": 32}, {}, "hidden size to be a multiple of 64"),
+        ("llama", {"hidden_size": 192, "head_dim": 32}, {"tp": 2}, "multiple of 128 at tp 2, and it is 192"),
+        ("llama3", {}, {"tp": 2, "layers": "all"}, "query width to be a multiple of 64"),
+    ],
+)
+def test_what_no_machine_could_build_is_refused_even_in_a_dry_run(name, settings, options, message, trtllm, tmp_path):
+    checkpoint = quantize(save_tiny_model(name, tmp_path / "model", **settings), tmp_path / "checkpoint", **options)
+    with pytest.raises(TrtkitError, match=message):
+        build(checkpoint, tmp_path / "engine", backend="trtllm", dry_run=True)
+    assert build(checkpoint, tmp_path / "engine", dry_run=True).backend == "native"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"flags": ["--output_dir", "x"]}, "use --output"),
+        ({"flags": ["--workers", "2", "--max_seq=9"]}, "use --max-seq-len"),
+        ({"flags": ["--build_config", "x.json"]}, "lose its own plugin settings"),
+        ({"flags": ["--kv_cache_type", "continuous"]}, "paged"),
+        ({"flags": ["second-model"]}, "not a flag"),
+        ({"flags": ["--workers", "2"], "backend": "native"}, "the backend is native"),
+    ],
+)
+def test_flags_that_would_undo_the_plan_are_refused(options, message, trtllm, stored, tmp_path):
+    with pytest.raises(TrtkitError, match=message):
+        build(stored["int8"], tmp_path / "engine", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_is_found_before_the_build(trtllm, stored, tmp_path, monkeypatch):
+    """The checkpoint would just fit, and its weights once widened do not."""
+    usage = psutil.disk_usage(str(tmp_path))._replace(free=(stored["fp8"] / "rank0.safetensors").stat().st_size)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: usage)
+    with pytest.raises(TrtkitError, match="MB free"):
+        build(stored["fp8"], tmp_path / "engine", backend="trtllm")
+
+
+def test_engines_are_detected_by_their_module_and_not_by_the_version(trtllm, stored, tmp_path):
+    trtllm.set_version("1.3.0rc3")
+    assert build(stored["int8"], tmp_path / "engine", dry_run=True).backend == "trtllm"
+    trtllm.remove_engine_backend()
+    assert build(stored["int8"], tmp_path / "engine", dry_run=True).backend == "native"
+    with pytest.raises(TrtkitError, match=r"only its PyTorch backend.*run --backend trtllm.*export hf"):
+        build(stored["int8"], tmp_path / "engine", backend="trtllm")

@@ -1,0 +1,170 @@
+"""What reaches TensorRT-LLM's model classes, against the golden cases and against the checkpoint's own values."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from support.golden import GOLDEN, save_golden_model
+from support.plain_ops import plain_logits
+from support.tiny_models import TINY_MODELS, TOKENS, assert_close, save_tiny_model
+from trtkit.build import build
+from trtkit.convert import convert
+from trtkit.model.checkpoint import Checkpoint
+from trtkit.model.recipe import Recipe
+from trtkit.model.weights import Weight, inventory
+from trtkit.quantize import quantize
+from trtkit.tune import calibration
+
+QUANTIZED = json.loads((Path(__file__).parent / "golden_quantized.json").read_text())
+UNBUILDABLE = ("glm4", "deepseek_v2", "deepseek_v2_lite", "deepseek_v3")
+
+pytestmark = pytest.mark.usefixtures("trtllm")
+
+
+@pytest.fixture(autouse=True)
+def made_up_input_scales(monkeypatch):
+    """Calibration has tests of its own. Each kind of matrix gets another value, so that a mix-up shows."""
+
+    def find(model, recipe, text, output):
+        weights = filter(recipe.scales_input_of, inventory(model.manifest.spec).values())
+        return {weight.name: len(weight.name.replace("gate", "up")) / 512 for weight in weights}
+
+    monkeypatch.setattr(calibration, "find_input_scales", find)
+
+
+def built(checkpoint):
+    return build(checkpoint, checkpoint.parent / "engine", backend="trtllm").folder
+
+
+def rank_config(engine, rank):
+    with safe_open(engine / f"rank{rank}.engine", "pt") as file:
+        return json.loads(file.metadata()["config"])
+
+
+def assert_computes_the_same(checkpoint, engine):
+    """But for what TensorRT-LLM can hold only in 16 bits: INT8 scales, widened weights and Gemma's norms."""
+    from tensorrt_llm.weights import engine_weights
+
+    checkpoint, expected = Checkpoint(checkpoint), {}
+
+    def narrowed(values):
+        return torch.tensor(values).to(getattr(torch, checkpoint.manifest.dtype)).float().numpy()
+
+    for name in checkpoint.inventory:
+        weight = checkpoint.weight(name)
+        if weight.values.dtype == np.int8 and name != "head":
+            weight = Weight(weight.values, narrowed(weight.scales))
+        elif weight.input_scale is None:
+            weight = Weight(narrowed(weight.dequantized()))
+        expected[name] = weight
+    assert_close(plain_logits(*engine_weights(engine), TOKENS[:8]), plain_logits(checkpoint.spec, expected, TOKENS[:8]))
+
+
+@pytest.mark.parametrize("case", QUANTIZED)
+def test_tensors_and_exclusions_are_those_that_tensorrt_llm_loaded(case, tmp_path):
+    family, layout = case.split("/")[0], case.partition("_ffn_")[2]
+    sizes = {kind: int(size) for kind, size in re.findall(r"(.p)(\d)", layout)}
+    quant = "int8" if "w8a16" in case else "fp8-w8a8"
+    engine = built(
+        quantize(save_golden_model(family, tmp_path / "model"), tmp_path / "quantized", quant=quant, **sizes)
+    )
+
+    changed = {f"transformer.layers.{name}": entry for name, entry in QUANTIZED[case]["changed"].items()}
+    for rank, floats in enumerate(GOLDEN[family]["cases"][layout]["ranks"]):
+        tensors = load_file(engine / f"rank{rank}.engine")
+        found = {name: [list(x.shape), str(x.dtype).removeprefix("torch.")] for name, x in tensors.items()}
+        assert found == {name: entry[:2] for name, entry in floats.items()} | changed
+        assert rank_config(engine, rank)["quantization"] == QUANTIZED[case]["quantization"]
+
+
+@pytest.mark.parametrize("name", [name for name in TINY_MODELS if name not in UNBUILDABLE])
+def test_every_family_computes_the_same(name, tmp_path):
+    checkpoint = quantize(save_tiny_model(name, tmp_path / "model"), tmp_path / "quantized", tp=2)
+    assert_computes_the_same(checkpoint, built(checkpoint))
+
+
+@pytest.mark.parametrize("quant", ["none", "int8", "fp8", "fp8-w8a8"])
+@pytest.mark.parametrize(
+    ("name", "settings", "split"),
+    [
+        ("llama_biases", {"intermediate_size": 198}, {"tp": 2, "pp": 2}),
+        ("phi3", {"intermediate_size": 99}, {}),
+        ("gpt2", {"n_inner": 198}, {"tp": 2}),
+        ("mixtral", {"intermediate_size": 99}, {"tp": 2, "ep": 2}),
+        ("qwen2_moe", {"moe_intermediate_size": 50, "shared_expert_intermediate_size": 134}, {"tp": 2}),
+    ],
+)
+def test_padding_an_ffn_changes_nothing(quant, name, settings, split, tmp_path):
+    model, output = save_tiny_model(name, tmp_path / "model", **settings), tmp_path / "checkpoint"
+    if quant == "none":
+        checkpoint = convert(model, output, **split)
+    else:
+        checkpoint = quantize(model, output, quant=quant, layers="all", **split)
+    assert_computes_the_same(checkpoint, built(checkpoint))
+
+
+def test_the_engine_holds_the_checkpoints_own_integers_shuffled(tmp_path):
+    from tensorrt_llm.models import unshuffle
+
+    checkpoint = quantize(save_tiny_model("llama", tmp_path / "model", intermediate_size=192), tmp_path / "int8", tp=2)
+    engine, name = built(checkpoint), "transformer.layers.1.mlp.gate.weight"
+    codes, loaded = load_file(checkpoint / "rank1.safetensors")[name], load_file(engine / "rank1.engine")[name]
+    assert (codes.shape, loaded.shape) == ((96, 128), (128, 128))
+    assert torch.equal(unshuffle(loaded).T[:96], codes) and not unshuffle(loaded).T[96:].any()
+
+
+@pytest.mark.parametrize("quant", ["int8", "fp8"])
+def test_the_stock_loader_refuses_a_weight_only_checkpoint(quant, trtllm, tmp_path):
+    """Even where the matrices are square, so that unshuffled codes would have the right shape."""
+    model = save_tiny_model("llama", tmp_path / "model", intermediate_size=128)
+    checkpoint = quantize(model, tmp_path / "checkpoint", quant=quant)
+    with pytest.raises((RuntimeError, AssertionError), match=r"Missing|would quantize"):
+        trtllm.trtllm_build(["--checkpoint_dir", checkpoint, "--output_dir", tmp_path / "engine"])
+
+
+@pytest.mark.parametrize("quant", ["int8", "fp8-w8a8"])
+@pytest.mark.parametrize(
+    ("name", "floats", "patterns"),
+    [
+        (
+            "llama",
+            ("layers.0.ffn.down", "layers.1.ffn.gate", "layers.1.ffn.up"),
+            [["0.mlp.proj*"], ["0.mlp.fc*", "0.mlp.gate*"]],
+        ),
+        ("qwen2_moe", ("layers.1.experts.",), [[], ["0.mlp.fc*", "0.mlp.proj*", "0.mlp"]]),
+    ],
+)
+def test_each_stage_excludes_its_own_float_parts(quant, name, floats, patterns, tmp_path, monkeypatch):
+    covers = Recipe.covers
+    monkeypatch.setattr(Recipe, "covers", lambda self, x: covers(self, x) and not x.name.startswith(floats))
+    checkpoint = quantize(save_tiny_model(name, tmp_path / "model"), tmp_path / "mixed", quant=quant, pp=2)
+    engine = built(checkpoint)
+    for rank, expected in enumerate(patterns):
+        excluded = rank_config(engine, rank)["quantization"]["exclude_modules"]
+        assert [x.removeprefix("transformer.layers.") for x in excluded if not x.startswith("*")] == expected
+    assert_computes_the_same(checkpoint, engine)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda tensors: tensors.pop("lm_head.weight"),
+        lambda tensors: tensors.update(extra=torch.ones(1)),
+        lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"][1:]}),
+        lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"].float()}),
+    ],
+)
+def test_the_stand_in_notices_a_wrong_tensor(damage, tmp_path):
+    from tensorrt_llm.models import Model, PretrainedConfig
+
+    checkpoint = convert(save_tiny_model("llama", tmp_path / "model"), tmp_path / "checkpoint")
+    config = PretrainedConfig.from_json_file(checkpoint / "config.json")
+    Model.from_checkpoint(checkpoint, config=config)
+    with pytest.raises(RuntimeError, match="tensors"):
+        Model.from_checkpoint(checkpoint, config=config, preprocess_weights_hook=lambda x: (damage(x), x)[1])
