@@ -38,6 +38,7 @@ class PlainOps:
     def __init__(self, spec, weights, tokens, max_seq_len):
         self.spec, self.tokens, self.max_seq_len = spec, np.asarray(tokens), max_seq_len
         self.weights = {name: weight.dequantized().astype(np.float64) for name, weight in weights.items()}
+        self.input_scales = {name: weight.input_scale for name, weight in weights.items()}
 
     def embed(self):
         rows = self.weights["embedding"][self.tokens] * self.spec.embedding_scale
@@ -54,6 +55,10 @@ class PlainOps:
         return rows * self.weights[norm] + self.weights.get(f"{norm}.bias", 0)
 
     def linear(self, rows, matrix, expert=...):
+        if scale := self.input_scales[matrix]:
+            scaled = np.clip(rows / scale, -448, 448)
+            step = 2 ** (np.floor(np.log2(np.maximum(np.abs(scaled), 2**-6))) - 3)
+            rows = np.rint(scaled / step) * step * scale
         return rows @ self.weights[matrix][expert].T + self.weights.get(f"{matrix}.bias", 0)
 
     def attend(self, qkv, layer):

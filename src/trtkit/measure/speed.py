@@ -10,7 +10,7 @@ from statistics import median
 import numpy as np
 
 from trtkit.errors import TrtkitError
-from trtkit.runtime.engine import Engine
+from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import FinishReason, Request
 
@@ -27,7 +27,7 @@ class Speed:
 
 
 def measure_speed(
-    engine: Engine, vocab_size: int, requests: int, input_len: int, params: SamplingParams, runs: int
+    engine: BaseEngine, vocab_size: int, requests: int, input_len: int, params: SamplingParams, runs: int
 ) -> Speed:
     """The median of each figure over `runs`, after one more that compiles kernels and captures graphs."""
     length = input_len + (params.max_tokens or 0)
@@ -44,7 +44,7 @@ def measure_speed(
     return Speed(*(round(float(value), 2) for value in medians))
 
 
-def _token_times(engine: Engine, requests: list[Request]) -> list[list[float]]:
+def _token_times(engine: BaseEngine, requests: list[Request]) -> list[list[float]]:
     times: list[list[float]] = [[] for _ in requests]
     start = time.perf_counter()
 

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from trtkit.kernels.cuda.decoder import CudaDecoder
 from trtkit.kernels.cuda.sampling import sample
 from trtkit.kernels.cuda.state import DeviceState
-from trtkit.kernels.cuda.weights import arrange
+from trtkit.kernels.cuda.weights import Fetched, arrange
 from trtkit.model.limits import Limits
 from trtkit.model.spec import Experts, Latent, ModelSpec, Rope
 from trtkit.runtime.params import SamplingParams
@@ -63,8 +63,9 @@ def compile_instead_of_launching(sm, shared_bytes):
 def step(spec, quant, requests, tokens):
     def fetch(info):
         if quant is None or info.role != "ffn":
-            return torch.empty(info.shape, dtype=torch.bfloat16, device="meta"), None
-        return torch.empty(info.shape, dtype=quant, device="meta"), torch.empty(info.shape[:-1], device="meta")
+            return Fetched(torch.empty(info.shape, dtype=torch.bfloat16, device="meta"))
+        codes, scales = torch.empty(info.shape, dtype=quant, device="meta"), torch.empty(info.shape[:-1], device="meta")
+        return Fetched(codes, scales, 0.1 if spec is FALCON_7B else None)
 
     limits = Limits(requests, 8192, 8192)
     state = DeviceState(spec, arrange(spec, fetch, shares_head=False), limits, 64)

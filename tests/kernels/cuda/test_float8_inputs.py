@@ -24,10 +24,12 @@ def test_rounding_equals_the_cast_for_every_float16():
 def test_inputs_are_rounded_for_every_matrix_that_has_a_scale(name):
     spec, limits, tokens = replace(SPECS[name], layers=1), Limits(1, 32, 32), [5, 6, 7, 8, 9]
     # A scale this small clips the inputs, which shows more plainly than rounding.
+    plain = random_weights(spec, "float32", "fp8", ("ffn", "attention"))
     weights = {
         key: weight if weight.scales is None else replace(weight, input_scale=0.5 / 448)
-        for key, weight in random_weights(spec, "float32", "fp8", ("ffn", "attention")).items()
+        for key, weight in plain.items()
     }
     decoder = CudaDecoder(DeviceState(spec, on_device(spec, weights), limits, 1), limits)
     [logits] = run_steps(lambda batch: decoder.run(batch).cpu().numpy(), [tokens], [(4,), (1,)], 1)
     assert np.max(relative_error(logits, plain_logits(spec, weights, tokens), axis=1)) < 0.01
+    assert relative_error(logits, plain_logits(spec, plain, tokens)) > 0.1

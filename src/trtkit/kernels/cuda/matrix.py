@@ -22,12 +22,14 @@ class Matrix:
         bias: torch.Tensor | None = None,
         activation: str = "",
         gated: bool = False,
+        input_scale: float | None = None,
     ) -> None:
         """`values` are [rows, inputs] or [experts, rows, inputs]."""
         self.rows, self.inputs = values.shape[-2:]
         self.outputs = self.rows // 2 if gated else self.rows
         self.values = values if scales is None else _shuffled(values)
         self.scales, self.bias, self.activation, self.gated = scales, bias, activation, gated
+        self.input_scale = input_scale  # with which its input must first be rounded to FP8
 
     @property
     def width(self) -> int:

@@ -9,6 +9,7 @@ import torch
 from trtkit.kernels.cuda import residual as stream
 from trtkit.kernels.cuda.attention import attend
 from trtkit.kernels.cuda.cache_write import write_cache
+from trtkit.kernels.cuda.float8_inputs import round_to_float8
 from trtkit.kernels.cuda.layout import DeviceBatch
 from trtkit.kernels.cuda.library_product import library_product
 from trtkit.kernels.cuda.matrix import Matrix
@@ -76,7 +77,7 @@ class CudaOps:
 
     def linear(self, rows: Rows, matrix: str) -> Rows:
         dtype = torch.float32 if matrix.endswith((".router", ".shared_gate")) else self._dtype
-        return _Product(self._operand(rows), self._matrices[matrix], dtype)
+        return self._product(rows, matrix, dtype)
 
     def attend(self, qkv: Rows, layer: int) -> Rows:
         norms = (self._tensors.get(f"layers.{layer}.{part}_norm") for part in ("query", "key"))
@@ -96,18 +97,19 @@ class CudaOps:
     def ffn(self, rows: Rows, name: str, gate: Rows | None = None) -> Rows:
         hidden = self._run(self.linear(rows, f"{name}.up"))
         shares = None if gate is None else _summed(self._run(gate)).sigmoid()
-        return _Product(hidden, self._matrices[f"{name}.down"], self._dtype, shares)
+        return self._product(hidden, f"{name}.down", self._dtype, shares)
 
     def experts(self, rows: Rows, router_logits: Rows, layer: int) -> Rows:
-        prefix, experts, rows = f"layers.{layer}", self._spec.experts, self._operand(rows)
+        prefix, experts = f"layers.{layer}", self._spec.experts
         assert experts
         up, down = self._matrices[f"{prefix}.experts.up"], self._matrices[f"{prefix}.experts.down"]
         choice_bias = self._tensors.get(f"{prefix}.router.choice_bias")
         routes = route(self._run(router_logits), choice_bias, experts, self._expert_counts[layer, : experts.count])
+        rows = self._operand(rows, up)
         if self._single:
-            hidden = self._vector_product(rows, up, self._dtype, experts=routes.experts)
+            hidden = self._run(self._operand(self._vector_product(rows, up, self._dtype, experts=routes.experts), down))
             return vector_product(hidden[:, 0], down, torch.float32, shares=routes.shares, experts=routes.experts)
-        hidden = tile_product(self._run(rows)[0], up, self._dtype, routes=routes)
+        hidden = self._run(self._operand(tile_product(self._run(rows)[0], up, self._dtype, routes=routes), down))
         return tile_product(hidden.flatten(0, 1), down, self._dtype, routes.shares, routes)
 
     def logits(self, rows: Rows) -> Rows:
@@ -116,14 +118,19 @@ class CudaOps:
             return wanted.new_empty((1, 0, spec.vocab_size), dtype=torch.float32)
         if len(wanted) < len(self._batch.tokens):
             rows = self._run(rows).index_select(1, wanted)
-        logits = _summed(self._run(_Product(self._operand(rows), self._matrices["head"], torch.float32)))
+        logits = _summed(self._run(self._product(rows, "head", torch.float32)))
         if spec.logit_scale != 1 or spec.logit_cap:
             logits *= spec.logit_scale / (spec.logit_cap or 1)
         if spec.logit_cap:
             logits.tanh_().mul_(spec.logit_cap)
         return logits[None]
 
-    def _operand(self, rows: Rows) -> torch.Tensor | _Normed:
+    def _product(self, rows: Rows, name: str, dtype: torch.dtype, shares: torch.Tensor | None = None) -> _Product:
+        return _Product(self._operand(rows, self._matrices[name]), self._matrices[name], dtype, shares)
+
+    def _operand(self, rows: Rows, matrix: Matrix) -> torch.Tensor | _Normed:
+        if matrix.input_scale:
+            return round_to_float8(self._run(rows), matrix.input_scale)
         return self._run(rows) if isinstance(rows, _Product) else rows
 
     def _run(self, rows: Rows) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -13,8 +13,13 @@ from trtkit.kernels.panels import check_packed, unpack
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import BFLOAT16, Weight, WeightInfo, inventory
 
-# A weight's plain values on the device, and its scales.
-Fetch = Callable[[WeightInfo], tuple[torch.Tensor, torch.Tensor | None]]
+
+class Fetched(NamedTuple):
+    """A `Weight` on the device, unpacked."""
+
+    values: torch.Tensor
+    scales: torch.Tensor | None = None
+    input_scale: float | None = None
 
 
 @dataclass(frozen=True)
@@ -32,22 +37,22 @@ class DeviceWeights:
         return self.tensors["embedding"].device
 
 
-def arrange(spec: ModelSpec, fetch: Fetch, shares_head: bool) -> DeviceWeights:
+def arrange(spec: ModelSpec, fetch: Callable[[WeightInfo], Fetched], shares_head: bool) -> DeviceWeights:
     infos = inventory(spec)
-    tensors = {"embedding": fetch(infos["embedding"])[0]}
+    tensors = {"embedding": fetch(infos["embedding"]).values}
     dtype = tensors["embedding"].dtype
     matrices = {"head": Matrix(tensors["embedding"])} if shares_head else {}
     for name, info in infos.items():
         if name in tensors or name in matrices or name.endswith(".gate"):
             continue
         if info.role not in ("attention", "ffn", "router", "head"):
-            tensors[name] = fetch(info)[0]
+            tensors[name] = fetch(info).values
             continue
         is_up = name.endswith(".up")
         gated = is_up and spec.gated
         names = [name.removesuffix("up") + "gate", name] if gated else [name]
-        values, scales = zip(*(fetch(infos[part]) for part in names), strict=True)
-        biases = [fetch(infos[f"{part}.bias"])[0].to(dtype) for part in names if f"{part}.bias" in infos]
+        values, scales, input_scales = zip(*(fetch(infos[part]) for part in names), strict=True)
+        biases = [fetch(infos[f"{part}.bias"]).values.to(dtype) for part in names if f"{part}.bias" in infos]
         quantized = scales[0] is not None
         matrices[name] = Matrix(
             torch.cat(values, -2) if quantized else torch.cat(values, -2).to(dtype),
@@ -55,6 +60,7 @@ def arrange(spec: ModelSpec, fetch: Fetch, shares_head: bool) -> DeviceWeights:
             torch.cat(biases) if biases else None,
             spec.activation if is_up else "",
             gated,
+            input_scales[0],
         )
     return DeviceWeights(matrices, tensors)
 
@@ -65,11 +71,11 @@ def upload(
     """From an engine's packed weights. `advance` hears of each byte moved."""
     check_packed(spec, stored)
 
-    def fetch(info: WeightInfo) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def fetch(info: WeightInfo) -> Fetched:
         weight = stored[info.name]
         values = unpack(_tensor(weight.values).to(device), info.shape).contiguous()
         advance(weight.values.nbytes)
-        return values, None if weight.scales is None else _tensor(weight.scales).to(device)
+        return Fetched(values, None if weight.scales is None else _tensor(weight.scales).to(device), weight.input_scale)
 
     return arrange(spec, fetch, shares_head=stored["head"] is stored["embedding"])
 
