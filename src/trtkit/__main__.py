@@ -1,3 +1,5 @@
 from trtkit.cli import main
 
-main()
+# TensorRT-LLM's MPI workers import the main module again.
+if __name__ == "__main__":
+    main()

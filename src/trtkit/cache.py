@@ -10,12 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from trtkit import machine
 from trtkit.errors import TrtkitError
 from trtkit.home import home
+from trtkit.model.engine import PYTORCH_BACKEND, EngineFolder
 from trtkit.model.manifest import FORMAT_VERSION, read_manifest
 from trtkit.model.output import check_output
 from trtkit.model.recipe import Recipe
-from trtkit.model.source import Source, locate
+from trtkit.model.source import Source, chosen_recipe, locate, stored_recipe
 from trtkit.progress import note
 
 
@@ -24,6 +26,8 @@ def engine_for(
     *,
     quant: str | None = None,
     layers: str | None = None,
+    backend: str = "auto",
+    logits: bool = False,
     max_batch_size: int | None = None,
     max_seq_len: int | None = None,
     max_num_tokens: int | None = None,
@@ -31,60 +35,84 @@ def engine_for(
     """The folder of an engine for `model`, which may be one already."""
     Recipe(quant or "none", layers or "ffn")  # a misspelt option is refused before any download
     source = locate(model)
-    recipe = _recipe(source, quant, layers)
+    recipe = chosen_recipe(source, quant, layers)
     if source.kind == "engine":
+        _check_built_for(source, backend)
         return source.folder
 
     limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len, "max_num_tokens": max_num_tokens}
-    key = (source.name, recipe, limits, FORMAT_VERSION)
+    backend, reason = _backend(source, recipe, backend)
+    key: tuple[object, ...] = (source.name, recipe, None if backend == PYTORCH_BACKEND else limits, FORMAT_VERSION)
+    if backend == "trtllm":
+        key += (logits, machine.trtllm_target())
     label = re.sub(r"[^\w.-]", "_", Path(source.name).name, flags=re.ASCII)[:60]
     family = f"{label}-{recipe.quant}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}"
     folder = home() / "engines" / f"{family}-{source.fingerprint}"
     if not _is_whole(folder):
         with _turn_to_write(folder):
             if not _is_whole(folder):
-                _make(source, recipe, limits, folder)
+                _make(source, recipe, backend, limits, logits, folder)
+                note(f"Built a {backend} engine ({recipe}), kept in {folder}. Why {backend}: {reason}.")
                 if source.revision is None:
                     _drop_earlier_states(folder, family)
     return folder
 
 
-def _make(source: Source, recipe: Recipe, limits: dict[str, Any], folder: Path) -> None:
+def _check_built_for(engine: Source, backend: str) -> None:
+    built = EngineFolder(engine.folder).backend
+    if backend != "auto" and not built.startswith(backend):
+        raise TrtkitError(
+            f"{engine.name} is a {built} engine, and --backend or --device asks for {backend}. "
+            "Leave those out, or start from its checkpoint."
+        )
+
+
+def _backend(source: Source, recipe: Recipe, asked: str) -> tuple[str, str]:
+    """As `build` would choose, but the engine must also run here, and the PyTorch backend will do for `trtllm`."""
+    if asked == "native":
+        return asked, "asked for"
+    installed = machine.trtllm()
+    if asked == "auto" and installed is None:  # spares every start the imports below
+        return "native", "TensorRT-LLM is not installed"
+
+    from trtkit.build.stage import choose_backend
+    from trtkit.build.subject import Subject
+    from trtkit.build.trtllm.checks import machine_obstacle
+
+    subject = Subject.of(source, recipe)
+    if asked == "trtllm" and installed and not installed.has_engines:
+        if obstacle := machine_obstacle(recipe, engines=False):
+            raise TrtkitError(f"{obstacle}.")
+        backend, reason = PYTORCH_BACKEND, f"TensorRT-LLM {installed.version} has only its PyTorch backend"
+    else:
+        backend, reason = choose_backend(subject, asked)
+    if backend != "native" and (obstacle := machine.gpu_shortage(subject.layout.ranks)):
+        if asked != "auto":
+            raise TrtkitError(f"{obstacle}.")
+        return "native", obstacle.partition(";")[0]
+    return backend, reason
+
+
+def _make(source: Source, recipe: Recipe, backend: str, limits: dict[str, Any], logits: bool, folder: Path) -> None:
     from trtkit.build import build
 
     model = f"{source.name}@{source.revision}" if source.revision else source.folder
+    build(model, folder, backend="native", dry_run=True, **limits)  # finds bad limits before the long work
+    if backend == PYTORCH_BACKEND:
+        from trtkit.export import export_hf
+
+        export_hf(source, folder, quant=recipe.quant, layers=recipe.layers)
+        return
     checkpoint = folder.with_name(f"{folder.name}.checkpoint")
     try:
-        if recipe != (_stored_recipe(source) or Recipe()):
-            build(model, folder, dry_run=True, **limits)  # finds bad limits before the long work
-
+        if recipe != (stored_recipe(source) or Recipe()):
             from trtkit.quantize import quantize
 
             model = quantize(source, checkpoint, quant=recipe.quant, layers=recipe.layers)
-        built = build(model, folder, **limits)
+        for remark in build(model, folder, backend=backend, logits=logits, **limits).notes:
+            note(remark)
     finally:
         shutil.rmtree(checkpoint, ignore_errors=True)
-    note(f"Built a {built.backend} engine ({recipe}), kept in {folder}")
-
-
-def _stored_recipe(source: Source) -> Recipe | None:
-    return None if source.kind == "huggingface" else read_manifest(source.folder).recipe
-
-
-def _recipe(source: Source, quant: str | None, layers: str | None) -> Recipe:
-    stored = _stored_recipe(source)
-    default = stored or Recipe("int8", "ffn")
-    wanted = Recipe(quant or default.quant, layers or default.layers)
-    if wanted.quant == "none":
-        if layers == "all":
-            raise TrtkitError("--layers all has nothing to apply to without a format. Add --quant int8 or fp8.")
-        wanted = Recipe()
-    if stored and wanted != stored and (source.kind == "engine" or stored.quant != "none"):
-        raise TrtkitError(
-            f"{source.name} keeps the format that it has ({stored}). Leave out --quant and --layers, "
-            "or start from the Hugging Face model."
-        )
-    return wanted
 
 
 def _is_whole(folder: Path) -> bool:

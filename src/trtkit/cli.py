@@ -18,6 +18,8 @@ from trtkit.progress import note
 BAD_INPUT = 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+export = typer.Typer(no_args_is_help=True, help="Write a model in a form that another program loads.")
+app.add_typer(export, name="export")
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A hub id, or the folder of a Hugging Face model, a checkpoint or an engine.")
@@ -25,6 +27,15 @@ Model = Annotated[
 Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new or empty folder, or an earlier output.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto takes the GPU where there is a usable one.")]
+Backend = Annotated[
+    str, Option(metavar="auto|trtllm|native", help="auto takes TensorRT-LLM where it can build the model as it is.")
+]
+Quant = Annotated[
+    str | None, Option(metavar="int8|fp8|fp8-w8a8|none", help="int8 by default; a checkpoint or engine keeps its own.")
+]
+Layers = Annotated[
+    str | None, Option(metavar="ffn|all", help="ffn by default; all adds attention and the output head.")
+]
 
 Dtype = Annotated[
     str, Option(metavar="auto|bfloat16|float16|float32", help="Of the float weights. auto keeps a 16-bit model's own.")
@@ -76,12 +87,9 @@ def run(
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="The chat's system message.")] = None,
-    quant: Annotated[
-        str | None, Option(metavar="int8|fp8|none", help="int8 by default; a checkpoint or engine keeps its own.")
-    ] = None,
-    layers: Annotated[
-        str | None, Option(metavar="ffn|all", help="ffn by default; all adds attention and the output head.")
-    ] = None,
+    quant: Quant = None,
+    layers: Layers = None,
+    backend: Backend = "auto",
     device: Device = "auto",
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each request.")] = False,
     max_tokens: Annotated[int, _count("The longest reply.", "Sampling")] = 512,
@@ -141,7 +149,9 @@ def run(
         model,
         quant=quant,
         layers=layers,
+        backend=backend,
         device=device,
+        logits=any(entry.params.logprobs is not None for entry in entries),
         max_batch_size=max_batch_size,
         max_seq_len=max_seq_len,
         max_num_tokens=max_num_tokens,
@@ -178,8 +188,13 @@ def convert(
 def quantize(
     model: Model,
     output: Output,
-    quant: Annotated[str, Option(metavar="int8|fp8", help="INT8 per channel or FP8 per tensor, weight-only.")] = "int8",
+    quant: Annotated[
+        str, Option(metavar="int8|fp8|fp8-w8a8", help="Weight-only INT8 or FP8, or FP8 weights and activations.")
+    ] = "int8",
     layers: Annotated[str, Option(metavar="ffn|all", help="all adds attention and the output head.")] = "ffn",
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="Calibrates fp8-w8a8. By default the model writes its own text.")
+    ] = None,
     dtype: Dtype = "auto",
     lora: Lora = None,
     tp: Tp = None,
@@ -190,7 +205,7 @@ def quantize(
     """Quantize a Hugging Face model or a float checkpoint through ModelOpt."""
     from trtkit.quantize import quantize
 
-    folder = quantize(model, output, quant=quant, layers=layers, dtype=dtype, tp=tp, pp=pp, ep=ep, lora=lora)
+    folder = quantize(model, output, quant=quant, layers=layers, text=text, dtype=dtype, tp=tp, pp=pp, ep=ep, lora=lora)
     _print_checkpoint(folder, as_json)
 
 
@@ -198,10 +213,14 @@ def quantize(
 def build(
     model: Model,
     output: Output,
-    backend: Annotated[str, Option(metavar="auto|native", help="What the engine runs on.")] = "auto",
+    flags: Annotated[list[str] | None, Argument(metavar="[-- FLAGS]", help="More flags for trtllm-build.")] = None,
+    backend: Backend = "auto",
     max_batch_size: MaxBatchSize = None,
     max_seq_len: MaxSeqLen = None,
     max_num_tokens: MaxNumTokens = None,
+    logits: Annotated[
+        bool, Option("--logits", help="A trtllm engine returns logits and log-probabilities, and reuses no KV blocks.")
+    ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Say what would be built, and write nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -215,9 +234,19 @@ def build(
         max_batch_size=max_batch_size,
         max_seq_len=max_seq_len,
         max_num_tokens=max_num_tokens,
+        logits=logits,
+        flags=flags or (),
         dry_run=dry_run,
     )
-    _print_result(asdict(built), as_json)
+    _print_result({name: value for name, value in asdict(built).items() if value or as_json}, as_json)
+
+
+@export.command()
+def hf(model: Model, output: Output, quant: Quant = None, layers: Layers = None, as_json: AsJson = False) -> None:
+    """Write the weights in ModelOpt's Hugging Face layout, for TensorRT-LLM's PyTorch backend."""
+    from trtkit.export import export_hf
+
+    _print_checkpoint(export_hf(model, output, quant=quant, layers=layers), as_json)
 
 
 @app.command()
@@ -234,6 +263,51 @@ def inspect(
 
     found = inspect(model, gpu=gpu, batch_size=batch_size, seq_len=seq_len, tp=tp)
     print(json.dumps(asdict(found), default=str) if as_json else render(found))
+
+
+@app.command()
+def bench(
+    model: Model,
+    quant: Quant = None,
+    layers: Layers = None,
+    backend: Backend = "auto",
+    device: Device = "auto",
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Time made-up weights, which needs only the model's config.")
+    ] = False,
+    concurrency: Annotated[int, _count("Requests that arrive together.")] = 1,
+    input_len: Annotated[int, _count("Tokens in each prompt.")] = 128,
+    output_len: Annotated[int, _count("Tokens in each reply.")] = 128,
+    runs: Annotated[int, _count("Timed runs, of which the median is given.")] = 3,
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure prefill and decode speed on this machine."""
+    from trtkit.measure import bench
+
+    measured = bench(
+        model,
+        quant=quant,
+        layers=layers,
+        backend=backend,
+        device=device,
+        random_weights=random_weights,
+        concurrency=concurrency,
+        input_len=input_len,
+        output_len=output_len,
+        runs=runs,
+        threads=threads,
+    )
+    _print_result(asdict(measured), as_json)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Show the GPUs, the libraries and their conflicts, which backends work, and how to mend the others."""
+    from trtkit.doctor import diagnose, render
+
+    found = diagnose()
+    print(json.dumps(asdict(found)) if as_json else render(found))
 
 
 def _print_checkpoint(folder: Path, as_json: bool) -> None:

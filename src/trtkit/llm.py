@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -19,10 +19,9 @@ from numpy.typing import NDArray
 from trtkit.cache import engine_for
 from trtkit.errors import TrtkitError
 from trtkit.model.engine import EngineFolder
-from trtkit.model.limits import Limits
 from trtkit.progress import counted
 from trtkit.runtime.detokenizer import Detokenizer
-from trtkit.runtime.device import choose_device, open_engine
+from trtkit.runtime.device import backend_for, device_for, open_stored
 from trtkit.runtime.outputs import CompletionOutput, RequestOutput
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.prompts import Prompt, is_chat, token_ids
@@ -53,6 +52,7 @@ class LLM:
     """Opens a hub id, a Hugging Face folder, a checkpoint or an engine. Missing stages are made once and cached.
 
     A Hugging Face model defaults to `quant="int8", layers="ffn"`; a checkpoint or engine keeps its own format.
+    On TensorRT-LLM, logits and log-probabilities need `logits=True`, which turns off the reuse of KV blocks.
     Several threads may call at once, and their requests share steps.
     """
 
@@ -62,7 +62,9 @@ class LLM:
         *,
         quant: str | None = None,
         layers: str | None = None,
+        backend: str = "auto",
         device: str = "auto",
+        logits: bool = False,
         max_batch_size: int | None = None,
         max_seq_len: int | None = None,
         max_num_tokens: int | None = None,
@@ -71,19 +73,14 @@ class LLM:
     ) -> None:
         asked = _sizes(max_batch_size=max_batch_size, max_seq_len=max_seq_len, max_num_tokens=max_num_tokens)
         resources = _sizes(kv_cache_tokens=kv_cache_tokens, threads=threads)
-        self.device = choose_device(device)
-        self.folder = engine_for(model, quant=quant, layers=layers, **asked)
+        backend = backend_for(backend, device)
+        self.folder = engine_for(model, quant=quant, layers=layers, backend=backend, logits=logits, **asked)
         stored = EngineFolder(self.folder)
         self.spec, self.recipe = stored.spec, stored.manifest.recipe
+        self.backend, self.device = stored.backend, device_for(stored, device)
         self.tokenizer = Tokenizer(self.folder) if (self.folder / "tokenizer.json").exists() else None
-        self.engine = open_engine(
-            stored.spec,
-            stored.weights,
-            _within(stored.limits, asked),
-            self.device,
-            end_tokens=end_tokens(self.folder, self.tokenizer),
-            **resources,
-        )
+        ends = end_tokens(self.folder, self.tokenizer)
+        self.engine = open_stored(stored, asked, self.device, end_tokens=ends, logits=logits, **resources)
         self._shared = SharedEngine(self.engine)
         self._finalizer = weakref.finalize(self, self._shared.close)
 
@@ -216,13 +213,3 @@ def _sizes(**sizes: int | None) -> dict[str, int]:
         if size is not None and not (isinstance(size, Integral) and size >= 1):
             raise TrtkitError(f"{name} must be a whole number, 1 or more, not {size!r}.")
     return {name: int(size) for name, size in sizes.items() if size is not None}
-
-
-def _within(built: Limits, asked: dict[str, int]) -> Limits:
-    for name, limit in asdict(built).items():
-        if asked.get(name, limit) > limit:
-            raise TrtkitError(
-                f"The engine was built for a {name} of {limit}, and {asked[name]} is asked for. Build it again with "
-                f"--{name.replace('_', '-')} {asked[name]}."
-            )
-    return replace(built, **asked)

@@ -107,6 +107,12 @@ def test_the_config_is_spelled_for_the_transformers_that_tensorrt_llm_pins(tmp_p
     assert [config[name] for name in old_names] == [777.0, scaling, 4] and config["torch_dtype"] == "bfloat16"
 
 
+def test_an_export_names_no_code_to_run(tmp_path):
+    """TensorRT-LLM reads the config with trust_remote_code on, whatever it is told."""
+    edit_config(save_tiny_model("llama", tmp_path / "model"), auto_map={"AutoConfig": "someone/repo--code.Config"})
+    assert "auto_map" not in read(export_hf(tmp_path / "model", tmp_path / "exported", quant="none"), "config.json")
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "options", "message"),
     [

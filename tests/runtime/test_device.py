@@ -1,8 +1,9 @@
-from types import SimpleNamespace
+import ctypes
 
 import pytest
 import torch
 
+from support.fake_cuda import fake_cuda
 from trtkit.errors import TrtkitError
 from trtkit.runtime import device
 
@@ -13,9 +14,9 @@ def machine(monkeypatch):
         def load(name):
             if driver is None:
                 raise OSError(name)
-            return SimpleNamespace(cuInit=lambda flags: driver)
+            return fake_cuda(status=driver)
 
-        monkeypatch.setattr(device, "ctypes", SimpleNamespace(CDLL=load))
+        monkeypatch.setattr(ctypes, "CDLL", load)
         monkeypatch.setattr(device, "find_spec", lambda name: triton or None)
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: available)

@@ -45,6 +45,11 @@ class Layout:
     def ranks(self) -> int:
         return self.tp * self.pp
 
+    def layers_of(self, spec: ModelSpec, stage: int) -> range:
+        each, longer = divmod(spec.layers, self.pp)
+        first = stage * each + min(stage, longer)
+        return range(first, first + each + (stage < longer))
+
     def obstacle(self, spec: ModelSpec) -> str | None:
         """Why the model cannot be split over `tp` and `ep` ranks."""
         tp, experts = self.tp, spec.experts
@@ -156,10 +161,8 @@ class Placement:
             take = self._by_rows if layout.split_embedding else self._whole
             yield "transformer.vocab_embedding.weight", take("embedding")
             yield "transformer.position_embedding.weight", self._whole("positions")
-        each, longer = divmod(spec.layers, layout.pp)
-        first = stage * each + min(stage, longer)
-        for index in range(each + (stage < longer)):
-            for tensor, pieces in self._layer(first + index):
+        for index, layer in enumerate(layout.layers_of(spec, stage)):
+            for tensor, pieces in self._layer(layer):
                 yield f"transformer.layers.{index}.{tensor}", pieces
         if stage == layout.pp - 1:
             yield "transformer.ln_f.weight", self._whole("final_norm")

@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.util import find_spec
+from typing import Any
 
+from trtkit import machine
 from trtkit.errors import TrtkitError
+from trtkit.model.engine import PYTORCH_BACKEND, EngineFolder, check_backend, choose_limits
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 from trtkit.progress import note
+from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.engine import Engine
 
-_NO_GPU = "no NVIDIA GPU was found"
-_CUDA_ERROR_NO_DEVICE = 100
+
+def backend_for(backend: str, device: str) -> str:
+    """Narrows the backend to what `device` allows, and refuses an impossible pair before any long work."""
+    check_backend(backend)
+    if device == "auto":
+        return backend
+    if choose_device(device) == "cpu" and backend == "trtllm":
+        raise TrtkitError("TensorRT-LLM runs only on a GPU. Leave out --device cpu, or use --backend native.")
+    return "native" if device == "cpu" else backend
+
+
+def device_for(stored: EngineFolder, asked: str) -> str:
+    return choose_device(asked) if stored.backend == "native" else "cuda"
 
 
 def choose_device(asked: str) -> str:
@@ -25,14 +38,46 @@ def choose_device(asked: str) -> str:
         raise TrtkitError(f"Unknown device {asked!r}. Choose auto, cpu or cuda.")
     if asked == "cpu":
         return "cpu"
-    obstacle = _driver_obstacle() or _library_obstacle()
+    obstacle = cuda_obstacle()
     if obstacle is None:
         return "cuda"
     if asked == "cuda":
         raise TrtkitError(f"Cannot run on a GPU: {obstacle}. --device cpu runs anywhere.")
-    if obstacle != _NO_GPU:
+    if obstacle != machine.NO_GPU:
         note(f"Running on the CPU: {obstacle}.")
     return "cpu"
+
+
+def open_stored(
+    stored: EngineFolder,
+    asked: Mapping[str, int],
+    device: str,
+    *,
+    end_tokens: Iterable[int] = (),
+    logits: bool = False,
+    kv_cache_tokens: int | None = None,
+    threads: int | None = None,
+) -> BaseEngine:
+    """An engine of any backend. `asked` lowers its limits, and `device` comes from `device_for`."""
+    # The PyTorch backend has no build that could have fixed them.
+    limits = choose_limits(stored.spec, **asked) if stored.backend == PYTORCH_BACKEND else _within(stored.limits, asked)
+    options: dict[str, Any] = {"end_tokens": end_tokens, "kv_cache_tokens": kv_cache_tokens}
+    if stored.backend == "native":
+        return open_engine(stored.spec, stored.weights, limits, device, threads=threads, **options)
+
+    from trtkit.runtime.trtllm_engine import TrtllmEngine
+
+    return TrtllmEngine(stored, limits, logits=logits, **options)
+
+
+def _within(built: Limits, asked: Mapping[str, int]) -> Limits:
+    for name, limit in asdict(built).items():
+        if asked.get(name, limit) > limit:
+            raise TrtkitError(
+                f"The engine was built for a {name} of {limit}, and {asked[name]} is asked for. Build it again with "
+                f"--{name.replace('_', '-')} {asked[name]}."
+            )
+    return replace(built, **asked)
 
 
 def open_engine(
@@ -59,16 +104,9 @@ def open_engine(
     return Engine(cpu, limits, vocab_size=spec.vocab_size, end_tokens=end_tokens, max_idle_blocks=cpu.max_idle_blocks)
 
 
-def _driver_obstacle() -> str | None:
-    """Asks the driver itself, which spares a machine without one the seconds that torch takes to import."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return _NO_GPU
-    status = driver.cuInit(0)
-    if status == _CUDA_ERROR_NO_DEVICE:
-        return _NO_GPU
-    return f"the NVIDIA driver failed to start (CUDA error {status}); check nvidia-smi" if status else None
+def cuda_obstacle() -> str | None:
+    """Asks the driver first, which spares a machine without one the seconds that torch takes to import."""
+    return machine.driver().obstacle or _library_obstacle()
 
 
 def _library_obstacle() -> str | None:

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from trtkit.errors import TrtkitError
-from trtkit.runtime.engine import Engine
+from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.request import Request
 
 
 class SharedEngine:
     """Whichever thread is waiting for a result runs the next step, for all. A lone caller pays for no hand-over."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: BaseEngine) -> None:
         self.engine = engine
         # These take no lock: the garbage collector may close an abandoned stream in the middle of a step.
         self._added: deque[Request] = deque()
@@ -31,7 +31,10 @@ class SharedEngine:
             self._added.extend(requests)
             yield
         finally:
-            self._cancelled.extend([request for request in requests if request.finish_reason is None])
+            unfinished = [request for request in requests if request.finish_reason is None]
+            self._cancelled.extend(unfinished)
+            for request in unfinished:
+                self.engine.abandon(request)
 
     def run_until(self, done: Callable[[], object]) -> None:
         me = threading.get_ident()
@@ -57,7 +60,7 @@ class SharedEngine:
             was_closed, self._closed = self._closed, True
             self._turn.wait_for(lambda: self._driver is None)
         if not was_closed:
-            self.engine.executor.close()
+            self.engine.release()
 
     def _step(self) -> None:
         while self._added:

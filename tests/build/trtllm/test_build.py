@@ -172,6 +172,7 @@ def test_auto_says_what_it_chose_and_a_name_never_falls_back(
         ("deepseek_v2", {}, {}, "latent attention layer is broken"),
         ("deepseek_v3", {}, {}, "lacks this architecture"),
         ("qwen3", {"num_key_value_heads": 4}, {}, "as many KV heads"),
+        ("gemma2", {}, {"pp": 2}, "windows at this pp"),
         ("llama", {"head_dim": 40}, {}, "heads of size 40"),
         ("llama", {"hidden_size": 96, "head_dim": 32}, {}, "hidden size to be a multiple of 64"),
         ("llama", {"hidden_size": 192, "head_dim": 32}, {"tp": 2}, "multiple of 128 at tp 2, and it is 192"),

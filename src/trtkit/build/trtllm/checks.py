@@ -19,6 +19,8 @@ def model_obstacle(subject: Subject) -> str | None:
         return "TensorRT-LLM's paged attention needs 16 bits; make the checkpoint with --dtype bfloat16 or float16"
     if spec.head_size not in _HEAD_SIZES:
         return f"TensorRT-LLM has no attention kernel for heads of size {spec.head_size}"
+    if _shifts_windows(subject):
+        return "TensorRT-LLM's KV cache loses track of this model's windows at this pp; choose another --pp, or --tp"
     return _misalignment(subject)
 
 
@@ -32,6 +34,13 @@ def machine_obstacle(recipe: Recipe, *, engines: bool = True) -> str | None:
     if recipe.quant == "fp8-w8a8" and gpu.sm < 89:
         return f"FP8 products need a GPU of SM89 or later, and this is a {gpu}; use --quant int8"
     return None
+
+
+def _shifts_windows(subject: Subject) -> bool:
+    """Its KV pools count layers from the start of their stage, and its attention from the start of the model."""
+    spec, layout = subject.spec, subject.layout
+    stages = (layout.layers_of(spec, stage) for stage in range(layout.pp))
+    return any(spec.window(index) != spec.window(layer) for layers in stages for index, layer in enumerate(layers))
 
 
 def _misalignment(subject: Subject) -> str | None:

@@ -58,6 +58,7 @@ def arguments(
         "model_cls_name": "StagedModel",
         "output_timing_cache": output / TIMING_CACHE,  # by default it lands in the current folder
         **asdict(limits),
+        "max_input_len": min(limits.max_seq_len, limits.max_num_tokens),  # read only where fused attention is off
         "kv_cache_type": "paged",
         **switches(subject),
     }

@@ -1,0 +1,232 @@
+"""Runs requests on TensorRT-LLM's own runtime, which does the scheduling, on one GPU or many."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, field, replace
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit import machine
+from trtkit.errors import TrtkitError
+from trtkit.model.engine import EngineFolder
+from trtkit.model.layout import Layout
+from trtkit.model.limits import Limits
+from trtkit.progress import progress
+from trtkit.runtime.base import BaseEngine
+from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.request import Request
+from trtkit.runtime.step import Logprobs
+from trtkit.runtime.trtllm_options import Abilities, kv_cache_options, llm_options, sampling_options
+
+_STEP_SECONDS = 0.005  # the longest that another thread's new request waits to be handed over
+
+
+@dataclass(slots=True)
+class _News:
+    """What one response added to a request."""
+
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, Any]] = field(default_factory=list)
+    logits: NDArray[np.float32] | None = None
+    cached_tokens: int = 0
+    is_last: bool = False
+    error: Exception | None = None
+
+
+class TrtllmEngine(BaseEngine):
+    """TensorRT-LLM can wait for many requests at once only in an event loop, so one runs in a thread of its own.
+
+    That thread only passes responses on. Requests change, and listeners are called, in `step`.
+    """
+
+    def __init__(
+        self,
+        stored: EngineFolder,
+        limits: Limits,
+        *,
+        end_tokens: Iterable[int] = (),
+        kv_cache_tokens: int | None = None,
+        logits: bool = False,
+    ) -> None:
+        self._abilities = abilities = Abilities.of(stored, logits)
+        layout = Layout.stored_in(stored.manifest.details, stored.folder)
+        _check_machine(stored, layout, engines=not abilities.is_pytorch)
+        max_length = min(limits.max_seq_len, kv_cache_tokens or limits.max_seq_len)
+        super().__init__(limits, max_length, stored.spec.vocab_size, end_tokens)
+
+        held = replace(limits, max_seq_len=max_length)
+        with progress("Starting TensorRT-LLM"), _stdout_as_stderr(), _reported("could not start"):
+            from tensorrt_llm import llmapi
+
+            if abilities.is_pytorch:
+                from tensorrt_llm import LLM
+            else:
+                from tensorrt_llm._tensorrt_engine import LLM
+
+            kv_cache = llmapi.KvCacheConfig(**kv_cache_options(stored, abilities, held, kv_cache_tokens))
+            self._llm = LLM(**llm_options(stored, abilities, held, layout), kv_cache_config=kv_cache)
+        self._sampling_params = llmapi.SamplingParams
+        self._keywords = set(inspect.signature(llmapi.SamplingParams).parameters)
+
+        self._followers: dict[Request, Future[None]] = {}
+        self._news: SimpleQueue[_News] = SimpleQueue()
+        self._failure: Exception | None = None
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="trtkit-trtllm", daemon=True)
+        self._thread.start()
+
+    def prepare(self, prompt: Sequence[int], params: SamplingParams | None) -> Request:
+        request = super().prepare(prompt, params)
+        if params is None:
+            self._check_length(len(prompt), reply_room=1)  # it always generates a token
+        if not self._abilities.paged_context and len(prompt) > self.limits.max_num_tokens:
+            raise TrtkitError(
+                f"The prompt has {len(prompt)} tokens, and without paged context attention this engine takes "
+                f"{self.limits.max_num_tokens}. Shorten the prompt, or build with a higher --max-num-tokens."
+            )
+        self._options(request)
+        return request
+
+    def add(self, request: Request) -> None:
+        self._unfinished[request] = None
+        follower = self._follow(request, request.tokens.copy(), self._options(request), request.listener is not None)
+        self._followers[request] = asyncio.run_coroutine_threadsafe(follower, self._loop)
+
+    def step(self) -> None:
+        """Takes in what has arrived. Once TensorRT-LLM has failed, every step says so, to each thread that waits."""
+        with suppress(Empty):
+            if self._failure is None:
+                self._take(self._news.get(timeout=_STEP_SECONDS))
+                for _ in range(self._news.qsize()):
+                    self._take(self._news.get())
+        if self._failure:
+            raise TrtkitError(f"TensorRT-LLM failed: {self._failure}") from self._failure
+
+    def release(self) -> None:
+        if self._loop.is_closed():
+            return
+        if threading.current_thread() is self._thread:  # the garbage collector's doing: the loop cannot wait for itself
+            threading.Thread(target=self.release).start()
+            return
+        try:
+            asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), self._loop).result()
+            self._llm.shutdown()  # before the loop stops, as its threads still post to it
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def abandon(self, request: Request) -> None:
+        if follower := self._followers.get(request):
+            follower.cancel()
+
+    def _remove(self, request: Request) -> None:
+        self.abandon(request)
+        self._followers.pop(request, None)
+
+    def _options(self, request: Request) -> dict[str, Any]:
+        return sampling_options(request, self._abilities, self._vocab_size, self._keywords)
+
+    async def _follow(self, request: Request, prompt: list[int], options: dict[str, Any], streams: bool) -> None:
+        try:
+            result = self._llm.generate_async(prompt, self._sampling_params(**options), streaming=streams)
+            seen = 0
+            try:
+                async for _ in result:
+                    output = result.outputs[0]
+                    news = _News(request, output.token_ids[seen:], (output.logprobs or [])[seen:])
+                    news.cached_tokens, news.is_last = getattr(result, "cached_tokens", 0), result.finished
+                    if request.draw is None and result.finished:
+                        # The last ranks pad the vocabulary.
+                        news.logits = result.context_logits[: len(prompt), : self._vocab_size].float().cpu().numpy()
+                    seen = len(output.token_ids)
+                    self._news.put(news)
+            except asyncio.CancelledError:
+                result.abort()
+                raise
+        except Exception as error:  # its errors have no common class
+            self._news.put(_News(request, error=error))
+
+    def _take(self, news: _News) -> None:
+        request = news.request
+        if request.finish_reason:
+            return
+        if news.error:
+            self._failure = news.error
+        elif request.draw is None:
+            request.logits = news.logits
+            self._finish(request, "length")
+        else:
+            request.cached_tokens, wanted = news.cached_tokens, request.draw.params.logprobs
+            for index, token in enumerate(news.tokens):
+                if wanted is not None:
+                    request.logprobs.append(_logprobs(news.logprobs[index], token, wanted, self._vocab_size))
+                self._extend(request, token)
+                if request.finish_reason:
+                    return
+            if news.is_last:
+                self._failure = RuntimeError(f"it ended a reply after {len(request.reply)} tokens, for no known reason")
+
+
+def _logprobs(found: dict[int, Any], token: int, wanted: int, vocab_size: int) -> Logprobs:
+    ranked = sorted((other for other in found if other < vocab_size), key=lambda other: -found[other].logprob)
+    return Logprobs(found[token].logprob, {other: found[other].logprob for other in ranked[:wanted]})
+
+
+async def _cancel_other_tasks() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+def _check_machine(stored: EngineFolder, layout: Layout, engines: bool) -> None:
+    if obstacle := machine.trtllm_obstacle(engines=engines):
+        raise TrtkitError(f"{stored.folder} runs on TensorRT-LLM, and {obstacle}.")
+    built = stored.manifest.details.get("target", {})
+    for name, found in machine.trtllm_target().items():
+        if built.get(name, found) != found:
+            raise TrtkitError(
+                f"{stored.folder} was built for {name} {built[name]}, and this machine has {found}. "
+                "Build the engine again here, from its checkpoint."
+            )
+    if obstacle := machine.gpu_shortage(layout.ranks):
+        raise TrtkitError(f"{obstacle}.")
+
+
+@contextmanager
+def _reported(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error).split())[:1000]
+        raise TrtkitError(
+            f"TensorRT-LLM {what}: {cause}\n`trtkit doctor` checks the installation. If GPU memory ran out, lower "
+            "--max-seq-len or --max-batch-size."
+        ) from error
+
+
+@contextmanager
+def _stdout_as_stderr() -> Iterator[None]:
+    """TensorRT-LLM logs to stdout, where results go. Its logger and workers keep the stream that they start with."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from support.tiny_chat import save_chat_model
+from trtkit import LLM
+from trtkit.errors import TrtkitError
+from trtkit.measure import text
+from trtkit.measure.text import file_windows, own_windows
+
+PARAGRAPHS = [f"Paragraph {number}: the café is open.\nSo is the shop." for number in range(40)]
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    with LLM(save_chat_model(tmp_path_factory.mktemp("chat")), quant="none", backend="native") as llm:
+        yield llm
+
+
+def test_the_models_own_text_is_repeatable_and_varied(llm):
+    windows = own_windows(llm, 4, 80)
+    assert [len(window) for window in windows] == [80] * 4 and len(set(map(tuple, windows))) == 4
+    assert windows == own_windows(llm, 4, 80) != own_windows(llm, 4, 80, seed=1)
+    assert "The history of" in llm.tokenizer.decode(windows[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("plain.txt", "\n\n".join(PARAGRAPHS).encode()),
+        ("windows.txt", "\n\n".join(PARAGRAPHS).replace("\n", "\r\n").encode("utf-8-sig")),
+        ("lines.jsonl", "\r\n\r\n".join(json.dumps({"id": 1, "text": x}) for x in PARAGRAPHS).encode("utf-8-sig")),
+    ],
+)
+def test_a_file_gives_the_same_windows_however_it_was_saved(name, data, llm, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_PIECE_CHARACTERS", 7)
+    (tmp_path / name).write_bytes(data)
+    tokens = llm.tokenizer.encode("\n\n".join(PARAGRAPHS), add_special_tokens=False)
+    assert file_windows(tmp_path / name, llm.tokenizer, 2, 50, special_tokens=False) == [tokens[:50], tokens[50:100]]
+
+
+def test_a_short_text_is_one_window(llm, tmp_path):
+    (tmp_path / "short").write_text("Only a few words.")
+    expected = [llm.tokenizer.encode("Only a few words.")]
+    assert file_windows(tmp_path / "short", llm.tokenizer, 8, 50, special_tokens=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("empty.txt", b" \n", "no text"),
+        ("wide.txt", "some text".encode("utf-16"), "not UTF-8"),
+        ("unmarked.txt", "some text".encode("utf-16-le"), "not UTF-8"),
+        ("other.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2"),
+        ("missing.txt", None, "Cannot read"),
+    ],
+)
+def test_a_file_without_usable_text_is_refused(name, data, message, llm, tmp_path):
+    if data:
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(TrtkitError, match=message):
+        file_windows(tmp_path / name, llm.tokenizer, 2, 50, special_tokens=False)
