@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from triton.runtime.errors import OutOfResources
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cuda.decoder import CudaDecoder
@@ -110,4 +111,9 @@ def _memory_errors() -> Iterator[None]:
         raise TrtkitError(
             f"The GPU is out of memory ({free:.1f} of {total:.1f} GiB free). Quantize with --layers all, "
             "lower --kv-cache-tokens or --max-num-tokens, or use --device cpu."
+        ) from None
+    except OutOfResources as error:
+        raise TrtkitError(
+            f"A kernel for this model needs {error.required:,} of {error.name}, and this GPU has {error.limit:,}. "
+            "Convert a float32 model with --dtype bfloat16, or use --device cpu."
         ) from None

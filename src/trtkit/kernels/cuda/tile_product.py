@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from trtkit.kernels.cuda.launch import await_inputs, card, ceil_div, launch, padded, prefetch_rows
 from trtkit.kernels.cuda.matrix import Matrix, finish, matrix_rows, unshuffle
@@ -24,23 +23,20 @@ class Tiling:
     warps: int
     stages: int
     splits: int = 1  # programs that share the inputs, each leaving a part of the sum
-    prefetch: int = 0
-    tma: bool = False
+    prefetch: int = 0  # bytes of each row to ask for while the kernel before still runs
 
 
 def choose_tiling(tokens: int, matrix: Matrix, item: int) -> Tiling:
-    block = min(padded(tokens, 16), 128)
-    rows = 64 if block <= 64 else 128
-    programs = ceil_div(matrix.rows, rows) * ceil_div(tokens, block)
-    splits = 1 if matrix.activation else max(1, min(8, 2 * card().processors // programs, matrix.inputs // 512))
-    return Tiling(
-        block,
-        rows,
-        max((256 if block <= 64 else 128) // item, 64),
-        4 if block <= 64 else 8,
-        4 if item == 2 else 2,
-        splits,
-    )
+    """Few tokens wait on memory and want many small programs; many want large tiles, which widen each weight less."""
+    block = min(padded(tokens, 16), 512 // item)
+    few = block <= 64
+    rows, inputs = (64, 256 // item) if few else (128, 64)
+    stage_bytes = inputs * (rows * matrix.values.element_size() + block * item)
+    stages = max(2, min(4, card().shared_bytes // stage_bytes))
+    spare = card().processors * (2 if few else 1) // (ceil_div(matrix.rows, rows) * ceil_div(tokens, block))
+    # An activation needs the whole sum.
+    splits = 1 if matrix.activation else max(1, min(8, spare, matrix.inputs // 512))
+    return Tiling(block, rows, inputs, 4 if few else 8, stages, splits, 512 if few else 0)
 
 
 def tile_product(
@@ -62,7 +58,7 @@ def tile_product(
         dtype = torch.float32 if splits > 1 else dtype
     else:
         (parts, tokens), experts, splits = routes.experts.shape, len(routes.counts), 1
-        tiling = choose_tiling(2 * parts * tokens // experts, matrix, x.element_size())
+        tiling = choose_tiling(min(2 * parts * tokens // experts + 1, 128), matrix, x.element_size())
         # Each expert's last tile may be nearly empty.
         token_tiles = min(parts * tokens // tiling.tokens + experts, parts * tokens)
     out = x.new_empty((parts, tokens, matrix.outputs), dtype=dtype)
@@ -71,13 +67,11 @@ def tile_product(
         _tile_product,
         (token_tiles * ceil_div(matrix.rows, tiling.rows), splits),
         x, matrix.values, matrix.scales, matrix.bias, shares, routes and routes.counts, routes and routes.members, out,
-        TensorDescriptor.from_tensor(x, [tiling.tokens, tiling.inputs]) if tiling.tma else None,
-        TensorDescriptor.from_tensor(matrix.values, [tiling.rows, tiling.inputs]) if tiling.tma else None,
         tokens, len(x), token_tiles,
         EXPERTS=len(routes.counts) if routes else 0, EXPERT_BLOCK=padded(len(routes.counts)) if routes else 1,
         INPUTS=matrix.inputs, OUTPUTS=matrix.outputs, ACTIVATION=matrix.activation, GATED=matrix.gated,
         TOKENS=tiling.tokens, ROWS=tiling.rows, STEP=tiling.inputs, SHARE=share, EVEN=share * splits == matrix.inputs,
-        PREFETCH=min(tiling.prefetch, max(matrix.inputs - (splits - 1) * share, 0) * matrix.values.element_size()),
+        PREFETCH=min(tiling.prefetch, max(matrix.width - (splits - 1) * share, 0) * matrix.values.element_size()),
         WIDTH=matrix.width, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out
@@ -86,7 +80,7 @@ def tile_product(
 @triton.jit(do_not_specialize=["tokens", "x_rows", "token_tiles"])
 def _tile_product(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, shares: tl.tensor,
-    counts: tl.tensor, members: tl.tensor, out: tl.tensor, x_tiles: tl.tensor, weight_tiles: tl.tensor,
+    counts: tl.tensor, members: tl.tensor, out: tl.tensor,
     tokens: tl.tensor, x_rows: tl.tensor, token_tiles: tl.tensor,
     EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
@@ -133,12 +127,8 @@ def _tile_product(
     inputs = x + sources.to(tl.int64)[:, None] * INPUTS + columns
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for offset in range(0, SHARE, STEP):
-        if x_tiles is not None:
-            tile = weight_tiles.load([row_tile * ROWS, split * SHARE + offset])
-            x_tile = x_tiles.load([token_tile * TOKENS, split * SHARE + offset])
-        else:
-            tile = tl.load(weights + offset, (columns + offset < WIDTH) | EVEN, other=0)
-            x_tile = tl.load(inputs + offset, ((columns + offset < INPUTS) | EVEN) & live[:, None], other=0.0)
+        tile = tl.load(weights + offset, (columns + offset < WIDTH) | EVEN, other=0)
+        x_tile = tl.load(inputs + offset, ((columns + offset < INPUTS) | EVEN) & live[:, None], other=0.0)
         tile = widen(tile, x.dtype.element_ty, SM)
         if scales is not None:
             tile = unshuffle(tile)

@@ -16,12 +16,14 @@ class VectorTiling:
     rows: int
     inputs: int
     warps: int
-    prefetch: int = 1 << 20
-    unroll: int = 1
+    prefetch: int  # bytes of each row to ask for while the kernel before still runs
 
 
 def choose_tiling(matrix: Matrix) -> VectorTiling:
-    return VectorTiling(8, min(padded(matrix.inputs, 512), 2048 // matrix.values.element_size()), 4)
+    """Each thread loads 16 bytes of every row at once."""
+    warp_inputs = 32 * 16 // matrix.values.element_size()
+    warps = min(padded(ceil_div(matrix.inputs, warp_inputs)), 4)
+    return VectorTiling(8, warps * warp_inputs, warps, 2048)
 
 
 def vector_product(
@@ -51,7 +53,7 @@ def vector_product(
         EPS=norm_eps, RESIDUAL_SCALE=residual_scale, VECTOR_STRIDE=0 if len(vector) == 1 else matrix.inputs,
         INPUTS=matrix.inputs, OUTPUTS=matrix.outputs, ACTIVATION=matrix.activation, GATED=matrix.gated,
         ROWS=tiling.rows, STEP=tiling.inputs, PREFETCH=min(tiling.prefetch, matrix.width * item),
-        UNROLL=tiling.unroll, WIDTH=matrix.width, num_warps=tiling.warps,
+        WIDTH=matrix.width, num_warps=tiling.warps,
     )  # fmt: skip
     return out
 
@@ -62,8 +64,7 @@ def _vector_product(
     residual: tl.tensor, experts: tl.tensor, out: tl.tensor,
     EPS: tl.constexpr, RESIDUAL_SCALE: tl.constexpr, VECTOR_STRIDE: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr, PREFETCH: tl.constexpr, UNROLL: tl.constexpr,
-    WIDTH: tl.constexpr, SM: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr, PREFETCH: tl.constexpr, WIDTH: tl.constexpr, SM: tl.constexpr,
 ) -> None:  # fmt: skip
     ITEM: tl.constexpr = values.dtype.element_ty.primitive_bitwidth // 8
     LANE: tl.constexpr = 16 // ITEM  # what a thread loads at once, and so can sum by itself
@@ -86,7 +87,7 @@ def _vector_product(
     weights = values + rows.to(tl.int64)[None, :, None] * WIDTH
     sums = tl.zeros((STEP // LANE, ROWS), tl.float32)
     squares = tl.zeros((STEP // LANE, 1), tl.float32)
-    for offset in tl.range(0, INPUTS, STEP, loop_unroll_factor=UNROLL):
+    for offset in range(0, INPUTS, STEP):
         inside = (offset + lanes < WIDTH) | (WIDTH % STEP == 0)
         tile = tl.load(weights + offset + lanes, inside, other=0, eviction_policy="evict_first")
         x = _load_pairs(vector + part * VECTOR_STRIDE, offset + leads, INPUTS, STEP, LANE // 2, SPACING)
