@@ -26,6 +26,10 @@ from trtkit.model.weights import WeightInfo, inventory, layer_weights
 Observer = Callable[[str, int, torch.Tensor], None]
 
 
+def transformers_has(model: Model) -> bool:
+    return portable_config(model.description, "float32")["model_type"] in transformers.CONFIG_MAPPING
+
+
 class Reference:
     """Call `start`, then `run_layer` for each layer in order, then `logits` if they are wanted.
 
@@ -37,9 +41,11 @@ class Reference:
         self._family, self.spec = self._description.family, self._description.spec
         self._weights = inventory(self.spec)
         self._network = _without_weights(portable_config(self._description, "float32"), model.manifest.source)
-        self._layers = self._network.base_model.get_submodule(self._family.layer_prefix)
+        # Not `base_model_prefix`, which transformers 4 has wrong for Gemma 3.
+        body = "model" if hasattr(self._network, "model") else "transformer"
+        self._layers = self._network.get_submodule(f"{body}.{self._family.layer_prefix}")
         self._empty = self._network.state_dict()
-        self._keys = {key.removeprefix(f"{self._network.base_model_prefix}."): key for key in self._empty}
+        self._keys = {key.removeprefix(f"{body}."): key for key in self._empty}
         self._windows = torch.empty(0)
         self._calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}  # each layer's masks and positions
         self._states: list[Any] = []  # for each window, as the last layer returned it
