@@ -6,9 +6,9 @@ import logging
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -20,12 +20,11 @@ from trtkit.cache import engine_for
 from trtkit.errors import TrtkitError
 from trtkit.model.engine import EngineFolder
 from trtkit.progress import counted
-from trtkit.runtime.detokenizer import Detokenizer
 from trtkit.runtime.device import backend_for, device_for, open_stored
 from trtkit.runtime.outputs import CompletionOutput, RequestOutput
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.prompts import Prompt, is_chat, token_ids
-from trtkit.runtime.reply import Reply
+from trtkit.runtime.prompts import Prompt, token_ids
+from trtkit.runtime.reply import OnPiece, Reply, prepare_replies
 from trtkit.runtime.shared import SharedEngine
 from trtkit.runtime.tokenizer import Message, Tokenizer, end_tokens
 
@@ -154,7 +153,9 @@ class LLM:
                 for reply in job.replies:
                     self._shared.run_until(reply.finished)
                 outputs = [reply.output() for reply in job.replies]
-                yield RequestOutput(job.index, job.prompt_token_ids, outputs, job.replies[0].request.cached_tokens)
+                error = next((reply.request.error for reply in job.replies if reply.request.error), None)
+                cached = job.replies[0].request.cached_tokens
+                yield RequestOutput(job.index, job.prompt_token_ids, outputs, cached, error)
 
     def _pieces(self, jobs: list[_Job], pieces: deque[RequestOutput]) -> Results:
         yield from (job.refusal() for job in jobs if job.error)
@@ -185,19 +186,12 @@ class LLM:
         return jobs
 
     def _prepare(self, job: _Job, prompt: Prompt, params: SamplingParams, pieces: deque[RequestOutput] | None) -> None:
-        if params.stop and self.tokenizer is None:
-            raise TrtkitError("This model has no tokenizer, so it cannot find stop strings. Use stop_token_ids.")
-        tokens = token_ids(prompt, self.tokenizer, self.engine.max_length)
         on_piece = None if pieces is None else _collector(job, pieces)
-        for index in range(params.n):
-            own = replace(params, seed=params.seed + index) if index and params.seed is not None else params
-            request = self.engine.prepare(tokens, own)
-            detokenizer = Detokenizer(self.tokenizer, own, continues=not is_chat(prompt)) if self.tokenizer else None
-            job.replies.append(Reply(request, own, index, detokenizer, on_piece))
-        job.prompt_token_ids = request.tokens.copy()
+        job.replies = prepare_replies(self.engine, self.tokenizer, prompt, params, on_piece)
+        job.prompt_token_ids = job.replies[0].request.tokens.copy()
 
 
-def _collector(job: _Job, pieces: deque[RequestOutput]) -> Callable[[CompletionOutput, int], None]:
+def _collector(job: _Job, pieces: deque[RequestOutput]) -> OnPiece:
     return lambda piece, cached: pieces.append(RequestOutput(job.index, job.prompt_token_ids, [piece], cached))
 
 

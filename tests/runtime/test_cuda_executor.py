@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -53,10 +54,14 @@ def test_draws_agree_with_the_cpu(vocab, ties):
         Draw(SamplingParams(**settings), rng.random(), np.argsort(-row)[rng.integers(4, size=9)].tolist(), 3)
         for settings, row in zip(2 * SETTINGS, logits, strict=True)
     ]
+    for draw, share in zip(draws[len(SETTINGS) :], cycle([0.5, 0.02])):
+        draw.allowed = rng.random(vocab) < share
+        draw.allowed[rng.integers(vocab)] = True
     pending = [replace(draw, history=[*draw.history[:-1], PENDING]) for draw in draws]
     output = draw_on_device(logits, pending, drawn=[draw.history[-1] for draw in draws])
 
     assert output.tokens == [sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    assert all(draw.allowed is None or draw.allowed[token] for draw, token in zip(draws, output.tokens, strict=True))
     assert list(output.logprobs) == [index for index, draw in enumerate(draws) if draw.params.logprobs is not None]
     for index, logprobs in output.logprobs.items():
         expected = logprobs_of(logits[index], output.tokens[index], draws[index].params.logprobs)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,10 +27,25 @@ def text(length, kind=0):
     return [(position * position + kind * (position + 1)) % VOCAB_SIZE for position in range(length)]
 
 
+class Rotating:
+    """A constraint whose every mask depends on the token before."""
+
+    def __init__(self, last):
+        self.last = last
+
+    def allowed(self):
+        return np.arange(VOCAB_SIZE) % 5 == (self.last + 1) % 5
+
+    def advance(self, token):
+        self.last = token
+
+
 def reply_alone(request):
     tokens = request.tokens[: request.prompt_length]
     while len(tokens) < request.max_length:
-        tokens.append(next_token(states(tokens)[-1], request.uniform(len(tokens)) if request.is_random else 0.0))
+        uniform = request.uniform(len(tokens)) if request.is_random else 0.0
+        allowed = None if request.draw.allowed is None else Rotating(tokens[-1]).allowed()
+        tokens.append(next_token(states(tokens)[-1], uniform, allowed))
         if tokens[-1] in request.end_tokens:
             break
     return tokens[request.prompt_length :]
@@ -73,6 +89,8 @@ def test_any_traffic_gives_each_request_its_own_reply(
 
     def add(prompt, params):
         requests.append(engine.prepare(prompt, params))
+        if params and params.seed == 2:
+            requests[-1].constrain(Rotating(prompt[-1]))
         engine.add(requests[-1])
 
     for action, argument in [first, *script]:

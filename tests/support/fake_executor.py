@@ -16,8 +16,9 @@ def states(tokens):
     return result[1:]
 
 
-def next_token(state, uniform):
-    return hash((state, uniform)) % VOCAB_SIZE
+def next_token(state, uniform, allowed=None):
+    choices = range(VOCAB_SIZE) if allowed is None else np.flatnonzero(allowed).tolist()
+    return choices[hash((state, uniform)) % len(choices)]
 
 
 class FakeExecutor:
@@ -47,7 +48,7 @@ class FakeExecutor:
             )
             if chunk.draw:
                 assert chunk.draw.history == sequence[: chunk.start] + chunk.tokens
-                token = drawn[chunk.slot] = next_token(sequence_states[-1], chunk.draw.uniform)
+                token = drawn[chunk.slot] = next_token(sequence_states[-1], chunk.draw.uniform, chunk.draw.allowed)
                 if chunk.draw.params.logprobs is not None:
                     output.logprobs[len(output.tokens)] = Logprobs(-token, {})
                 output.tokens.append(token)

@@ -26,6 +26,14 @@ class BaseEngine(ABC):
     def busy(self) -> bool:
         return bool(self._unfinished)
 
+    @property
+    def vocab_size(self) -> int:
+        return self._vocab_size
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return self._end_tokens
+
     def prepare(self, prompt: Sequence[int], params: SamplingParams | None) -> Request:
         """Checks a prompt and makes its request, which without `params` asks for the logits of every position."""
         self._check_length(len(prompt), reply_room=1 if params else 0)
@@ -77,6 +85,12 @@ class BaseEngine(ABC):
         reason: FinishReason | None = (
             "stop" if token in request.end_tokens else "length" if len(request.tokens) >= request.max_length else None
         )
+        if request.constraint and not reason:
+            try:
+                request.constraint.advance(token)
+                request.constrain(request.constraint)
+            except TrtkitError as error:
+                request.error, reason = str(error), "error"
         if request.listener and request.listener(token, reason):
             reason = "stop"
         if reason:
@@ -85,7 +99,7 @@ class BaseEngine(ABC):
     def _finish(self, request: Request, reason: FinishReason) -> None:
         self._remove(request)
         request.finish_reason = reason
-        request.listener = None
+        request.listener = request.constraint = None
         self._unfinished.pop(request, None)
 
     def _check_length(self, length: int, reply_room: int) -> None:

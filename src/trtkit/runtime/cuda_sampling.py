@@ -23,6 +23,9 @@ def start_draws(
     if reporting:
         rows = send(np.array(reporting), logits.device)
         logprobs = logits[rows].log_softmax(-1)
+    if masks := {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed is not None}:
+        masked, allowed = send(np.array(list(masks)), logits.device), send(np.stack([*masks.values()]), logits.device)
+        logits[masked] = torch.where(allowed, logits[masked], -torch.inf)
     if penalized := [row for row, draw in enumerate(draws) if draw.params.has_penalties]:
         _penalize(logits, penalized, [draws[row] for row in penalized], [slots[row] for row in penalized], drawn)
 

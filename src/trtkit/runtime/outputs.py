@@ -25,4 +25,4 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     cached_tokens: int = 0  # of the prompt, reused from the KV cache
-    error: str | None = None  # why the prompt was refused
+    error: str | None = None  # why the prompt was refused, or a reply could not go on

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -34,6 +34,7 @@ class SamplingParams:
     ignore_eos: bool = False
     n: int = 1  # replies to each prompt
     skip_special_tokens: bool = True
+    json_schema: Mapping[str, Any] | None = None  # the reply is JSON that matches it, unless a limit cuts it short
 
     def __post_init__(self) -> None:
         if self.top_k == -1:  # vLLM's spelling
@@ -62,6 +63,10 @@ class SamplingParams:
         for name in ("ignore_eos", "skip_special_tokens"):
             if getattr(self, name) not in (True, False):
                 raise TrtkitError(f"{name} must be true or false, not {getattr(self, name)!r}.")
+        if self.json_schema is not None and not isinstance(self.json_schema, Mapping):
+            raise TrtkitError(f"json_schema must be an object, not {self.json_schema!r:.100}.")
+        if self.json_schema is not None and self.ignore_eos:
+            raise TrtkitError("A reply to a JSON schema ends with its value, so it cannot have ignore_eos.")
 
     @property
     def has_penalties(self) -> bool:

@@ -3,11 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
+from trtkit.errors import TrtkitError
+from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.detokenizer import Detokenizer
 from trtkit.runtime.outputs import CompletionOutput
 from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.prompts import Prompt, is_chat, token_ids
 from trtkit.runtime.request import FinishReason, Request
+from trtkit.runtime.tokenizer import Tokenizer
+
+# Takes what a reply has gained, and the number of its prompt's tokens that were found in the KV cache.
+OnPiece = Callable[[CompletionOutput, int], None]
+
+
+def prepare_replies(
+    engine: BaseEngine, tokenizer: Tokenizer | None, prompt: Prompt, params: SamplingParams, on_piece: OnPiece | None
+) -> list[Reply]:
+    """The `n` replies to a prompt, checked but not yet added to the engine. Any thread may call it."""
+    if params.stop and tokenizer is None:
+        raise TrtkitError("This model has no tokenizer, so it cannot find stop strings. Use stop_token_ids.")
+    tokens, replies = token_ids(prompt, tokenizer, engine.max_length), []
+    for index in range(params.n):
+        own = replace(params, seed=params.seed + index) if index and params.seed is not None else params
+        detokenizer = Detokenizer(tokenizer, own, continues=not is_chat(prompt)) if tokenizer else None
+        replies.append(Reply(engine.prepare(tokens, own), own, index, detokenizer, on_piece))
+    if params.json_schema is not None:
+        if tokenizer is None:
+            raise TrtkitError("This model has no tokenizer, so it cannot write JSON.")
+        from trtkit.runtime.grammar import JsonConstraint
+
+        constraint = JsonConstraint.of(params.json_schema, tokenizer, engine.vocab_size, engine.end_tokens)
+        for reply in replies:
+            reply.request.constrain(constraint.copy())
+    return replies
 
 
 class Reply:
@@ -19,7 +49,7 @@ class Reply:
         params: SamplingParams,
         index: int,
         detokenizer: Detokenizer | None,
-        on_piece: Callable[[CompletionOutput, int], None] | None = None,
+        on_piece: OnPiece | None = None,
     ) -> None:
         self.request = request
         self._params = params

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.runtime.blocks import EMPTY_PREFIX
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.step import Draw, Logprobs
+from trtkit.runtime.step import Draw, Logprobs, TokenMask
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 # Hears each new token, with the reason if it is the last. Returns True to end the reply there.
@@ -29,6 +29,13 @@ def _scramble(value: int) -> int:
     return value ^ value >> 31
 
 
+class Constraint(Protocol):
+    def allowed(self) -> TokenMask:
+        """The tokens that may come next. Raises a TrtkitError if it cannot tell."""
+
+    def advance(self, token: int) -> None: ...
+
+
 class Request:
     """Made by `Engine.prepare`. Without `params` it draws nothing, and collects the logits of every position."""
 
@@ -43,8 +50,10 @@ class Request:
         self.is_random = bool(params and params.temperature)
         self._stream = None if params is None or params.seed is None else _scramble(params.seed & _MASK)
         self.listener: Listener | None = None
+        self.constraint: Constraint | None = None
 
         self.finish_reason: FinishReason | None = None
+        self.error: str | None = None  # the cause, where the reason is "error"
         self.logprobs: list[Logprobs] = []
         self.logits: NDArray[np.float32] | None = None
         self.cached_tokens = 0  # of the prompt, found in the KV cache when the request first ran
@@ -60,6 +69,11 @@ class Request:
     @property
     def reply(self) -> list[int]:
         return self.tokens[self.prompt_length :]
+
+    def constrain(self, constraint: Constraint) -> None:
+        """Sets the mask for the next token."""
+        assert self.draw
+        self.constraint, self.draw.allowed = constraint, constraint.allowed()
 
     def uniform(self, position: int) -> float:
         """With a seed this depends on nothing else, so neither batching nor preemption changes the reply."""

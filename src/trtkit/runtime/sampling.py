@@ -18,6 +18,8 @@ _RUN = 512  # so few values are cheap to sort or to sum one by one
 def sample(logits: Floats, draw: Draw) -> int:
     """`logits` is one row, and is left as it is."""
     params = draw.params
+    if draw.allowed is not None:
+        logits = np.where(draw.allowed, logits, np.float32(-np.inf))
     if params.has_penalties:
         logits = _penalized(logits, draw)
     best = int(logits.argmax())

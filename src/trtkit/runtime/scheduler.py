@@ -71,6 +71,8 @@ class Scheduler:
                 self.remove(request)  # its last result is in flight
             elif left > 1 or draw is None:
                 self._prefill(request, step)
+            elif not left and draw.allowed is not None:
+                step.budget -= 1  # its next mask depends on the token in flight, and no newcomer may take its place
             elif start < len(request.blocks) * BLOCK_SIZE or self._grow(request):
                 if not left:
                     tokens.append(PENDING)

@@ -17,6 +17,8 @@ from trtkit.runtime.params import SamplingParams
 # Stands for the token that the step before is still drawing for the same slot.
 PENDING = -1
 
+TokenMask = NDArray[np.bool_]  # as long as the vocabulary
+
 
 @dataclass(slots=True)
 class Draw:
@@ -26,6 +28,7 @@ class Draw:
     uniform: float  # in [0, 1): the token is the first, in id order, at which the kept probability passes this share
     history: list[int]  # prompt and reply so far, for penalties; the last may be PENDING
     prompt_length: int
+    allowed: TokenMask | None = None  # no other token can be drawn; it follows the last token, so that is never PENDING
 
 
 @dataclass(slots=True)
@@ -42,7 +45,7 @@ class Chunk:
 
 @dataclass(slots=True)
 class Logprobs:
-    """Of the model's own distribution, before penalties, temperature and filters."""
+    """Of the model's own distribution, before masks, penalties, temperature and filters."""
 
     chosen: float
     top: dict[int, float]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 Message = Mapping[str, Any]
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# A byte-level tokenizer spells a visible byte as its Latin-1 character, and the others, in order, from U+0100.
+_INVISIBLE = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(256 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)}
 
 
 def end_tokens(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
@@ -72,6 +76,22 @@ class Tokenizer:
         if token not in self._pieces:
             self._pieces[token] = self.decode([token], continues=True)
         return self._pieces[token]
+
+    def piece_bytes(self, token: int) -> bytes:
+        """The same in UTF-8, which also holds for a token that is only part of a character."""
+        if "\N{REPLACEMENT CHARACTER}" not in (piece := self.piece(token)):
+            return piece.encode()
+        spelled = self._backend.id_to_token(token)
+        if fallback := re.fullmatch("<0x([0-9A-F]{2})>", spelled):
+            return bytes.fromhex(fallback[1])
+        return bytes(map(_BYTE_OF.__getitem__, spelled)) if set(spelled) <= _BYTE_OF.keys() else piece.encode()
+
+    @property
+    def size(self) -> int:
+        return int(self._backend.get_vocab_size())
+
+    def as_json(self) -> str:
+        return str(self._backend.to_str())
 
     @property
     def has_chat_template(self) -> bool:

@@ -96,6 +96,8 @@ def sampling_options(request: Request, abilities: Abilities, vocab_size: int, kn
     if params is None:
         return _TOKENS_ONLY | {"max_tokens": 1, "top_k": 1, "return_context_logits": True}
 
+    if params.json_schema is not None:
+        raise TrtkitError("JSON output needs trtkit's own sampler. Use --backend native.")
     changed = {name for name in _IGNORED_BY_PYTORCH if getattr(params, name) != getattr(SamplingParams, name)}
     if not params.temperature:
         changed -= {"min_p", "seed"}
