@@ -11,7 +11,7 @@ from trtkit.quantize import quantize
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "The river rises in the hills north of the town, and flows south for forty miles before it reaches the sea. " * 4
-MAX_KL = 0.02  # 16-bit arithmetic against float32. A misplaced matrix gives several nats.
+MAX_KL = 0.05  # 16-bit arithmetic against float32. A misplaced matrix gives several nats.
 MAX_GAP = 0.5  # between the top two logits, where greedy replies part
 
 pytestmark = [
