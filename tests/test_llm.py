@@ -164,6 +164,8 @@ def test_a_model_that_is_dropped_ends_its_threads(llm):
     before = set(threading.enumerate())
     LLM(llm.folder, device="cpu", threads=2).generate("a", GREEDY)
     gc.collect()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(timeout=10)
     assert set(threading.enumerate()) <= before
 
 
