@@ -59,8 +59,7 @@ def open_stored(
     threads: int | None = None,
 ) -> BaseEngine:
     """An engine of any backend. `asked` lowers its limits, and `device` comes from `device_for`."""
-    # The PyTorch backend has no build that could have fixed them.
-    limits = choose_limits(stored.spec, **asked) if stored.backend == PYTORCH_BACKEND else _within(stored.limits, asked)
+    limits = limits_for(stored, asked)
     options: dict[str, Any] = {"end_tokens": end_tokens, "kv_cache_tokens": kv_cache_tokens}
     if stored.backend == "native":
         return open_engine(stored.spec, stored.weights, limits, device, threads=threads, **options)
@@ -70,14 +69,16 @@ def open_stored(
     return TrtllmEngine(stored, limits, logits=logits, **options)
 
 
-def _within(built: Limits, asked: Mapping[str, int]) -> Limits:
-    for name, limit in asdict(built).items():
+def limits_for(stored: EngineFolder, asked: Mapping[str, int]) -> Limits:
+    if stored.backend == PYTORCH_BACKEND:  # it has no build that could have fixed them
+        return choose_limits(stored.spec, **asked)
+    for name, limit in asdict(stored.limits).items():
         if asked.get(name, limit) > limit:
             raise TrtkitError(
                 f"The engine was built for a {name} of {limit}, and {asked[name]} is asked for. Build it again with "
                 f"--{name.replace('_', '-')} {asked[name]}."
             )
-    return replace(built, **asked)
+    return replace(stored.limits, **asked)
 
 
 def open_engine(
