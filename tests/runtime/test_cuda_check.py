@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from support.gpu import DEVICE, TOLERANCE
+from support.gpu import DEVICE, INTERPRETED, TOLERANCE
 from support.specs import BASE, SPECS, random_weights
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cuda import ops
@@ -10,14 +10,19 @@ from trtkit.kernels.panels import pack_weight
 from trtkit.runtime import cuda_check
 
 
+@pytest.fixture(autouse=True)
+def short_steps(monkeypatch):
+    if INTERPRETED:
+        monkeypatch.setattr(cuda_check, "_STEPS", [(4, 0, 1), (1, 0, 0)])
+
+
 def stored(spec):
     return {name: pack_weight(weight) for name, weight in random_weights(spec, "float16", "int8").items()}
 
 
 @pytest.mark.parametrize("name", SPECS)
-def test_the_gpu_agrees_with_the_cpu(name, monkeypatch):
+def test_the_gpu_agrees_with_the_cpu(name):
     spec = SPECS[name] if SPECS[name].latent else replace(SPECS[name], layers=1)
-    monkeypatch.setattr(cuda_check, "_STEPS", [(4, 0, 1), (1, 0, 0)])
     assert cuda_check.difference_from_cpu(spec, stored(spec), DEVICE) < TOLERANCE["float16"]
 
 

@@ -29,8 +29,10 @@ from trtkit.model.weights import Weight
 from trtkit.progress import progress
 from trtkit.runtime.step import Chunk, pack
 
-# Tokens of each of three requests: prompts, a batch and a lone token, the last two again from their graphs.
-_STEPS = [(70, 3, 1), (1, 1, 1), (1, 1, 1), (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, 0)]
+# Tokens of each of three requests: prompts that reach each form of product, then batches and lone tokens, which are
+# replayed from graphs.
+_STEPS = [(1000, 40, 1), (0, 1, 200), (0, 40, 0), (1, 1, 1), (1, 1, 1), (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, 0)]
+_ROWS_COMPARED = 48
 # Rounding to bfloat16 moves logits by about a hundredth of their size, and a wrong kernel by about their size.
 _TOLERANCE = 0.1
 
@@ -62,7 +64,7 @@ def difference_from_cpu(spec: ModelSpec, weights: Mapping[str, Weight], device: 
 
     layers = min(spec.layers, 2 + (spec.experts.first_layer if spec.experts else 0))
     spec = replace(spec, layers=layers, windows=spec.windows[:layers])
-    limits = Limits(3, min(96, spec.max_positions), 96)
+    limits = Limits(3, min(1024, spec.max_positions), 2048)
     state = DeviceState(spec, upload(spec, weights, device, lambda _: None), limits, limits.usable_blocks)
     gpu = CudaDecoder(state, limits)
     errors: dict[int, list[float]] = {}
@@ -86,4 +88,5 @@ def _batches(spec: ModelSpec, limits: Limits) -> Iterator[Batch]:
                 chunks.append(Chunk(slot, lengths[slot], tokens, tables[slot], wants_logits=True))
                 lengths[slot] += count
         if chunks:
-            yield pack(chunks)
+            batch = pack(chunks)
+            yield replace(batch, logit_rows=batch.logit_rows[-_ROWS_COMPARED:])

@@ -18,7 +18,8 @@ from trtkit.kernels.cuda.state import DeviceState
 from trtkit.kernels.cuda.tile_product import tile_product
 from trtkit.kernels.cuda.vector_product import vector_product
 
-# From these numbers of tokens on, cuBLAS is faster; for 8-bit weights even with widening them first.
+# From these numbers of tokens on, products go to cuBLAS. Widening 8-bit weights for it moves three bytes for each,
+# which takes as long as multiplying by about 400 tokens.
 LIBRARY_TOKENS_FLOAT = 65
 LIBRARY_TOKENS_QUANTIZED = 1024
 
