@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from trtkit.convert.model import Model
+from trtkit.convert.tokenizer import add_tokenizer_json
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
+from trtkit.model.text_files import copy_text_files
 from trtkit.progress import counted
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.prompts import Prompt, token_ids
@@ -56,9 +59,9 @@ _REQUESTS = (
 _PIECE_CHARACTERS = 2**16
 
 
-def own_windows(llm: LLM, count: int, length: int, seed: int = 0) -> Windows:
-    """Each is a built-in prompt and what the model makes of it. Another `seed` gives other continuations."""
-    tokenizer, prompts = llm.tokenizer, list[Prompt]()
+def own_prompts(llm: LLM, count: int, length: int) -> Windows:
+    """Built-in prompts, each shorter than `length`."""
+    tokenizer, prompts = llm.tokenizer, Windows()
     for index in range(count):
         opening, request = (texts[index // 2 % len(texts)] for texts in (_OPENINGS, _REQUESTS))
         if tokenizer is None:
@@ -68,13 +71,33 @@ def own_windows(llm: LLM, count: int, length: int, seed: int = 0) -> Windows:
         prompt: Prompt = (
             {"messages": [{"role": "user", "content": request}]} if chats else (opening, request)[index % 2]
         )
-        prompts.append(token_ids(prompt, tokenizer, length)[: length - 1])
+        prompts.append(list(token_ids(prompt, tokenizer, length)[: length - 1]))
+    return prompts
+
+
+def own_windows(llm: LLM, count: int, length: int, seed: int = 0) -> Windows:
+    """Each is a built-in prompt and what the model makes of it. Another `seed` gives other continuations."""
+    prompts = own_prompts(llm, count, length)
     params = [
         SamplingParams(max_tokens=length - len(prompt), ignore_eos=True, seed=seed * count + index)
         for index, prompt in enumerate(prompts)
     ]
     results = counted(llm.generate_each(prompts, params), "Letting the model write its own text", count)
     return [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
+
+
+def model_file_windows(
+    model: Model, path: Path, scratch: Path, count: int, length: int, *, special_tokens: bool
+) -> Windows:
+    """`file_windows` by the model's own tokenizer, which is put together in `scratch`."""
+    copy_text_files(model.folders[0], scratch, *model.folders[1:])
+    add_tokenizer_json(model.folders, scratch)
+    if not (scratch / "tokenizer.json").exists():
+        raise TrtkitError(f"{model.manifest.source} has no tokenizer to read {path} with. Leave out --text.")
+    windows = file_windows(path, Tokenizer(scratch), count, length, special_tokens=special_tokens)
+    if (highest := max(map(max, windows))) >= model.manifest.spec.vocab_size:
+        raise TrtkitError(f"{path} gives token {highest}, which the model lacks. Check that the tokenizer is its own.")
+    return windows
 
 
 def file_windows(path: Path, tokenizer: Tokenizer, count: int, length: int, *, special_tokens: bool) -> Windows:

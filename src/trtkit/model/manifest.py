@@ -50,6 +50,8 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
             f"{folder} is stored in format {version}, and this trtkit reads formats up to {FORMAT_VERSION}. "
             "Upgrade trtkit."
         )
+    if fields.get("kind") == "report":
+        raise TrtkitError(f"{folder} is a report. Give a Hugging Face model, a checkpoint or an engine.")
     try:
         parts: dict[str, Any] = {"spec": ModelSpec.from_dict(fields["spec"]), "recipe": Recipe(**fields["recipe"])}
         manifest = Manifest(**fields | parts)
@@ -82,7 +84,7 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 
 def _is_binary(path: Path) -> bool:
-    return path.suffix not in (".json", ".jinja", ".txt")
+    return path.suffix not in (".json", ".jinja", ".txt", ".md", ".html")
 
 
 def _installed_versions() -> dict[str, str]:

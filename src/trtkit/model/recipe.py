@@ -20,6 +20,14 @@ CODE_DTYPES: dict[str, np.dtype[Any]] = {"int8": np.dtype(np.int8), "fp8": FLOAT
 _ROLES = {"ffn": ("ffn",), "all": ("ffn", "attention", "head")}
 
 
+def part_of(weight: WeightInfo) -> str | None:
+    """The least that every backend can keep as floats by itself: gate and up, down, or a layer's routed experts."""
+    if weight.role != "ffn":
+        return None
+    block, _, matrix = weight.name.rpartition(".")
+    return block if len(weight.shape) == 3 else f"{block}.{'down' if matrix == 'down' else 'gate_up'}"
+
+
 @dataclass(frozen=True)
 class Recipe:
     """Weight-only "int8" has a scale for each row, and "fp8" one for each matrix. "none" keeps floats.
@@ -29,8 +37,11 @@ class Recipe:
 
     quant: str = "none"
     layers: str = "ffn"
+    tuned: bool = False  # GPTQ chose the codes, so they are not all the nearest
+    kept: tuple[str, ...] = ()  # parts that stay in floating point, as `part_of` names them
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "kept", tuple(self.kept))  # JSON gives a list
         if self.quant != "none" and self.quant not in CODE_DTYPES:
             raise TrtkitError(f"Unknown format {self.quant!r}. Choose int8, fp8, fp8-w8a8 or none.")
         if self.layers not in _ROLES:
@@ -38,7 +49,8 @@ class Recipe:
 
     def __str__(self) -> str:
         what = "fp8 weights and activations" if self.scales_inputs else f"{self.quant} weight-only"
-        return "not quantized" if self.quant == "none" else f"{what}, {self.layers} layers"
+        extras = ", tuned" * self.tuned + f", {len(self.kept)} of their parts kept as floats" * bool(self.kept)
+        return "not quantized" if self.quant == "none" else f"{what}, {self.layers} layers{extras}"
 
     @property
     def scales_inputs(self) -> bool:
@@ -49,7 +61,7 @@ class Recipe:
         return self.quant == "int8"
 
     def covers(self, weight: WeightInfo) -> bool:
-        return self.quant != "none" and weight.role in _ROLES[self.layers]
+        return self.quant != "none" and weight.role in _ROLES[self.layers] and part_of(weight) not in self.kept
 
     def scales_input_of(self, weight: WeightInfo) -> bool:
         """TensorRT-LLM computes the head in 16 bits, whatever its weights went through."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -34,6 +34,11 @@ class Source:
     folder: Path
     name: str  # the hub id, or the folder's full path
     revision: str | None = None  # the hub's commit
+
+    @property
+    def pinned(self) -> str:
+        """A name by which `locate` finds this very model again."""
+        return f"{self.name}@{self.revision}" if self.revision else self.name
 
     @property
     def fingerprint(self) -> str:
@@ -71,7 +76,7 @@ def chosen_recipe(source: Source, quant: str | None, layers: str | None) -> Reci
     """A Hugging Face model defaults to INT8 in its FFN, and a checkpoint or engine keeps the format that it has."""
     stored = stored_recipe(source)
     default = stored or Recipe("int8", "ffn")
-    wanted = Recipe(quant or default.quant, layers or default.layers)
+    wanted = replace(default, quant=quant or default.quant, layers=layers or default.layers)
     if wanted.quant == "none":
         if layers == "all":
             raise TrtkitError("--layers all has nothing to apply to without a format. Add --quant int8 or fp8.")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -134,15 +135,14 @@ def test_the_stock_loader_refuses_a_weight_only_checkpoint(quant, trtllm, tmp_pa
     [
         (
             "llama",
-            ("layers.0.ffn.down", "layers.1.ffn.gate", "layers.1.ffn.up"),
+            ("layers.0.ffn.down", "layers.1.ffn.gate_up"),
             [["0.mlp.proj*"], ["0.mlp.fc*", "0.mlp.gate*"]],
         ),
-        ("qwen2_moe", ("layers.1.experts.",), [[], ["0.mlp.fc*", "0.mlp.proj*", "0.mlp"]]),
+        ("qwen2_moe", ("layers.1.experts",), [[], ["0.mlp.fc*", "0.mlp.proj*", "0.mlp"]]),
     ],
 )
 def test_each_stage_excludes_its_own_float_parts(quant, name, floats, patterns, tmp_path, monkeypatch):
-    covers = Recipe.covers
-    monkeypatch.setattr(Recipe, "covers", lambda self, x: covers(self, x) and not x.name.startswith(floats))
+    monkeypatch.setattr("trtkit.quantize.Recipe", partial(Recipe, kept=floats))
     checkpoint = quantize(save_tiny_model(name, tmp_path / "model"), tmp_path / "mixed", quant=quant, pp=2)
     engine = built(checkpoint)
     for rank, expected in enumerate(patterns):

@@ -1,0 +1,55 @@
+"""What some weights cost: the unquantized model runs with only those replaced, and its predictions are compared."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.build import build
+from trtkit.convert.model import Model
+from trtkit.convert.write import write_checkpoint
+from trtkit.measure.divergence import Logits, kl_divergence
+from trtkit.measure.text import Windows
+from trtkit.model.engine import EngineFolder
+from trtkit.model.limits import Limits
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import Weight
+from trtkit.runtime.device import open_engine
+
+
+def native_engine(model: Model, folder: Path, dtype: str = "auto") -> EngineFolder:
+    """Builds the model as it is."""
+    checkpoint = write_checkpoint(model, folder.with_suffix(".checkpoint"), model.layout, dtype)
+    build(checkpoint, folder, backend="native")
+    shutil.rmtree(checkpoint)
+    return EngineFolder(folder)
+
+
+def native_logits(spec: ModelSpec, weights: Mapping[str, Weight], windows: Windows) -> Iterator[Logits]:
+    """On the CPU, as the rounding of a GPU's 16-bit activations would drown that of one layer's weights."""
+    length = len(windows[0])
+    with closing(open_engine(spec, weights, Limits(1, length, length), "cpu")) as engine:
+        for window in windows:
+            [request] = engine.generate([window], None)
+            assert request.logits is not None
+            yield request.logits
+
+
+class Ablation:
+    """It keeps the unquantized model's logits, so `windows` is a small sample."""
+
+    def __init__(self, unquantized: EngineFolder, windows: Windows) -> None:
+        self._spec, self._weights, self._windows = unquantized.spec, unquantized.weights, windows
+        self._expected = list(native_logits(self._spec, self._weights, windows))
+
+    def kl(self, other: EngineFolder, names: Iterable[str]) -> NDArray[Any]:
+        """[windows, positions], with the named weights taken from `other`."""
+        mixed = self._weights | {name: other.weights[name] for name in names}
+        pairs = zip(self._expected, native_logits(self._spec, mixed, self._windows), strict=True)
+        return np.stack([kl_divergence(*pair) for pair in pairs])

@@ -1,0 +1,197 @@
+"""Runs engines and their source over the same text, and gathers what differs."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.convert.model import Model
+from trtkit.errors import TrtkitError
+from trtkit.inspection.costs import model_bytes
+from trtkit.llm import LLM
+from trtkit.measure import blame, examples
+from trtkit.measure.ablation import Ablation, native_engine, native_logits
+from trtkit.measure.candidates import Entrant
+from trtkit.measure.divergence import Logits, compare, kl_divergence, mean_and_error, perplexity
+from trtkit.measure.findings import Baseline, Candidate, Findings, Histogram, Rates, Text
+from trtkit.measure.reference import Reference, transformers_has
+from trtkit.measure.speed import measure_speed
+from trtkit.measure.text import Windows, model_file_windows, own_prompts, own_windows
+from trtkit.model.engine import EngineFolder, choose_limits
+from trtkit.progress import counted, note, progress
+from trtkit.runtime.params import SamplingParams
+
+WINDOW_LEN = 512
+SAMPLE_WINDOWS, SAMPLE_LEN = 2, 192  # each layer is tried on the starts of the first windows
+TIMED_PROMPT, TIMED_REPLY = 128, 32
+_REPLIES = 3
+_TEXT_SEED = 1000  # not calibration's, so that a tuned checkpoint meets new text
+_BIN_EDGES = np.logspace(-8, 2, 41)
+
+
+@dataclass(frozen=True)
+class Settings:
+    text: Path | None
+    windows: int
+    window_len: int | None
+    device: str
+    quick: bool
+
+
+def measure_accuracy(model: Model, entrants: Sequence[Entrant], settings: Settings, scratch: Path) -> Findings:
+    # Whatever can be refused comes before the long work.
+    length = _window_len(model, entrants, settings.window_len)
+    windows = None
+    if settings.text:
+        windows = model_file_windows(model, settings.text, scratch, settings.windows, length, special_tokens=False)
+        if len(windows) < settings.windows:
+            note(f"{settings.text} fills only {len(windows)} of {settings.windows} windows.")
+    engines = [entrant.engine(model) for entrant in entrants]
+
+    needs_own_run = not (windows and settings.quick and transformers_has(model))
+    # A float32 source becomes float16 by default, and the usual reason for another type is that it does not fit.
+    widened = model.manifest.dtype == "float16" and any(x.manifest.dtype != "float16" for x in engines)
+    unquantized = (
+        native_engine(model, scratch / "unquantized", "float32" if widened else "auto") if needs_own_run else None
+    )
+    if windows is None:
+        assert unquantized
+        with LLM(unquantized.folder, device=settings.device) as llm:
+            windows = own_windows(llm, settings.windows, length, _TEXT_SEED)
+
+    source = _Source(model, unquantized, windows)
+    inquiry = None if settings.quick or not unquantized else _Inquiry(unquantized, windows, length, settings.device)
+    candidates = []
+    for entrant, engine in zip(entrants, engines, strict=True):
+        device = settings.device if engine.backend == "native" else "auto"
+        with LLM(engine.folder, device=device, logits=True, max_batch_size=1) as llm:
+            each = counted(zip(windows, source.logits(), strict=True), f"Measuring {entrant.name}", len(windows))
+            positions = np.stack([compare(expected, llm.logits(window), window) for window, expected in each])
+            candidate = _summary(entrant, engine, llm, positions, windows, model)
+            candidates.append(inquiry.complete(candidate, engine, llm) if inquiry else candidate)
+
+    manifest = model.manifest
+    baseline = Baseline(
+        manifest.source,
+        manifest.revision,
+        manifest.lora,
+        source.run_by,
+        perplexity(positions["surprise"][..., 0]),
+        model_bytes(manifest.spec, manifest.dtype, manifest.recipe),
+        source.runtime_kl() if inquiry else None,
+        inquiry.speed if inquiry else None,
+    )
+    digest = hashlib.sha256(np.array(windows, "<i4").tobytes()).hexdigest()
+    file = str(settings.text) if settings.text else None
+    return Findings(baseline, candidates, Text(file, len(windows), len(windows[0]), positions.size, digest))
+
+
+class _Source:
+    """The predictions to measure against. They are made anew for each candidate, from the last hidden states."""
+
+    def __init__(self, model: Model, unquantized: EngineFolder | None, windows: Windows) -> None:
+        self._unquantized, self._windows = unquantized, windows
+        self._reference = Reference(model) if transformers_has(model) else None
+        self.run_by = "transformers" if self._reference else "trtkit"
+        if reference := self._reference:
+            reference.start(windows)
+            for layer in counted(range(reference.spec.layers), "Running the source model", reference.spec.layers):
+                reference.run_layer(layer)
+
+    def logits(self) -> Iterator[Logits]:
+        return self._reference.logits() if self._reference else self._own_logits()
+
+    def runtime_kl(self) -> float | None:
+        if self._reference is None:
+            return None
+        return float(kl_divergence(next(self._reference.logits()), next(self._own_logits())).mean())
+
+    def _own_logits(self) -> Iterator[Logits]:
+        assert self._unquantized
+        return native_logits(self._unquantized.spec, self._unquantized.weights, self._windows)
+
+
+class _Inquiry:
+    """All that goes beyond the headline figures, for which the unquantized engine stands in for the source."""
+
+    def __init__(self, unquantized: EngineFolder, windows: Windows, length: int, device: str) -> None:
+        self._unquantized = unquantized
+        self._ablation = Ablation(unquantized, [window[:SAMPLE_LEN] for window in windows[:SAMPLE_WINDOWS]])
+        with LLM(unquantized.folder, device=device, max_batch_size=1) as llm, progress("Timing the source model"):
+            self._prompts = own_prompts(llm, _REPLIES, length)
+            self._replies = examples.greedy_replies(llm, self._prompts)
+            self.speed = _rates(llm)
+
+    def complete(self, candidate: Candidate, engine: EngineFolder, llm: LLM) -> Candidate:
+        try:
+            with progress(f"Timing {candidate.name}"):
+                triples = zip(self._prompts, self._replies, examples.greedy_replies(llm, self._prompts), strict=True)
+                replies = [examples.side_by_side(*triple, llm.tokenizer) for triple in triples]
+                candidate = replace(candidate, replies=replies, speed=_rates(llm))
+        except TrtkitError as error:  # what is too damaged to run is what most needs the rest
+            candidate = replace(candidate, faults=[*candidate.faults, f"it cannot generate ({error})"])
+        if engine.backend != "native":
+            return candidate
+        weights = blame.weight_errors(self._unquantized, engine)
+        ranked = blame.layer_blame(self._ablation, engine, weights)
+        return replace(
+            candidate,
+            layers=[layer for layer in ranked if layer.index is not None],
+            outside_layers=[layer for layer in ranked if layer.index is None],
+            weights=weights,
+            faults=[*blame.weight_faults(weights), *candidate.faults],
+        )
+
+
+def _window_len(model: Model, entrants: Sequence[Entrant], asked: int | None) -> int:
+    limits = {model.manifest.source: choose_limits(model.manifest.spec).max_seq_len}
+    built = (entrant.source for entrant in entrants if entrant.source.kind == "engine")
+    limits |= {source.name: EngineFolder(source.folder).limits.max_seq_len for source in built}
+    owner, limit = min(limits.items(), key=lambda item: item[1])
+    if asked and asked > limit:
+        raise TrtkitError(f"--window-len is {asked:,}, and {owner} takes {limit:,} tokens here. Lower it.")
+    return asked or min(WINDOW_LEN, limit)
+
+
+def _summary(
+    entrant: Entrant, engine: EngineFolder, llm: LLM, positions: NDArray[Any], windows: Windows, model: Model
+) -> Candidate:
+    kl, choices = positions["kl"], positions["choice"]
+    mean, error = mean_and_error(kl)
+    counts, _ = np.histogram(kl.clip(_BIN_EDGES[0], _BIN_EDGES[-1]), _BIN_EDGES)
+    faults = list(blame.setting_faults(model.manifest.spec, engine.spec))
+    if broken := np.count_nonzero(positions["is_broken"]):
+        faults.append(f"the logits are NaN or infinite at {broken:,} of {positions.size:,} positions")
+    return Candidate(
+        name=entrant.name,
+        model=entrant.source.name,
+        recipe=str(entrant.recipe),
+        backend=llm.backend,
+        device=llm.device,
+        bytes=model_bytes(engine.spec, engine.manifest.dtype, engine.manifest.recipe),
+        perplexity=perplexity(positions["surprise"][..., 1]),
+        kl_mean=mean,
+        kl_standard_error=error,
+        kl_median=float(np.median(kl)),
+        kl_p99=float(np.percentile(kl, 99)),
+        kl_max=float(kl.max()),
+        top1_agreement=float(np.mean(choices[..., 0] == choices[..., 1])),
+        top5_agreement=float(positions["shared_top"].mean()),
+        kl_histogram=Histogram(_BIN_EDGES.tolist(), counts.tolist()),
+        moved=examples.most_moved(positions, windows, llm.tokenizer),
+        faults=faults,
+    )
+
+
+def _rates(llm: LLM) -> Rates | None:
+    if llm.engine.max_length < TIMED_PROMPT + TIMED_REPLY:
+        return None
+    params = SamplingParams(max_tokens=TIMED_REPLY, temperature=0, ignore_eos=True)
+    speed = measure_speed(llm.engine, llm.spec.vocab_size, 1, TIMED_PROMPT, params, runs=3)
+    return Rates(speed.prefill_tokens_per_s, speed.decode_tokens_per_s)

@@ -1,0 +1,93 @@
+"""How far one model's predictions lie from another's, position by position. Logits go in, and a few numbers stay."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trtkit.errors import TrtkitError
+
+Logits = NDArray[np.float32]  # [positions, vocabulary]
+
+TOP = 5
+POSITION = np.dtype(
+    [
+        ("kl", "f8"),
+        ("shared_top", "f8"),  # the share of the TOP likeliest tokens that both models have
+        ("is_broken", "?"),  # the candidate's logits were not finite, and were taken as all equal
+        ("surprise", "f8", 2),  # from here on, the reference's and then the candidate's
+        ("choice", "i8", 2),
+        ("choice_probability", "f8", 2),
+    ]
+)
+_CACHED_ELEMENTS = 1 << 20
+
+
+def check_limit(max_kl: float | None) -> None:
+    if max_kl is not None and not 0 < max_kl < math.inf:
+        raise TrtkitError(f"--max-kl must be a number above 0, such as 0.001, not {max_kl}.")
+
+
+def compare(reference: Logits, candidate: Logits, window: Sequence[int]) -> NDArray[Any]:
+    """A `POSITION` for each token of the window but the last, which predicts nothing known."""
+    positions, following = np.empty(len(window) - 1, POSITION), torch.tensor(window[1:])
+    for rows, pair, is_broken in _log_probabilities(reference[:-1], candidate[:-1]):
+        found, tops = positions[rows], [x.topk(min(TOP, x.shape[1])) for x in pair]
+        found["kl"], found["is_broken"] = _kl(*pair), is_broken.numpy()
+        found["shared_top"] = (tops[0].indices[:, :, None] == tops[1].indices[:, None]).any(2).float().mean(1).numpy()
+        for side, (logs, top) in enumerate(zip(pair, tops, strict=True)):
+            found["surprise"][:, side] = -logs.gather(1, following[rows, None])[:, 0].numpy()
+            found["choice"][:, side] = top.indices[:, 0].numpy()
+            found["choice_probability"][:, side] = top.values[:, 0].exp().numpy()
+    return positions
+
+
+def kl_divergence(reference: Logits, candidate: Logits) -> NDArray[Any]:
+    """KL(reference ‖ candidate) in nats, for each position."""
+    return np.concatenate([_kl(*pair) for _, pair, _ in _log_probabilities(reference, candidate)])
+
+
+def mean_and_error(values: NDArray[Any]) -> tuple[float, float]:
+    """Of [windows, positions]. Neighbouring positions move together, so the standard error is over windows."""
+    samples = values.mean(1) if len(values) > 1 else values[0]
+    error = samples.std(ddof=1) / math.sqrt(len(samples)) if len(samples) > 1 else 0
+    return float(values.mean()), float(error)
+
+
+def figure(value: float) -> str:
+    """To three digits, or two where it takes an exponent."""
+    return f"{value:,.0f}" if value >= 999 else f"{value:.3g}" if value >= 1e-4 or not value else f"{value:.1e}"
+
+
+def with_error(mean: float, error: float) -> str:
+    if mean < 1e-4:
+        return f"{figure(mean)} ± {figure(error)}"
+    decimals = max(2 - math.floor(math.log10(mean)), 0)
+    return f"{mean:.{decimals}f} ± {error:.{decimals}f}"
+
+
+def perplexity(surprise: NDArray[Any]) -> float:
+    return math.exp(min(surprise.mean(), 700))  # beyond that lies infinity, which JSON lacks
+
+
+def _log_probabilities(
+    reference: Logits, candidate: Logits
+) -> Iterator[tuple[slice, tuple[torch.Tensor, torch.Tensor], torch.Tensor]]:
+    step = max(_CACHED_ELEMENTS // reference.shape[1], 1)
+    for start in range(0, len(reference), step):
+        rows = slice(start, start + step)
+        expected, found = torch.from_numpy(reference[rows]), torch.from_numpy(candidate[rows])
+        is_broken = ~found.sum(1).isfinite()
+        if is_broken.any():
+            found = found.masked_fill(is_broken[:, None], 0)
+        yield rows, (expected.log_softmax(1), found.log_softmax(1)), is_broken
+
+
+def _kl(expected: torch.Tensor, found: torch.Tensor) -> NDArray[Any]:
+    # Terms of both signs cancel here, so rounding can leave a tiny sum below zero.
+    return (expected - found).mul_(expected.exp()).sum(1).clamp_(min=0).double().numpy()

@@ -1,0 +1,116 @@
+"""What an accuracy measurement finds. report.json is these classes, field for field."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class WeightError:
+    name: str
+    error: float  # the norm of the difference from the source, over the source's norm
+    faulty_rows: int  # those that lie further off than rounding could have put them
+    rows: int
+    resembles: str | None  # the other weight whose values a faulty one holds
+
+
+@dataclass(frozen=True)
+class LayerBlame:
+    name: str
+    index: int | None  # None for the embedding and the head
+    kl: float  # on the sample, with only this layer taken from the candidate
+    share: float  # of the sum over all of them
+
+
+@dataclass(frozen=True)
+class Choice:
+    token: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class Moved:
+    window: int
+    position: int
+    kl: float
+    context: str
+    next_token: str
+    reference: Choice
+    candidate: Choice
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Two greedy replies: what they share, and how each goes on from the first token that differs."""
+
+    prompt: str
+    shared: str
+    reference: list[str]  # that token, then the rest; empty where the replies are equal
+    candidate: list[str]
+
+
+@dataclass(frozen=True)
+class Histogram:
+    edges: list[float]  # the first and last bins also hold what lies beyond them
+    counts: list[int]
+
+
+@dataclass(frozen=True)
+class Rates:
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    model: str
+    recipe: str
+    backend: str
+    device: str
+    bytes: int
+    perplexity: float
+    kl_mean: float
+    kl_standard_error: float
+    kl_median: float
+    kl_p99: float
+    kl_max: float
+    top1_agreement: float
+    top5_agreement: float
+    kl_histogram: Histogram
+    moved: list[Moved]
+    faults: list[str]  # what rounding cannot explain
+    # A quick report leaves out the rest, and so does one on weights that only TensorRT-LLM can read.
+    speed: Rates | None = None
+    replies: list[Reply] = field(default_factory=list)
+    layers: list[LayerBlame] = field(default_factory=list)  # the costliest first, as in the next two
+    outside_layers: list[LayerBlame] = field(default_factory=list)
+    weights: list[WeightError] = field(default_factory=list)  # those that differ from the source
+
+
+@dataclass(frozen=True)
+class Baseline:
+    model: str
+    revision: str | None
+    lora: str | None
+    run_by: str  # "transformers", or "trtkit" where transformers lacks the family
+    perplexity: float
+    bytes: int
+    runtime_kl: float | None  # of trtkit's unquantized run against transformers, on the first window
+    speed: Rates | None  # of that run
+
+
+@dataclass(frozen=True)
+class Text:
+    file: str | None  # None where the model wrote it
+    windows: int
+    window_len: int
+    positions: int
+    tokens_sha256: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    reference: Baseline
+    candidates: list[Candidate]
+    text: Text

@@ -1,0 +1,157 @@
+"""A report, and the words and tables that all its forms share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trtkit.measure.accuracy import SAMPLE_LEN, SAMPLE_WINDOWS, TIMED_PROMPT, TIMED_REPLY
+from trtkit.measure.divergence import figure, with_error
+from trtkit.measure.findings import Candidate, Findings, LayerBlame, Rates, WeightError
+
+FORMAT_VERSION = 1
+_RUNTIME_KL = 1e-4  # what the native runtime promises without quantization
+_LISTED_FAULTS = 4
+_LISTED_ROWS = 6
+
+Table = list[list[str]]  # the first row is the heading
+
+
+@dataclass(frozen=True)
+class Report(Findings):
+    max_kl: float | None
+    passed: bool  # no candidate's mean KL is above `max_kl`
+    command: str
+    machine: str
+    versions: dict[str, str]
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    label: str
+    is_bad: bool
+    text: str
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+def verdicts(report: Report) -> list[Verdict]:
+    return [_verdict(report, candidate) for candidate in report.candidates]
+
+
+def ranked(candidate: Candidate) -> list[LayerBlame]:
+    return sorted([*candidate.layers, *candidate.outside_layers], key=lambda layer: -layer.kl)
+
+
+def caveats(report: Report) -> Iterator[str]:
+    """What changes how the figures must be read."""
+    reference = report.reference
+    if reference.run_by != "transformers":
+        yield (
+            "transformers lacks this family, so the reference is trtkit's own 16-bit run. A fault that it shares with "
+            "the candidates cannot show."
+        )
+    if (reference.runtime_kl or 0) > _RUNTIME_KL:
+        yield (
+            f"Even unquantized, trtkit's run is at KL {figure(reference.runtime_kl or 0)} from transformers. That much "
+            "comes from conversion or the runtime, and belongs to no layer below."
+        )
+    if report.text.file is None:
+        yield "The model wrote the text itself, so its perplexity compares with no published one."
+    for candidate in report.candidates:
+        if candidate.backend != "native":
+            yield f"Only TensorRT-LLM can read the weights of {candidate.name}. For blame, report on its checkpoint."
+
+
+def headline_table(report: Report) -> Table:
+    source = report.reference
+    rows = [
+        ["", "Size", "Perplexity", "Mean KL", "Top-1", "Top-5", "Prefill tok/s", "Decode tok/s"],
+        ["source", megabytes(source.bytes), _perplexity(source.perplexity), "", "", "", *_rates(source.speed)],
+    ]
+    for x in report.candidates:
+        kl = with_error(x.kl_mean, x.kl_standard_error)
+        agreement = [f"{share:.1%}" for share in (x.top1_agreement, x.top5_agreement)]
+        rows.append([x.name, megabytes(x.bytes), _perplexity(x.perplexity), kl, *agreement, *_rates(x.speed)])
+    return rows if any(row[-1] for row in rows[1:]) else [row[:-2] for row in rows]
+
+
+def spread_table(report: Report) -> Table:
+    return [["", "Format", "Median KL", "99th percentile", "Maximum"]] + [
+        [x.name, x.recipe, *map(figure, (x.kl_median, x.kl_p99, x.kl_max))] for x in report.candidates
+    ]
+
+
+def layer_table(candidate: Candidate) -> Table:
+    layers = ranked(candidate)[:_LISTED_ROWS]
+    return [["Layer", "KL alone", "Share"]] + [[x.name, figure(x.kl), f"{x.share:.1%}"] for x in layers]
+
+
+def weight_table(candidate: Candidate) -> Table:
+    weights = candidate.weights[:_LISTED_ROWS]
+    return [["Weight", "Error", "Cause"]] + [[x.name, f"{figure(100 * x.error)}%", _cause(x)] for x in weights]
+
+
+def method(report: Report) -> dict[str, str]:
+    source, text = report.reference, report.text
+    model = f"{source.model}@{source.revision}" if source.revision else source.model
+    model += f", with {source.lora}" if source.lora else ""
+    facts = {
+        "Source": f"{model}, run by {'transformers in float32' if source.run_by == 'transformers' else 'trtkit'}",
+        "Text": f"{text.file or 'written by the source model'}: {text.windows} windows of {text.window_len} tokens, "
+        f"{text.positions:,} predictions",
+        "SHA-256 of its tokens": text.tokens_sha256,
+        "KL": "KL(source ‖ candidate) in nats, over the whole vocabulary; ± is the standard error of the mean",
+        "Run on": "; ".join(f"{x.name}: {x.backend}, {x.device}" for x in report.candidates),
+    }
+    if source.runtime_kl is not None:
+        facts["Unquantized run"] = f"KL {figure(source.runtime_kl)} from transformers, on the first window"
+    if any(candidate.layers for candidate in report.candidates):
+        facts["Blame"] = (
+            "the unquantized model with one layer taken from the candidate, on the first "
+            f"{min(SAMPLE_LEN, text.window_len)} tokens of {min(SAMPLE_WINDOWS, text.windows)} windows"
+        )
+    if source.speed:
+        facts["Speed"] = f"one request, {TIMED_PROMPT} tokens in and {TIMED_REPLY} out; the source runs on trtkit"
+    return facts | {"Machine": report.machine, "Versions": ", ".join(map(" ".join, report.versions.items()))}
+
+
+def visible(text: str) -> str:
+    """With line breaks and control characters spelled out."""
+    return "".join(x if x.isprintable() else "↵" if x == "\n" else ascii(x)[1:-1] for x in text)
+
+
+def _verdict(report: Report, candidate: Candidate) -> Verdict:
+    is_over = report.max_kl is not None and candidate.kl_mean > report.max_kl
+    text = f"Mean KL is {figure(candidate.kl_mean)}"
+    if report.max_kl is not None:
+        text += f", {'above' if is_over else 'within'} the limit of {report.max_kl:g}"
+    text += f", at {candidate.bytes / report.reference.bytes:.0%} of the source's size."
+    if faults := candidate.faults:
+        more = f"; and {len(faults) - _LISTED_FAULTS} more" if len(faults) > _LISTED_FAULTS else ""
+        text += f" This is more than rounding: {'; '.join(faults[:_LISTED_FAULTS])}{more}."
+    elif candidate.weights:
+        text += " Every weight is within rounding of the source."
+    elif candidate.layers:
+        text += " Every weight equals the source's."
+    if candidate.weights and (worst := ranked(candidate)[0]).kl:
+        text += f" The largest share of the KL, {worst.share:.0%}, comes from {worst.name}."
+    usual = "Within limit" if report.max_kl is not None else "No fault" if candidate.layers else "Measured"
+    label = "Fault" if faults else "Over limit" if is_over else usual
+    return Verdict(candidate.name, label, bool(faults) or is_over, text)
+
+
+def _cause(weight: WeightError) -> str:
+    return f"fault in {weight.faulty_rows:,} of {weight.rows:,} rows" if weight.faulty_rows else "rounding"
+
+
+def _perplexity(value: float) -> str:
+    return f"{value:,.3f}" if value < 1e6 else f"{value:.2e}"
+
+
+def _rates(speed: Rates | None) -> list[str]:
+    return [f"{speed.prefill_tokens_per_s:,.0f}", f"{speed.decode_tokens_per_s:,.1f}"] if speed else ["", ""]

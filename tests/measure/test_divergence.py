@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+import torch
+
+from trtkit.measure import divergence
+from trtkit.measure.divergence import compare, mean_and_error
+
+
+def test_each_figure_is_what_torch_gives(monkeypatch):
+    monkeypatch.setattr(divergence, "_CACHED_ELEMENTS", 200)
+    rng = np.random.default_rng(0)
+    reference = 3 * rng.standard_normal((30, 50), np.float32)
+    candidate, window = reference + rng.standard_normal((30, 50), np.float32), rng.integers(50, size=30).tolist()
+    found = compare(reference, candidate, window)
+
+    p, q = (torch.tensor(x[:-1], dtype=torch.float64) for x in (reference, candidate))
+    kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (p, q)))
+    assert found["kl"] == pytest.approx(kl.numpy(), abs=1e-5)
+    for side, logits in enumerate((p, q)):
+        surprise = torch.nn.functional.cross_entropy(logits, torch.tensor(window[1:]), reduction="none")
+        assert found["surprise"][:, side] == pytest.approx(surprise.numpy(), abs=1e-5)
+        assert found["choice"][:, side].tolist() == logits.argmax(1).tolist()
+    shared = [len({*a.argsort()[-5:].tolist()} & {*b.argsort()[-5:].tolist()}) / 5 for a, b in zip(p, q, strict=True)]
+    assert found["shared_top"] == pytest.approx(shared)
+
+
+def test_logits_that_are_not_numbers_count_against_the_candidate():
+    reference = np.array([[9, 0, 0]] * 3, np.float32)
+    found = compare(reference, reference * np.array([[1], [np.nan], [1]], np.float32), [0, 1, 2])
+    assert found["is_broken"].tolist() == [False, True]
+    assert found["kl"] == pytest.approx([0, np.log(3)], abs=0.01)
+
+
+def test_the_standard_error_is_over_windows():
+    assert mean_and_error(np.array([[1.0] * 9, [3.0] * 9])) == pytest.approx((2, 1))
+    assert mean_and_error(np.array([[1.0]])) == (1, 0)
