@@ -12,10 +12,10 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
-from trtkit.errors import TrtkitError
+from trtkit.errors import AccuracyError, TrtkitError
 from trtkit.progress import note
 
-BAD_INPUT = 2
+MISSED_LIMIT, BAD_INPUT = 1, 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 export = typer.Typer(no_args_is_help=True, help="Write a model in a form that another program loads.")
@@ -193,7 +193,13 @@ def quantize(
     ] = "int8",
     layers: Annotated[str, Option(metavar="ffn|all", help="all adds attention and the output head.")] = "ffn",
     text: Annotated[
-        Path | None, Option(metavar="FILE", help="Calibrates fp8-w8a8. By default the model writes its own text.")
+        Path | None, Option(metavar="FILE", help="To calibrate and tune on. By default the model writes its own.")
+    ] = None,
+    tune: Annotated[
+        bool, Option("--tune", help="Choose the codes by GPTQ, and keep the most sensitive parts in 16 bits.")
+    ] = False,
+    max_kl: Annotated[
+        float | None, Option(metavar="X", help="Tune, keeping as few parts as meet this KL; else exit with 1.")
     ] = None,
     dtype: Dtype = "auto",
     lora: Lora = None,
@@ -205,7 +211,8 @@ def quantize(
     """Quantize a Hugging Face model or a float checkpoint through ModelOpt."""
     from trtkit.quantize import quantize
 
-    folder = quantize(model, output, quant=quant, layers=layers, text=text, dtype=dtype, tp=tp, pp=pp, ep=ep, lora=lora)
+    storage: dict[str, Any] = {"dtype": dtype, "tp": tp, "pp": pp, "ep": ep, "lora": lora}
+    folder = quantize(model, output, quant=quant, layers=layers, text=text, tune=tune, max_kl=max_kl, **storage)
     _print_checkpoint(folder, as_json)
 
 
@@ -239,6 +246,48 @@ def build(
         dry_run=dry_run,
     )
     _print_result({name: value for name, value in asdict(built).items() if value or as_json}, as_json)
+
+
+@app.command()
+def report(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Checkpoints, engines or Hugging Face models.")],
+    output: Output,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="Plain text or JSON Lines. By default the model writes its own.")
+    ] = None,
+    windows: Annotated[int, _count("Windows of text to measure on.")] = 8,
+    window_len: Annotated[int | None, _count("Tokens in each: 512, unless the model takes fewer.")] = None,
+    max_kl: Annotated[float | None, Option(metavar="X", help="Exit with 1 if a mean KL is above this.")] = None,
+    reference: Annotated[str | None, Option(metavar="MODEL", help="The source model, if it has moved.")] = None,
+    quant: Annotated[
+        list[str] | None, Option(metavar="Q", help="Of a Hugging Face model: int8 and fp8 by default. Repeatable.")
+    ] = None,
+    layers: Layers = None,
+    device: Annotated[str, Option(metavar="cpu|cuda|auto", help="Where native engines run and are timed.")] = "cpu",
+    quick: Annotated[bool, Option("--quick", help="Only the headline figures: no blame, replies or speed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure what quantization cost, and find where: writes report.html, report.md and report.json."""
+    from trtkit.report import report
+    from trtkit.report.text import summary
+
+    result = report(
+        models,
+        output,
+        text=text,
+        windows=windows,
+        window_len=window_len,
+        max_kl=max_kl,
+        reference=reference,
+        quant=quant or (),
+        layers=layers,
+        device=device,
+        quick=quick,
+    )
+    print(json.dumps(asdict(result)) if as_json else summary(result))
+    note(f"The whole report is in {output / 'report.html'}.")
+    if not result.passed:
+        raise typer.Exit(MISSED_LIMIT)
 
 
 @export.command()
@@ -349,7 +398,7 @@ def main() -> None:
     try:
         app(prog_name="trtkit")
     except TrtkitError as error:
-        _fail(f"error: {error}", BAD_INPUT)
+        _fail(f"error: {error}", MISSED_LIMIT if isinstance(error, AccuracyError) else BAD_INPUT)
     except MemoryError:
         _fail("error: Out of memory. Lower the limits, or use --layers all for smaller weights.", BAD_INPUT)
     except OSError as error:

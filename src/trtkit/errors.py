@@ -3,3 +3,7 @@
 
 class TrtkitError(Exception):
     """Bad input or an unfit machine. The message names the cause and, where there is one, the remedy."""
+
+
+class AccuracyError(TrtkitError):
+    """No quantization meets the limit that was asked for."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from trtkit.convert.model import check_dtype, open_model
@@ -27,18 +28,24 @@ def quantize(
     ep: int | None = None,
     lora: str | Path | None = None,
     text: str | Path | None = None,
+    tune: bool = False,
+    max_kl: float | None = None,
 ) -> Path:
     """Writes a Hugging Face model or a float checkpoint as a quantized checkpoint, and returns the folder.
 
     `quant` is "int8" (a scale for each row), "fp8" (e4m3, a scale for each matrix) or "fp8-w8a8", which also rounds
     activations, by scales calibrated on the file `text` or else on text that the model writes. `layers` is "ffn", or
     "all" to add attention and the head. The other options are those of `convert`.
+
+    `tune` calibrates the codes on such text, and keeps the few most sensitive parts as floats. `max_kl` does the same,
+    keeps as few as meet that limit on held-out text, and raises `AccuracyError` if none do.
     """
     if quant == "none":
         raise TrtkitError("quantize takes int8, fp8 or fp8-w8a8. For a float checkpoint, use `trtkit convert`.")
     recipe = Recipe(quant, layers)
-    if text is not None and not recipe.scales_inputs:
-        raise TrtkitError(f"--text is for calibration, and {quant} needs none. Leave it out, or use --quant fp8-w8a8.")
+    tune = tune or max_kl is not None
+    if text is not None and not (tune or recipe.scales_inputs):
+        raise TrtkitError(f"--text is for calibration, and plain {quant} needs none. Leave it out, or add --tune.")
     check_dtype(dtype)
     check_output(output)
     source = locate(model)
@@ -50,11 +57,18 @@ def quantize(
             f"Start from {opened.manifest.source} or a float checkpoint."
         )
     layout = opened.split(tp, pp, ep)
+    if dtype != "auto":
+        opened = replace(opened, manifest=replace(opened.manifest, dtype=dtype))
     with progress("Loading ModelOpt"):
         from trtkit.quantize.modelopt import quantizer_for
+    # Tuning and calibration run the model, so they lie above this stage.
+    if tune:
+        from trtkit.tune.search import tune_checkpoint
+
+        return tune_checkpoint(opened, recipe, output, layout, text, max_kl)
     input_scales = {}
     if recipe.scales_inputs:
-        from trtkit.tune.calibration import find_input_scales  # runs the model, so it lies above this stage
+        from trtkit.tune.calibration import find_input_scales
 
         input_scales = find_input_scales(opened, recipe, text, output)
     with quantizer_for(recipe, input_scales) as quantizer:

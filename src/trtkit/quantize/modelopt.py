@@ -18,6 +18,7 @@ with warnings.catch_warnings():
     # On import, ModelOpt warns about its integrations with other libraries, none of which is used here.
     warnings.simplefilter("ignore")
     from modelopt.torch.export.quant_utils import get_scaling_factor, to_quantized_weight
+    from modelopt.torch.quantization import utils as quantization_utils
     from modelopt.torch.quantization.config import QuantizerAttributeConfig
     from modelopt.torch.quantization.model_calib import max_calibrate
     from modelopt.torch.quantization.nn import TensorQuantizer
@@ -72,6 +73,13 @@ def calibrate_inputs(names: Iterable[str], run: Callable[[Observer], object]) ->
 
     max_calibrate(torch.nn.ModuleList(quantizers.values()), lambda _: run(observe), distributed_sync=False)
     return {name: float(get_scaling_factor(seen)) for name, seen in quantizers.items() if seen.amax is not None}
+
+
+def gptq_steps() -> Any:
+    """The module with the steps of GPTQ, or None in a release that lacks them."""
+    module = getattr(quantization_utils, "calib_utils", None)
+    steps = ("update_hessian", "compute_hessian_inverse", "gptq_blockwise_update")
+    return module if all(hasattr(module, step) for step in steps) else None
 
 
 @contextmanager

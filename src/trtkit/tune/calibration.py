@@ -7,32 +7,33 @@ from pathlib import Path
 
 import torch
 
-from trtkit.build import build
 from trtkit.convert.model import Model
-from trtkit.convert.tokenizer import add_tokenizer_json
-from trtkit.convert.write import write_checkpoint
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
+from trtkit.measure.ablation import native_engine
 from trtkit.measure.reference import Reference
-from trtkit.measure.text import Windows, file_windows, own_windows
+from trtkit.measure.text import Windows, model_file_windows, own_windows
 from trtkit.model.engine import choose_limits
 from trtkit.model.output import scratch_beside
 from trtkit.model.recipe import Recipe
-from trtkit.model.text_files import copy_text_files
 from trtkit.model.weights import layer_weights
 from trtkit.progress import counted
 from trtkit.quantize.modelopt import Observer, calibrate_inputs
-from trtkit.runtime.tokenizer import Tokenizer
 
 WINDOWS = 32
 WINDOW_LENGTH = 256
 
 
 def find_input_scales(model: Model, recipe: Recipe, text: str | Path | None, output: str | Path) -> dict[str, float]:
+    with scratch_beside(output) as scratch:
+        windows = calibration_windows(model, text, scratch)
+    return input_scales(model, recipe, windows)
+
+
+def input_scales(model: Model, recipe: Recipe, windows: Windows) -> dict[str, float]:
     """By weight. A stack of experts has one scale, over all the tokens that were routed to any of them."""
     reference = Reference(model)
-    with scratch_beside(output) as scratch:
-        reference.start(calibration_windows(model, text, scratch))
+    reference.start(windows)
     scales: dict[str, float] = {}
     for layer in counted(range(reference.spec.layers), "Calibrating", reference.spec.layers):
         names = [weight.name for weight in layer_weights(reference.spec, layer) if recipe.scales_input_of(weight)]
@@ -45,22 +46,16 @@ def find_input_scales(model: Model, recipe: Recipe, text: str | Path | None, out
     return scales
 
 
+def window_length(model: Model) -> int:
+    return min(WINDOW_LENGTH, choose_limits(model.manifest.spec).max_seq_len)
+
+
 def calibration_windows(model: Model, text: str | Path | None, scratch: Path) -> Windows:
-    length = min(WINDOW_LENGTH, choose_limits(model.manifest.spec).max_seq_len)
-    if text is None:
-        checkpoint = write_checkpoint(model, scratch / "checkpoint", model.layout, "auto")
-        build(checkpoint, scratch / "engine", backend="native", max_batch_size=WINDOWS, max_seq_len=length)
-        with LLM(scratch / "engine") as llm:
-            return own_windows(llm, WINDOWS, length)
-    copy_text_files(model.folders[0], scratch, *model.folders[1:])
-    add_tokenizer_json(model.folders, scratch)
-    if not (scratch / "tokenizer.json").exists():
-        raise TrtkitError(f"{model.manifest.source} has no tokenizer to read {text} with. Leave out --text.")
-    # The first token of a prompt often has by far the largest activations.
-    windows = file_windows(Path(text), Tokenizer(scratch), WINDOWS, length, special_tokens=True)
-    if (highest := max(map(max, windows))) >= model.manifest.spec.vocab_size:
-        raise TrtkitError(f"{text} gives token {highest}, which the model lacks. Check that the tokenizer is its own.")
-    return windows
+    if text is not None:
+        # The first token of a prompt often has by far the largest activations.
+        return model_file_windows(model, Path(text), scratch, WINDOWS, window_length(model), special_tokens=True)
+    with LLM(native_engine(model, scratch / "engine").folder, max_batch_size=WINDOWS) as llm:
+        return own_windows(llm, WINDOWS, window_length(model))
 
 
 def _show_inputs(reference: Reference, layer: int, observer: Observer) -> None:

@@ -1,0 +1,116 @@
+"""`quantize --tune` and `--max-kl`: better codes, then a choice of parts to keep as floats."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from trtkit.convert.model import Model, open_model
+from trtkit.convert.write import write_checkpoint
+from trtkit.errors import AccuracyError, TrtkitError
+from trtkit.llm import LLM
+from trtkit.measure.ablation import Ablation, native_engine
+from trtkit.measure.divergence import check_limit, mean_and_error, with_error
+from trtkit.measure.text import Windows, model_file_windows, own_windows
+from trtkit.model.engine import EngineFolder
+from trtkit.model.layout import Layout
+from trtkit.model.output import scratch_beside
+from trtkit.model.recipe import Recipe
+from trtkit.model.source import locate
+from trtkit.model.weights import Weight, inventory
+from trtkit.progress import note, progress
+from trtkit.quantize.modelopt import gptq_steps, quantizer_for
+from trtkit.tune import calibration, gptq
+from trtkit.tune.parts import Part, fewest, ranked_parts, within_budget
+
+HELD_OUT_WINDOWS = 8
+_MARGIN = 2  # standard errors, so that the limit also holds on the next text of the kind
+
+
+def tune_checkpoint(
+    model: Model, recipe: Recipe, output: str | Path, layout: Layout, text: str | Path | None, max_kl: float | None
+) -> Path:
+    check_limit(max_kl)
+    count, length = calibration.WINDOWS + HELD_OUT_WINDOWS, calibration.window_length(model)
+    with scratch_beside(output) as scratch:
+        windows = None
+        if text is not None:
+            windows = model_file_windows(model, Path(text), scratch, count, length, special_tokens=True)
+            if len(windows) < 2:
+                raise TrtkitError(f"{text} is too short to tune on: it needs {2 * length} tokens, or better 10,000.")
+        unquantized = native_engine(model, scratch / "unquantized")
+        if windows is None:
+            with LLM(unquantized.folder, max_batch_size=count) as llm:
+                windows = own_windows(llm, count, length)
+        seen = len(windows) * calibration.WINDOWS // count
+        windows, held_out = windows[:seen], windows[seen:]
+
+        quantized = _quantized(model, recipe, windows, scratch)
+        engine = native_engine(quantized, scratch / "quantized")
+        ranking, trial = ranked_parts(unquantized, engine, windows), _Trial(unquantized, engine, held_out)
+        kept = within_budget(ranking) if max_kl is None else _meeting(max_kl, ranking, trial, recipe)
+        mean, error = trial.kl(kept)
+        folder = write_checkpoint(_mixed(model, quantized, kept), output, layout, "auto")
+    growth = sum(part.extra_bytes for part in kept) / sum(part.bytes for part in ranking)
+    note(
+        f"Kept {len(kept)} of {len(ranking)} parts as floats, for {growth:.1%} more FFN bytes. "
+        f"KL is {with_error(mean, error)} on text that was held out."
+    )
+    return folder
+
+
+class _Trial:
+    """The KL on held-out text, with its standard error, for a choice of parts to keep."""
+
+    def __init__(self, unquantized: EngineFolder, quantized: EngineFolder, windows: Windows) -> None:
+        self._ablation, self._quantized = Ablation(unquantized, windows), quantized
+        self._results: dict[frozenset[Part], tuple[float, float]] = {}
+
+    def kl(self, kept: Sequence[Part]) -> tuple[float, float]:
+        if (key := frozenset(kept)) not in self._results:
+            names = self._quantized.weights.keys() - {name for part in kept for name in part.weights}
+            with progress(f"Measuring with {len(kept)} parts kept"):
+                self._results[key] = mean_and_error(self._ablation.kl(self._quantized, names))
+        return self._results[key]
+
+
+def _quantized(model: Model, recipe: Recipe, windows: Windows, scratch: Path) -> Model:
+    """With every part quantized."""
+    scales = calibration.input_scales(model, recipe, windows) if recipe.scales_inputs else {}
+    with quantizer_for(recipe, scales) as quantizer:
+        nearest = open_model(locate(write_checkpoint(model, scratch / "nearest", model.layout, "auto", quantizer)))
+    if gptq_steps():
+        return gptq.with_gptq_codes(model, nearest, windows, scratch / "codes.safetensors")
+    note(f"ModelOpt {version('nvidia-modelopt')} lacks GPTQ, so the codes stay the nearest ones. 0.49 has it.")
+    return nearest
+
+
+def _meeting(max_kl: float, ranking: list[Part], trial: _Trial, recipe: Recipe) -> Sequence[Part]:
+    def suffices(kept: Sequence[Part]) -> bool:
+        mean, error = trial.kl(kept)
+        return mean + _MARGIN * error <= max_kl
+
+    most = ranking[:-1] if recipe.layers == "ffn" else ranking  # something must be left to quantize
+    if suffices(most):
+        return fewest(most, suffices)
+    mean, error = trial.kl(most)
+    remedy = "use --layers ffn" if recipe.layers == "all" else "use `trtkit convert`, which does not quantize"
+    raise AccuracyError(
+        f"No {recipe.quant} checkpoint meets KL {max_kl:g} by {_MARGIN} standard errors. The closest is "
+        f"{with_error(mean, error)}, with {len(most)} of {len(ranking)} parts kept as floats. "
+        f"Raise the limit, or {remedy}."
+    )
+
+
+def _mixed(source: Model, quantized: Model, kept: Sequence[Part]) -> Model:
+    order = list(inventory(source.manifest.spec))
+    names = tuple(part.name for part in sorted(kept, key=lambda part: order.index(part.weights[0])))
+    floats = {name for part in kept for name in part.weights}
+
+    def block(name: str, rows: range, matrix: int) -> Weight:
+        return (source if name in floats else quantized).block(name, rows, matrix)
+
+    recipe = replace(quantized.manifest.recipe, kept=names)
+    return replace(source, manifest=replace(quantized.manifest, recipe=recipe), block=block)

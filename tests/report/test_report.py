@@ -1,0 +1,234 @@
+import html
+import json
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from support.damage import edit_rank
+from support.golden import save_golden_model
+from support.tiny_models import edit_config, reference_logits, reference_model, save_tiny_model
+from support.tiny_tokenizers import byte_level, save_tokenizer
+from trtkit.build import build
+from trtkit.cli import app
+from trtkit.convert import convert
+from trtkit.errors import TrtkitError
+from trtkit.quantize import quantize
+from trtkit.report import report
+from trtkit.report.document import visible
+from trtkit.report.text import summary
+from trtkit.runtime.tokenizer import Tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+HOSTILE = "<script>x()</script>|[a](b)`{{7*7}}\x1b[31m<img src=x>\n# 你好 "
+SMALL = {"windows": 2, "window_len": 48}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source") / "model"
+    return save_tokenizer(
+        save_tiny_model("llama", folder, vocab_size=byte_level().get_vocab_size(), num_hidden_layers=4)
+    )
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(HOSTILE * 9, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def checkpoint(source, tmp_path):
+    return quantize(source, tmp_path / "int8")
+
+
+@pytest.fixture(scope="module")
+def hostile(source, text, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hostile")
+    named = quantize(source, folder / "<img src=x onerror=y()>'|*")
+    return report([named, source], folder / "out", text=text, quant="fp8", max_kl=0.5, **SMALL), folder / "out"
+
+
+def test_the_figures_are_those_of_plain_transformers(source, checkpoint, text, tmp_path):
+    found = report(checkpoint, tmp_path / "out", text=text, quick=True, **SMALL)
+    tokens = Tokenizer(source).encode(text.read_text(encoding="utf-8"), add_special_tokens=False)
+    windows = torch.tensor(tokens[:96]).view(2, 48)
+    p, q = (
+        torch.tensor(np.concatenate([reference_logits(model, x.tolist())[:-1] for x in windows])).log_softmax(1)
+        for model in (reference_model(source), reference_model(source, checkpoint))
+    )
+    kl, [candidate] = (p.exp() * (p - q)).sum(1), found.candidates
+    for measured, logs in ((found.reference, p), (candidate, q)):
+        loss = torch.nn.functional.nll_loss(logs, windows[:, 1:].flatten())
+        assert measured.perplexity == pytest.approx(loss.exp().item(), rel=1e-3)
+    assert candidate.kl_mean == pytest.approx(kl.mean().item(), rel=0.03)
+    assert candidate.kl_max == candidate.moved[0].kl == pytest.approx(kl.max().item(), rel=0.05)
+    assert candidate.top1_agreement == pytest.approx((p.argmax(1) == q.argmax(1)).float().mean().item(), abs=0.02)
+    assert sum(candidate.kl_histogram.counts) == found.text.positions == 94
+    assert not candidate.layers and candidate.speed is None
+
+
+def test_by_default_int8_and_fp8_are_measured_on_the_models_own_text(source, tmp_path):
+    found = report(source, tmp_path / "out", **SMALL)
+    int8, fp8 = found.candidates
+    assert json.loads((tmp_path / "out/report.json").read_text()) == asdict(found)
+    assert (int8.name, fp8.name) == ("int8", "fp8") and 0 < int8.kl_mean < fp8.kl_mean
+    assert found.reference.runtime_kl < 1e-5 and "no published one" in summary(found)
+    for candidate in found.candidates:
+        assert not candidate.faults and len(candidate.weights) == 12 and not candidate.outside_layers
+        assert candidate.bytes < found.reference.bytes and candidate.speed.decode_tokens_per_s > 0
+        # Independent errors add up.
+        assert sum(layer.kl for layer in candidate.layers) == pytest.approx(candidate.kl_mean, rel=0.3)
+    assert all(x.reference[:1] != x.candidate[:1] for x in fp8.replies if x.candidate)
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_model_against_itself(source, tmp_path):
+    split = convert(source, tmp_path / "split", tp=2)
+    found = report([source, split], tmp_path / "out", reference=source, max_kl=1e-4, **SMALL)
+    assert found.passed and len(found.candidates) == 2
+    for candidate in found.candidates:
+        assert candidate.kl_mean <= 1e-4 and not candidate.weights and not candidate.faults
+        assert not any(reply.candidate for reply in candidate.replies)
+
+
+def swap_gate_and_up(tensors):
+    for kind in ("weight", "weights_scaling_factor"):
+        gate, up = (tensors[f"layers.2.mlp.{name}.{kind}"] for name in ("fc", "gate"))
+        gate[:], up[:] = up.copy(), gate.copy()
+
+
+@pytest.mark.parametrize(
+    ("damage", "fault"),
+    [
+        (swap_gate_and_up, "layers.2.ffn.gate holds the values of layers.2.ffn.up"),
+        (lambda x: x["layers.2.mlp.proj.weight"][:9].fill(0), "layers.2.ffn.down is further off .* 9 of 128 rows"),
+        (lambda x: x["layers.2.mlp.fc.weights_scaling_factor"].__imul__(2), "layers.2.ffn.gate is further off"),
+        (lambda x: x["layers.2.input_layernorm.weight"].fill(0), "layers.2.attention_norm is further off"),
+        (lambda x: x["layers.2.mlp.proj.weights_scaling_factor"].fill(np.nan), "layers.2.ffn.down is further off"),
+    ],
+)
+def test_a_damaged_layer_fails_the_limit_and_ranks_first(damage, fault, checkpoint, tmp_path):
+    with edit_rank(checkpoint) as tensors:
+        damage(tensors)
+    arguments = ["report", str(checkpoint), "-o", str(tmp_path / "out"), "--max-kl=0.005", "--window-len=48"]
+    result = CliRunner().invoke(app, [*arguments, "--windows=1"])
+    stored = json.loads((tmp_path / "out/report.json").read_text(), parse_constant=pytest.fail)
+    [candidate] = stored["candidates"]
+    assert result.exit_code == 1 and not stored["passed"] and candidate["layers"][0]["index"] == 2
+    assert re.search(f"int8: Fault.*{fault}", result.stdout)
+    assert all(x["name"].startswith("layers.2.") for x in candidate["weights"] if x["faulty_rows"])
+
+
+def test_a_changed_setting_is_a_fault(source, checkpoint, tmp_path):
+    edit_config(shutil.copytree(source, tmp_path / "other"), rms_norm_eps=0.1)
+    found = report(checkpoint, tmp_path / "out", reference=tmp_path / "other", quick=True, **SMALL)
+    assert found.candidates[0].faults == ["norm_eps is 1e-06 instead of 0.1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("gpt2", torch.float32, {"layers": "all", "dtype": "bfloat16"}),
+        ("deepseek_v3", torch.bfloat16, {"quant": "fp8", "layers": "all", "tp": 2}),
+        ("gemma2", torch.bfloat16, {"dtype": "float16"}),
+    ],
+)
+def test_rounding_is_no_fault_in_any_format(name, dtype, options, tmp_path):
+    quantized = quantize(save_tiny_model(name, tmp_path / "model", dtype), tmp_path / "quantized", **options)
+    [candidate] = report(quantized, tmp_path / "out", windows=1, window_len=32).candidates
+    assert not candidate.faults and all(layer.kl > 0 for layer in candidate.layers)
+    assert ("head" in [x.name for x in candidate.outside_layers]) == ("layers" in options)
+
+
+def test_a_family_that_transformers_lacks_is_held_against_its_own_run(tmp_path):
+    found = report(save_golden_model("chatglm", tmp_path / "model"), tmp_path / "out", quant="int8", **SMALL)
+    assert found.reference.run_by == "trtkit" and "trtkit's own 16-bit run" in summary(found)
+    assert found.candidates[0].kl_mean < 1e-3
+
+
+def test_a_moved_source_is_asked_for_and_the_command_repeats_the_report(source, tmp_path):
+    quantized = quantize(shutil.copytree(source, tmp_path / "here"), tmp_path / "quantized")
+    engine = build(quantized, tmp_path / "my engine", backend="native", max_seq_len=40).folder
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    with pytest.raises(TrtkitError, match="--reference"):
+        report(engine, tmp_path / "out")
+    first = report(engine, tmp_path / "out", reference=moved, windows=1)
+    again = CliRunner().invoke(app, [*shlex.split(first.command)[1:], "--json"])
+    assert again.exit_code == 0 and first.text.window_len == 40
+    assert all(json.loads(again.stdout)[key] == asdict(first)[key] for key in ("text", "candidates", "command"))
+
+
+def test_a_tensorrt_llm_engine_is_measured_without_blame(checkpoint, trtllm, tmp_path):
+    engine = build(checkpoint, tmp_path / "engine", backend="trtllm", logits=True, max_seq_len=64).folder
+    found = report(engine, tmp_path / "out", windows=1, window_len=16)
+    [candidate] = found.candidates
+    assert candidate.backend == "trtllm" and 0 < candidate.kl_mean < 0.005 and not candidate.layers
+    assert "report on its checkpoint" in summary(found)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_kl": float("nan")}, "above 0"),
+        ({"max_kl": 0}, "above 0"),
+        ({"window_len": 1}, "2 tokens"),
+        ({"window_len": 513}, "takes 512"),
+        ({"quant": "fp8"}, "keep the format"),
+        ({"text": "missing.txt"}, "Cannot read"),
+    ],
+)
+def test_bad_options_are_refused(options, message, checkpoint, tmp_path):
+    with pytest.raises(TrtkitError, match=message):
+        report(checkpoint, tmp_path / "out", **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["int8"]
+
+
+def test_a_wrong_reference_is_refused(source, checkpoint, tmp_path):
+    other = save_tiny_model("mixtral", tmp_path / "other")
+    for models, reference, message in [
+        (checkpoint, other, "was not made from"),
+        (source, checkpoint, "is quantized"),
+        ([checkpoint, other], None, "different sources"),
+    ]:
+        with pytest.raises(TrtkitError, match=message):
+            report(models, tmp_path / "out", reference=reference)
+
+
+def test_neither_a_candidate_nor_an_edited_report_is_replaced(checkpoint, hostile, tmp_path):
+    edited = shutil.copytree(hostile[1], tmp_path / "edited")
+    (edited / "report.md").write_text("My notes")
+    for output, message in [(checkpoint, "holds the model being read"), (edited, "report.md")]:
+        with pytest.raises(TrtkitError, match=message):
+            report(checkpoint, output)
+    with pytest.raises(TrtkitError, match="is a report"):
+        report(edited, tmp_path / "out")
+
+
+def test_text_stays_text_in_markdown_and_the_terminal(hostile):
+    from markdown_it import MarkdownIt
+
+    found, folder = hostile
+    rendered = MarkdownIt("js-default", {"html": True}).render((folder / "report.md").read_text(encoding="utf-8"))
+    assert not re.search("<(script|img|a|em)[ >]", rendered) and "\x1b" not in rendered + summary(found)
+    assert all(visible(x.context).strip() in html.unescape(rendered) for x in found.candidates[0].moved)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_browser_finds_the_plots_and_only_text_from_the_user(hostile, tmp_path):
+    found, folder = hostile
+    flags = ["--headless", "--no-sandbox", "--disable-background-networking", f"--user-data-dir={tmp_path}"]
+    command = ["chromium", *flags, "--dump-dom", (folder / "report.html").as_uri()]
+    page = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
+    assert page.count("<svg") == 3 and page.count("<path") == 8 and page.count("<circle") == 3
+    assert not re.search("<(script|img|link|iframe)", page) and "http:" not in page
+    assert found.candidates[0].name in html.unescape(page)
