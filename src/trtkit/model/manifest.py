@@ -19,7 +19,7 @@ _LIBRARIES = ("trtkit", "numpy", "torch", "nvidia-modelopt")
 
 @dataclass(frozen=True)
 class Manifest:
-    kind: Literal["checkpoint", "engine"]
+    kind: Literal["checkpoint", "engine", "repository"]
     source: str  # the hub id or folder of the Hugging Face model
     revision: str | None  # its commit, if it came from the hub
     spec: ModelSpec
@@ -72,9 +72,11 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
 
 
 def files_in(folder: Path) -> list[str]:
-    """Everything below `folder` but plain folders and the manifest, by relative name."""
+    """Everything below `folder` but plain folders, the manifest and Python's bytecode, by relative name."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted({path.relative_to(folder).as_posix() for path in paths} - {MANIFEST})
+    return sorted(
+        {path.relative_to(folder).as_posix() for path in paths if not path.match("__pycache__/*.pyc")} - {MANIFEST}
+    )
 
 
 def describe_file(path: Path) -> dict[str, Any]:
@@ -84,7 +86,7 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 
 def _is_binary(path: Path) -> bool:
-    return path.suffix not in (".json", ".jinja", ".txt", ".md", ".html")
+    return path.name != "Dockerfile" and path.suffix not in (".json", ".jinja", ".txt", ".md", ".html", ".pbtxt", ".py")
 
 
 def _installed_versions() -> dict[str, str]:

@@ -56,7 +56,12 @@ def locate(model: str | Path | Source, *, weights: bool = True) -> Source:
         return model
     if folder := local_folder(model):
         if (folder / MANIFEST).exists():
-            return Source(read_manifest(folder).kind, folder, str(folder))
+            manifest = read_manifest(folder)
+            if manifest.kind == "repository":
+                raise TrtkitError(
+                    f"{folder} is a Triton repository. Give its engine: {folder / manifest.details['engine']}"
+                )
+            return Source(manifest.kind, folder, str(folder))
         _refuse_other_kinds(str(folder), [path.name for path in folder.glob("*")])
         return Source("huggingface", folder, str(folder))
 

@@ -46,6 +46,8 @@ class JsonConstraint:
             raise _unfit(self._matcher.get_error())
         mask = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
         mask[self._ends] = self._matcher.is_accepting()  # the matcher knows only the first of them
+        if not mask.any():
+            raise _unfit("no token of this model can go on from here")
         return mask
 
     def advance(self, token: int) -> None:

@@ -13,6 +13,8 @@ from trtkit.errors import TrtkitError
 MAX_LOGPROBS = 20
 # Dividing float32 logits by less would overflow, and the draw is greedy in all but name.
 _MIN_TEMPERATURE = 1e-5
+# Here the draw is already uniform. A temperature beyond float32 would turn masked logits into NaN.
+_MAX_TEMPERATURE = 1e9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +55,9 @@ class SamplingParams:
             self._check("seed", int, -math.inf, math.inf, "a whole number")
         if self.logprobs is not None:
             self._check("logprobs", int, 0, MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}")
-        if self.temperature < _MIN_TEMPERATURE:
-            self._set("temperature", 0.0)
+        self._set(
+            "temperature", 0.0 if self.temperature < _MIN_TEMPERATURE else min(self.temperature, _MAX_TEMPERATURE)
+        )
 
         if isinstance(self.stop, str):
             self._set("stop", [self.stop])

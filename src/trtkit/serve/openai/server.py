@@ -1,0 +1,67 @@
+"""Opens a model and a port, and serves until it is told to stop."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+
+from trtkit.errors import TrtkitError
+from trtkit.llm import LLM
+from trtkit.progress import note
+from trtkit.serve.openai.app import Settings, make_app
+from trtkit.serve.service import DEFAULT_MAX_QUEUE, Service
+
+DEFAULT_MAX_BODY_BYTES = 4 * 2**20
+DEFAULT_DRAIN_SECONDS = 30
+
+
+def serve(
+    model: str | Path,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    name: str | None = None,
+    api_key: str | None = None,
+    max_queue: int = DEFAULT_MAX_QUEUE,
+    max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
+    drain_seconds: int = DEFAULT_DRAIN_SECONDS,
+    **options: Any,
+) -> None:
+    """`options` are those of `LLM`. After SIGINT or SIGTERM, the requests under way get `drain_seconds` to finish."""
+    if api_key is not None and not api_key.strip():
+        raise TrtkitError("The API key is empty. Give a key, or leave out --api-key and TRTKIT_API_KEY.")
+    settings = Settings(name or str(model), api_key and api_key.strip(), max_body_bytes)
+    # The port comes first, so that nobody waits for a build to learn that it is taken.
+    with _bound(host, port) as listener, LLM(model, **options) as llm:
+        if llm.tokenizer is None:
+            raise TrtkitError(f"{model} has no tokenizer, and the server answers in text. Add its tokenizer.json.")
+        with closing(Service(llm.engine, llm.tokenizer, max_queue)) as service:
+            app = make_app(service, settings)
+            config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=drain_seconds)
+            listener.listen(config.backlog)
+            address, port = listener.getsockname()[:2]
+            if api_key is None and not ipaddress.ip_address(address).is_loopback:
+                note("Anyone who can reach this port can use the model. --api-key asks them for a key.")
+            place = f"[{address}]" if ":" in address else address
+            note(f"Serving {settings.name} ({llm.recipe}, {llm.backend} on {llm.device}) at http://{place}:{port}/v1")
+            uvicorn.Server(config).run([listener])
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Not yet listening, so that clients are refused rather than kept waiting while the model loads."""
+    listener = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        raise TrtkitError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
+    return listener

@@ -1,0 +1,1 @@
+"""Model repositories for Triton Inference Server, and the Python model that runs in them."""

@@ -1,0 +1,118 @@
+"""An engine whose work is done by the repository's other model, on NVIDIA's `tensorrtllm` backend."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from trtkit.model.engine import EngineFolder
+from trtkit.runtime.base import BaseEngine
+from trtkit.runtime.device import limits_for
+from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.request import Request
+from trtkit.runtime.tokenizer import Tokenizer, end_tokens
+from trtkit.runtime.trtllm_options import Abilities, sampling_options
+from trtkit.serve.triton.contract import BACKEND_INPUTS, BACKEND_MODEL, BACKEND_OUTPUTS
+
+_STEP_SECONDS = 0.005  # the longest that a new request waits to be sent on
+# The backend's tensor for each keyword of TensorRT-LLM's own SamplingParams.
+_TENSORS = {"max_tokens": "request_output_len", "top_k": "runtime_top_k", "top_p": "runtime_top_p"}
+_NUMPY_TYPES = {"BOOL": np.bool_, "FP32": np.float32, "INT32": np.int32, "UINT64": np.uint64}
+
+
+class BackendEngine(BaseEngine):
+    """A call to another model blocks, so each request has a thread that follows it. Requests change only in `step`."""
+
+    def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
+        stored, self.tokenizer = EngineFolder(folder), Tokenizer(folder)
+        limits = limits_for(stored, {name: options[name] for name in asdict(stored.limits).keys() & options.keys()})
+        max_length = min(limits.max_seq_len, options.get("kv_cache_tokens", limits.max_seq_len))
+        super().__init__(limits, max_length, stored.spec.vocab_size, end_tokens(folder, self.tokenizer))
+        self._abilities = Abilities.of(stored, logits=False)
+        # Requests beyond a full batch wait here, where cancelling them costs nothing.
+        self._followers = ThreadPoolExecutor(limits.max_batch_size, "trtkit-backend")
+        self._news: SimpleQueue[tuple[Request, list[int], str | None]] = SimpleQueue()  # tokens, or why none will come
+
+    def prepare(self, prompt: Sequence[int], params: SamplingParams | None) -> Request:
+        request = super().prepare(prompt, params)
+        self._inputs(request)  # refuses what the backend would get wrong
+        return request
+
+    def add(self, request: Request) -> None:
+        self._unfinished[request] = None
+        self._followers.submit(self._follow, request, self._inputs(request))
+
+    def step(self) -> None:
+        with suppress(Empty):
+            self._take(*self._news.get(timeout=_STEP_SECONDS))
+            for _ in range(self._news.qsize()):
+                self._take(*self._news.get())
+
+    def release(self) -> None:
+        self._followers.shutdown(cancel_futures=True)
+
+    def _remove(self, request: Request) -> None:
+        """Its follower sees that it has finished."""
+
+    def _take(self, request: Request, tokens: list[int], error: str | None) -> None:
+        for token in tokens:
+            if not request.finish_reason:
+                self._extend(request, token)
+        if error and not request.finish_reason:
+            request.error = f"TensorRT-LLM failed: {error}"
+            self._finish(request, "error")
+
+    def _inputs(self, request: Request) -> dict[str, Any]:
+        options = sampling_options(request, self._abilities, self._vocab_size, known=())
+        inputs = {_TENSORS.get(name, name): value for name, value in options.items() if value is not None}
+        inputs |= {"input_ids": request.tokens.copy(), "input_lengths": request.prompt_length, "streaming": True}
+        if ends := options["stop_token_ids"]:
+            # `end_id` holds only one. A word list is the tokens of all words, above the place where each word ends.
+            inputs["stop_words_list"] = [ends, range(1, len(ends) + 1)]
+        return {name: value for name, value in inputs.items() if name in BACKEND_INPUTS}
+
+    def _follow(self, request: Request, inputs: dict[str, Any]) -> None:
+        if request.finish_reason:
+            return
+        name, was_stopped = secrets.token_hex(12), False
+        try:
+            for tokens in _call(name, inputs):
+                self._news.put((request, tokens, None))
+                # Only after a response, so that it cannot overtake the request. Triton's own cancellation does not
+                # reach from one model to another in every release.
+                if request.finish_reason and not was_stopped:
+                    was_stopped = True
+                    list(_call(name, {"input_ids": [0], "input_lengths": 1, "request_output_len": 1, "stop": True}))
+            cause = "it ended a reply early, for no known reason"
+        except Exception as error:  # whatever it was, the request must hear of it
+            cause = str(error)
+        self._news.put((request, [], cause))
+
+
+def _call(name: str, inputs: Mapping[str, Any]) -> Iterator[list[int]]:
+    """The new tokens of each response."""
+    tensors = []
+    for key, value in inputs.items():
+        kind = BACKEND_INPUTS[key]
+        tensors.append(triton.Tensor(key, np.array(value, _NUMPY_TYPES[kind.type]).reshape(1, *kind.dims)))
+    request = triton.InferenceRequest(
+        model_name=BACKEND_MODEL,
+        request_id=name,
+        inputs=tensors,
+        requested_output_names=list(BACKEND_OUTPUTS),
+        preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU),
+    )
+    for response in request.exec(decoupled=True):
+        if response.has_error():
+            raise triton.TritonModelException(response.error().message())
+        if outputs := {tensor.name(): tensor.as_numpy() for tensor in response.output_tensors()}:
+            yield outputs["output_ids"].ravel()[: outputs["sequence_length"].item()].tolist()

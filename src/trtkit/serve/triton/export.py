@@ -1,0 +1,126 @@
+"""Writes a model repository that Triton starts as it is."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+import trtkit
+from trtkit import machine
+from trtkit.cache import engine_for
+from trtkit.errors import TrtkitError
+from trtkit.model.engine import EngineFolder
+from trtkit.model.manifest import MANIFEST, write_manifest
+from trtkit.model.output import check_output, staged_folder
+from trtkit.progress import progress
+from trtkit.runtime.device import limits_for
+from trtkit.serve.service import DEFAULT_MAX_QUEUE
+from trtkit.serve.triton import container
+from trtkit.serve.triton.configs import backend_config, front_config
+from trtkit.serve.triton.contract import BACKEND_MODEL, ENGINE, VERSION
+
+_ENTRY = '''"""Triton's entry point. Where trtkit is not installed, the copy beside this file is used."""
+
+from trtkit.serve.triton.model import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
+'''
+
+
+@dataclass(frozen=True)
+class Repository:
+    folder: Path
+    name: str
+    backend: str
+    start: list[str]  # shell commands, in order
+    start_without_docker: str | None
+    request: str
+
+
+def export_triton(
+    model: str | Path,
+    output: str | Path,
+    *,
+    name: str = "ensemble",
+    image: str | None = None,
+    quant: str | None = None,
+    layers: str | None = None,
+    backend: str = "auto",
+    device: str = "auto",
+    max_batch_size: int | None = None,
+    max_seq_len: int | None = None,
+    max_num_tokens: int | None = None,
+    kv_cache_tokens: int | None = None,
+    threads: int | None = None,
+    max_queue: int = DEFAULT_MAX_QUEUE,
+) -> Repository:
+    """Builds an engine first if `model` is not one. `device`, `threads` and `kv_cache_tokens` apply in the server."""
+    _check_words(name, image, device)
+    check_output(output)
+    limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len, "max_num_tokens": max_num_tokens}
+    wanted = "native" if device == "cpu" and backend == "auto" else backend
+    stored = EngineFolder(engine_for(model, quant=quant, layers=layers, backend=wanted, logits=False, **limits))
+    _check_engine(stored, device, limits)
+    image = image or container.default_image(stored)
+    options = limits | {"kv_cache_tokens": kv_cache_tokens, "threads": threads, "max_queue": max_queue}
+
+    size = sum(file["size"] for file in stored.manifest.files.values())
+    with staged_folder(output, source=stored.folder, size=size) as folder:
+        version = _add_model(folder, front_config(name, options | {"device": device}))
+        (version / "model.py").write_text(_ENTRY, encoding="utf-8")
+        shutil.copytree(trtkit.__path__[0], version / "trtkit", ignore=shutil.ignore_patterns("__pycache__"))
+        if stored.backend == "trtllm":
+            version = _add_model(folder, backend_config(stored, kv_cache_tokens))
+        elif stored.backend == "native":
+            (folder / "Dockerfile").write_text(container.dockerfile(image), encoding="utf-8")
+        _copy_engine(stored, version / ENGINE, size)
+        details = {"backend": stored.backend, "engine": (version / ENGINE).relative_to(folder).as_posix()}
+        write_manifest(folder, replace(stored.manifest, kind="repository", details=details))
+
+    folder, is_native = Path(output).expanduser().resolve(), stored.backend == "native"
+    uses_gpu = not is_native or device == "cuda" or (device == "auto" and not machine.driver().obstacle)
+    start = container.start_commands(folder, stored, image, uses_gpu)
+    local = shlex.join(["trtkit", "triton", str(folder)]) if is_native else None
+    return Repository(folder, name, stored.backend, start, local, container.trial_request(name))
+
+
+def _check_words(name: str, image: str | None, device: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
+        raise TrtkitError(f"{name!r} cannot name a Triton model. Use letters, digits, '_', '.' and '-'.")
+    if name in (BACKEND_MODEL, MANIFEST, "Dockerfile"):
+        raise TrtkitError(f"A repository uses the name {name} for something else. Choose another --name.")
+    if image is not None and not re.fullmatch(r"\w[\w./:@-]*", image, re.ASCII):
+        raise TrtkitError(f"{image!r} is not the name of a container image.")
+    if device not in ("auto", "cpu", "cuda"):
+        raise TrtkitError(f"Unknown device {device!r}. Choose auto, cpu or cuda.")
+
+
+def _check_engine(stored: EngineFolder, device: str, limits: dict[str, int | None]) -> None:
+    """Finds now what would otherwise stop the server from starting."""
+    if not (stored.folder / "tokenizer.json").exists():
+        raise TrtkitError(f"{stored.manifest.source} has no tokenizer, and Triton's clients send text. Add its own.")
+    if device == "cpu" and stored.backend != "native":
+        raise TrtkitError("TensorRT-LLM runs only on a GPU. Leave out --device cpu, or use --backend native.")
+    limits_for(stored, {name: limit for name, limit in limits.items() if limit is not None})
+
+
+def _add_model(repository: Path, config: ModelConfig) -> Path:
+    """Returns the folder of its version."""
+    version: Path = repository / config.name / VERSION
+    version.mkdir(parents=True)
+    text = text_format.MessageToString(config, use_short_repeated_primitives=True)
+    (version.parent / "config.pbtxt").write_text(text, encoding="utf-8")
+    return version
+
+
+def _copy_engine(stored: EngineFolder, target: Path, size: int) -> None:
+    with progress("Copying the engine", size) as advance:
+        for name in (*stored.manifest.files, MANIFEST):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            advance(shutil.copyfile(stored.folder / name, target / name).stat().st_size)

@@ -1,0 +1,140 @@
+"""The model that Triton's Python backend runs. Only Triton can import it."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from trtkit.errors import TrtkitError
+from trtkit.llm import LLM
+from trtkit.serve.metrics import SECONDS_BUCKETS, Kind, Metrics
+from trtkit.serve.service import DEFAULT_MAX_QUEUE, Call, Overloaded, Service
+from trtkit.serve.triton.backend_engine import BackendEngine
+from trtkit.serve.triton.contract import BACKEND_MODEL, ENGINE, VERSION
+from trtkit.serve.triton.inputs import read_inputs
+
+_LAST = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+_POLL_SECONDS = 0.1  # Triton does not announce a cancellation, and each question is a trip to its process
+_UPDATES = {"counter": "increment", "gauge": "set", "histogram": "observe"}
+
+
+class TritonPythonModel:
+    """`execute` only submits. The service's thread runs the steps, and a third thread sends what they yield."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        parameters = json.loads(args["model_config"])["parameters"]
+        options: dict[str, Any] = {name: entry["string_value"] for name, entry in parameters.items()}
+        options = {name: int(value) if value.isdecimal() else value for name, value in options.items()}
+        max_queue = options.pop("max_queue", DEFAULT_MAX_QUEUE)
+        self._name, folder = args["model_name"], Path(args["model_repository"])
+        self._families: list[Any] = []  # a metric must not outlive its family
+        self._senders: dict[Call, Any] = {}
+        self._news: SimpleQueue[Call | None] = SimpleQueue()
+
+        with ExitStack() as stack:
+            if (own := folder / args["model_version"] / ENGINE).exists():
+                llm = stack.enter_context(LLM(own, **options))
+                self._service = Service(llm.engine, llm.tokenizer, max_queue)
+            else:
+                engine = BackendEngine(folder.parent / BACKEND_MODEL / VERSION / ENGINE, options)
+                self._service = Service(stack.enter_context(closing(engine)), engine.tokenizer, max_queue)
+            self._metrics = Metrics(self._service, self._make_metric)
+            self._resources = stack.pop_all()
+        self._thread = threading.Thread(target=self._send_all, name="trtkit-sender", daemon=True)
+        self._thread.start()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            sender = request.get_response_sender()
+            try:
+                self._submit(request, sender)
+            except TrtkitError as error:
+                self._metrics.count_refusal()
+                code = (
+                    triton.TritonError.UNAVAILABLE if isinstance(error, Overloaded) else triton.TritonError.INVALID_ARG
+                )
+                _send_error(sender, str(error), code)
+
+    def finalize(self) -> None:
+        self._service.close()
+        self._news.put(None)
+        self._thread.join()
+        self._resources.close()
+        del self._metrics
+
+    def _submit(self, request: Any, sender: Any) -> None:
+        tensors = {tensor.name(): tensor.as_numpy().ravel().tolist() for tensor in request.inputs()}
+        prompt, params, streams = read_inputs(tensors, json.loads(request.parameters() or "{}"))
+        call = self._service.prepare([prompt], params, streams)
+        self._senders[call] = sender
+        try:
+            self._service.submit(call, partial(self._news.put, call))
+        except TrtkitError:
+            del self._senders[call]
+            raise
+
+    def _send_all(self) -> None:
+        next_poll = 0.0
+        while True:
+            with suppress(Empty):
+                if (call := self._news.get(timeout=_POLL_SECONDS)) is None:
+                    return
+                self._send(call)
+            if time.monotonic() >= next_poll:
+                for call, sender in self._senders.copy().items():
+                    if sender.is_cancelled():
+                        self._service.cancel(call)
+                self._metrics.refresh_gauges()
+                next_poll = time.monotonic() + _POLL_SECONDS
+
+    def _send(self, call: Call) -> None:
+        if (sender := self._senders.get(call)) is None:
+            return  # its last piece went out with an earlier one
+        outcome = call.outcome  # read first: no piece comes after it
+        if outcome:
+            del self._senders[call]
+            self._metrics.count(call)
+        try:
+            if outcome == "cancelled":
+                _send_error(sender, "The request was cancelled.", triton.TritonError.CANCELLED)
+            elif outcome == "failed":
+                _send_error(sender, str(call.error), triton.TritonError.INTERNAL)
+            else:
+                text = "".join(piece.text for piece in call.take())
+                if outcome:
+                    reason = str(call.requests[0].finish_reason)
+                    sender.send(_response(text_output=text, finish_reason=reason), flags=_LAST)
+                elif text:
+                    sender.send(_response(text_output=text))
+        except triton.TritonModelException as error:  # one client's trouble must not end this thread
+            triton.Logger.log_warn(f"A response could not be sent: {error}")
+            self._service.cancel(call)
+
+    def _make_metric(self, kind: Kind, name: str, description: str) -> Callable[[float], None]:
+        family = triton.MetricFamily(
+            name=name, description=description, kind=getattr(triton.MetricFamily, kind.upper())
+        )
+        self._families.append(family)
+        buckets = {"buckets": list(SECONDS_BUCKETS)} if kind == "histogram" else {}
+        metric = family.Metric(labels={"model": self._name}, **buckets)
+        update: Callable[[float], None] = getattr(metric, _UPDATES[kind])
+        return update
+
+
+def _response(**texts: str) -> Any:
+    tensors = [triton.Tensor(name, np.array([text.encode()], object)) for name, text in texts.items()]
+    return triton.InferenceResponse(tensors)
+
+
+def _send_error(sender: Any, message: str, code: Any) -> None:
+    sender.send(triton.InferenceResponse(error=triton.TritonError(message, code)), flags=_LAST)
