@@ -172,6 +172,9 @@ class TrtllmEngine(BaseEngine):
             request.cached_tokens, wanted = news.cached_tokens, request.draw.params.logprobs
             for index, token in enumerate(news.tokens):
                 if wanted is not None:
+                    if index >= len(news.logprobs) or token not in news.logprobs[index]:
+                        self._failure = RuntimeError("it gave no log-probability for the token that it chose")
+                        return
                     request.logprobs.append(_logprobs(news.logprobs[index], token, wanted, self._vocab_size))
                 self._extend(request, token)
                 if request.finish_reason:
