@@ -18,6 +18,7 @@ from support.tiny_tokenizers import byte_level, save_tokenizer
 from trtkit.build import build
 from trtkit.cli import app
 from trtkit.convert import convert
+from trtkit.convert.ranks import RankFiles
 from trtkit.errors import TrtkitError
 from trtkit.quantize import quantize
 from trtkit.report import report
@@ -127,6 +128,24 @@ def test_a_damaged_layer_fails_the_limit_and_ranks_first(damage, fault, checkpoi
     assert result.exit_code == 1 and not stored["passed"] and candidate["layers"][0]["index"] == 2
     assert re.search(f"int8: Fault.*{fault}", result.stdout)
     assert all(x["name"].startswith("layers.2.") for x in candidate["weights"] if x["faulty_rows"])
+
+
+def test_a_fault_in_trtkits_own_conversion_is_found_and_located(source, tmp_path, monkeypatch):
+    """It spoils the unquantized engine too, so no weight differs from that."""
+    store, swapped = RankFiles.store, {"layers.1.ffn.gate": "layers.1.ffn.up", "layers.1.ffn.up": "layers.1.ffn.gate"}
+    monkeypatch.setattr(RankFiles, "store", lambda self, name, *rest: store(self, swapped.get(name, name), *rest))
+    found = report(quantize(source, tmp_path / "int8"), tmp_path / "out", max_kl=0.005, **SMALL)
+    assert not found.passed and re.search("Fault.*even unquantized.*from layer 1 on", summary(found))
+
+
+def test_a_merged_adapter_is_part_of_the_source(source, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False)
+    peft.get_peft_model(reference_model(source), config).save_pretrained(tmp_path / "adapter")
+    merged = quantize(source, tmp_path / "merged", lora=tmp_path / "adapter")
+    found = report(merged, tmp_path / "out", max_kl=0.005, **SMALL)
+    assert found.passed and found.reference.lora and not found.candidates[0].faults
 
 
 def test_a_changed_setting_is_a_fault(source, checkpoint, tmp_path):

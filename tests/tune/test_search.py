@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.golden import save_golden_model
 from support.plain_ops import plain_logits
 from support.tiny_models import TOKENS, edit_tensors, save_tiny_model, stored_weights
 from support.tiny_tokenizers import byte_level, save_tokenizer
@@ -88,6 +89,12 @@ def test_without_gptq_it_says_so_and_still_keeps_parts(source, tmp_path, monkeyp
     monkeypatch.setattr(search, "gptq_steps", lambda: None)
     recipe = Checkpoint(quantize(source, tmp_path / "out", tune=True)).manifest.recipe
     assert "lacks GPTQ" in capsys.readouterr().err and not recipe.tuned and recipe.kept == ("layers.3.ffn.down",)
+
+
+@needs_gptq
+def test_a_family_that_transformers_lacks_is_tuned_without_gptq(tmp_path, capsys):
+    tuned = quantize(save_golden_model("chatglm", tmp_path / "model"), tmp_path / "out", max_kl=0.01)
+    assert "lacks this family" in capsys.readouterr().err and not Checkpoint(tuned).manifest.recipe.tuned
 
 
 def test_a_tighter_limit_keeps_more_and_holds_on_other_text(source, tmp_path):

@@ -18,7 +18,7 @@ from trtkit.llm import LLM
 from trtkit.measure import blame, examples
 from trtkit.measure.ablation import Ablation, native_engine, native_logits
 from trtkit.measure.candidates import Entrant
-from trtkit.measure.divergence import Logits, compare, kl_divergence, mean_and_error, perplexity
+from trtkit.measure.divergence import Logits, compare, figure, kl_divergence, mean_and_error, perplexity
 from trtkit.measure.findings import Baseline, Candidate, Findings, Histogram, Rates, Text
 from trtkit.measure.reference import Reference, transformers_has
 from trtkit.measure.speed import measure_speed
@@ -31,6 +31,7 @@ WINDOW_LEN = 512
 SAMPLE_WINDOWS, SAMPLE_LEN = 2, 192  # each layer is tried on the starts of the first windows
 TIMED_PROMPT, TIMED_REPLY = 128, 32
 _REPLIES = 3
+_FAULTY_RUN = 1e-3  # more KL than 16-bit weights can cause, even where they tip a router's choice
 _TEXT_SEED = 1000  # not calibration's, so that a tuned checkpoint meets new text
 _BIN_EDGES = np.logspace(-8, 2, 41)
 
@@ -67,6 +68,7 @@ def measure_accuracy(model: Model, entrants: Sequence[Entrant], settings: Settin
 
     source = _Source(model, unquantized, windows)
     inquiry = None if settings.quick or not unquantized else _Inquiry(unquantized, windows, length, settings.device)
+    runtime_kl, shared_faults = source.check_own_run() if inquiry else (None, [])
     candidates = []
     for entrant, engine in zip(entrants, engines, strict=True):
         device = settings.device if engine.backend == "native" else "auto"
@@ -74,6 +76,7 @@ def measure_accuracy(model: Model, entrants: Sequence[Entrant], settings: Settin
             each = counted(zip(windows, source.logits(), strict=True), f"Measuring {entrant.name}", len(windows))
             positions = np.stack([compare(expected, llm.logits(window), window) for window, expected in each])
             candidate = _summary(entrant, engine, llm, positions, windows, model)
+            candidate.faults.extend(shared_faults)
             candidates.append(inquiry.complete(candidate, engine, llm) if inquiry else candidate)
 
     manifest = model.manifest
@@ -84,7 +87,7 @@ def measure_accuracy(model: Model, entrants: Sequence[Entrant], settings: Settin
         source.run_by,
         perplexity(positions["surprise"][..., 0]),
         model_bytes(manifest.spec, manifest.dtype, manifest.recipe),
-        source.runtime_kl() if inquiry else None,
+        runtime_kl,
         inquiry.speed if inquiry else None,
     )
     digest = hashlib.sha256(np.array(windows, "<i4").tobytes()).hexdigest()
@@ -96,7 +99,7 @@ class _Source:
     """The predictions to measure against. They are made anew for each candidate, from the last hidden states."""
 
     def __init__(self, model: Model, unquantized: EngineFolder | None, windows: Windows) -> None:
-        self._unquantized, self._windows = unquantized, windows
+        self._model, self._unquantized, self._windows = model, unquantized, windows
         self._reference = Reference(model) if transformers_has(model) else None
         self.run_by = "transformers" if self._reference else "trtkit"
         if reference := self._reference:
@@ -107,10 +110,15 @@ class _Source:
     def logits(self) -> Iterator[Logits]:
         return self._reference.logits() if self._reference else self._own_logits()
 
-    def runtime_kl(self) -> float | None:
-        if self._reference is None:
-            return None
-        return float(kl_divergence(next(self._reference.logits()), next(self._own_logits())).mean())
+    def check_own_run(self) -> tuple[float | None, list[str]]:
+        """The KL without quantization, and any fault that this shows, which no comparison of weights could."""
+        if self._reference is None or self._unquantized is None:
+            return None, []
+        kl = float(kl_divergence(next(self._reference.logits()), next(self._own_logits())).mean())
+        if kl <= _FAULTY_RUN:
+            return kl, []
+        layer = blame.first_wrong_layer(self._model, self._unquantized, self._windows[0], _FAULTY_RUN)
+        return kl, [f"even unquantized, trtkit's run is at KL {figure(kl)} from transformers, from layer {layer} on"]
 
     def _own_logits(self) -> Iterator[Logits]:
         assert self._unquantized

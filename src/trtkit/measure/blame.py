@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtkit.convert.model import Model
 from trtkit.kernels.panels import PANEL, unpack
-from trtkit.measure.ablation import Ablation
+from trtkit.measure.ablation import Ablation, native_logits
+from trtkit.measure.divergence import kl_divergence
 from trtkit.measure.findings import LayerBlame, WeightError
+from trtkit.measure.reference import Reference
 from trtkit.model.engine import EngineFolder
 from trtkit.model.layout import stack_shape
 from trtkit.model.spec import ModelSpec
@@ -77,6 +80,19 @@ def setting_faults(source: ModelSpec, candidate: ModelSpec) -> Iterator[str]:
     for name, expected in asdict(source).items():
         if name not in ("tied_head", "family") and found[name] != expected:
             yield f"{name} is {found[name]} instead of {expected}"
+
+
+def first_wrong_layer(model: Model, unquantized: EngineFolder, window: list[int], max_kl: float) -> int:
+    """Where trtkit's own run parts from transformers: both are cut off after each layer in turn, and compared."""
+    reference, spec = Reference(model), unquantized.spec
+    reference.start([window])
+    for layer in counted(range(spec.layers - 1), "Finding where the runs part", spec.layers - 1):
+        reference.run_layer(layer)
+        cut = replace(spec, layers=layer + 1, windows=spec.windows[: layer + 1])
+        [expected], [found] = reference.logits(), native_logits(cut, unquantized.weights, [window])
+        if kl_divergence(expected, found).mean() > max_kl:
+            return layer
+    return spec.layers - 1
 
 
 def _row_norms(source: Weight, found: Weight) -> NDArray[Any]:

@@ -10,7 +10,6 @@ from trtkit.measure.divergence import figure, with_error
 from trtkit.measure.findings import Candidate, Findings, LayerBlame, Rates, WeightError
 
 FORMAT_VERSION = 1
-_RUNTIME_KL = 1e-4  # what the native runtime promises without quantization
 _LISTED_FAULTS = 4
 _LISTED_ROWS = 6
 
@@ -54,11 +53,6 @@ def caveats(report: Report) -> Iterator[str]:
         yield (
             "transformers lacks this family, so the reference is trtkit's own 16-bit run. A fault that it shares with "
             "the candidates cannot show."
-        )
-    if (reference.runtime_kl or 0) > _RUNTIME_KL:
-        yield (
-            f"Even unquantized, trtkit's run is at KL {figure(reference.runtime_kl or 0)} from transformers. That much "
-            "comes from conversion or the runtime, and belongs to no layer below."
         )
     if report.text.file is None:
         yield "The model wrote the text itself, so its perplexity compares with no published one."

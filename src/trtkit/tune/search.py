@@ -13,6 +13,7 @@ from trtkit.errors import AccuracyError, TrtkitError
 from trtkit.llm import LLM
 from trtkit.measure.ablation import Ablation, native_engine
 from trtkit.measure.divergence import check_limit, mean_and_error, with_error
+from trtkit.measure.reference import transformers_has
 from trtkit.measure.text import Windows, model_file_windows, own_windows
 from trtkit.model.engine import EngineFolder
 from trtkit.model.layout import Layout
@@ -81,9 +82,12 @@ def _quantized(model: Model, recipe: Recipe, windows: Windows, scratch: Path) ->
     scales = calibration.input_scales(model, recipe, windows) if recipe.scales_inputs else {}
     with quantizer_for(recipe, scales) as quantizer:
         nearest = open_model(locate(write_checkpoint(model, scratch / "nearest", model.layout, "auto", quantizer)))
-    if gptq_steps():
+    if not gptq_steps():
+        note(f"ModelOpt {version('nvidia-modelopt')} lacks GPTQ, so the codes stay the nearest ones. 0.49 has it.")
+    elif not transformers_has(model):
+        note("GPTQ needs transformers to run the model, and it lacks this family, so the codes stay the nearest ones.")
+    else:
         return gptq.with_gptq_codes(model, nearest, windows, scratch / "codes.safetensors")
-    note(f"ModelOpt {version('nvidia-modelopt')} lacks GPTQ, so the codes stay the nearest ones. 0.49 has it.")
     return nearest
 
 
