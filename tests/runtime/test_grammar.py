@@ -21,7 +21,9 @@ def llm(tmp_path_factory):
         yield llm
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 100, "top_p": 0.9}, {"repetition_penalty": 1.5}])
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0}, {"temperature": 1e300}, {"top_k": 100, "top_p": 0.9}, {"repetition_penalty": 1.5}]
+)
 def test_even_a_random_model_keeps_to_the_schema(llm, options):
     [result] = llm.generate("Hello", SamplingParams(json_schema=SCHEMA, n=8, seed=1, **options))
     for output in result.outputs:

@@ -81,7 +81,7 @@ class Tokenizer:
         """The same in UTF-8, which also holds for a token that is only part of a character."""
         if "\N{REPLACEMENT CHARACTER}" not in (piece := self.piece(token)):
             return piece.encode()
-        spelled = self._backend.id_to_token(token)
+        spelled = self._backend.id_to_token(token) or ""
         if fallback := re.fullmatch("<0x([0-9A-F]{2})>", spelled):
             return bytes.fromhex(fallback[1])
         return bytes(map(_BYTE_OF.__getitem__, spelled)) if set(spelled) <= _BYTE_OF.keys() else piece.encode()

@@ -1,0 +1,245 @@
+"""`trtkit serve` in a process of its own, mostly through OpenAI's client."""
+
+import json
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import openai
+import psutil
+import pytest
+from pydantic import BaseModel, Field
+
+from support.servers import HOST, events, openai_server, wait_until
+from trtkit import SamplingParams, TrtkitError
+from trtkit.serve import serve
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as OpenAI's client calls /v1/completions
+
+
+def json_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MESSAGES = [{"role": "user", "content": "你好, the END!"}]
+ENDLESS = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True}
+BODY_LIMIT = 200_000
+BAD_BODIES = [
+    (CHAT, b"", "not valid JSON"),
+    (CHAT, b'{"messages": [', "not valid JSON"),
+    (CHAT, b"[" * 100_000, "not valid JSON"),
+    (CHAT, b"[]", "JSON object"),
+    (COMPLETIONS, b'{"prompt": "\xff"}', "UTF-8"),
+    (COMPLETIONS, b'{"prompt": "\\ud800"}', "not valid JSON"),
+    (COMPLETIONS, b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
+    (CHAT, {}, "messages"),
+    (CHAT, {"messages": []}, "at least one"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "of text"),
+    (CHAT, {"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools is not supported"),
+    (CHAT, {"messages": MESSAGES, "logit_bias": {"5": 1}}, "logit_bias is not supported"),
+    (CHAT, {"messages": MESSAGES, "temprature": 0}, "temprature is not supported"),
+    (CHAT, {"messages": MESSAGES, "top_logprobs": 2}, "needs logprobs"),
+    (CHAT, {"messages": MESSAGES, "response_format": {"type": "json_schema"}}, "go together"),
+    (CHAT, {"messages": MESSAGES, "response_format": json_format({"type": 1})}, "cannot be enforced"),
+    (COMPLETIONS, {"prompt": "a", "echo": True}, "echo is not supported"),
+    (COMPLETIONS, {"prompt": "a", "temperature": -1, "stream": True}, "temperature"),
+    (COMPLETIONS, {"prompt": "a", "max_tokens": "many"}, "max_tokens"),
+    (COMPLETIONS, {"prompt": "a", "n": 1000}, "1000 replies"),
+    (COMPLETIONS, {"prompt": "a", "stop": ["a"] * 65}, "at most 64"),
+    (COMPLETIONS, {"prompt": []}, "empty"),
+    (COMPLETIONS, {"prompt": {"messages": MESSAGES}}, "must be text"),
+    (COMPLETIONS, {"prompt": [[1], [10**30]]}, "outside the vocabulary"),
+    (COMPLETIONS, {"prompt": [1] * 2**16}, "65536 tokens"),
+]
+
+
+@pytest.fixture(scope="module")
+def server(llm):
+    options = ["--name", "owner/tiny", "--max-queue", 24, "--max-body-bytes", BODY_LIMIT, "--threads", 1]
+    with openai_server(llm.folder, *options, "--kv-cache-tokens", 2**16) as server:
+        yield server
+        assert "Traceback" not in server.log.read_text()
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"http://{HOST}:{server.ports['http']}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+def chat(client, **options):
+    return client.chat.completions.create(model="owner/tiny", messages=MESSAGES, **options)
+
+
+def test_it_listens_only_on_loopback(server):
+    listening = [found for found in psutil.Process(server.process.pid).net_connections() if found.status == "LISTEN"]
+    assert {found.laddr.ip for found in listening} == {HOST}
+
+
+def test_models(client):
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("owner/tiny").id]
+    with pytest.raises(openai.NotFoundError, match="owner/tiny") as refusal:
+        client.completions.create(model="other", prompt="a")
+    assert refusal.value.code == "model_not_found"
+
+
+def test_chat_equals_the_library(client, llm):
+    [expected] = llm.chat(MESSAGES, SamplingParams(n=3, seed=5, max_tokens=30, top_p=0.9, logprobs=2))
+    answer = chat(client, n=3, seed=5, max_completion_tokens=30, top_p=0.9, logprobs=True, top_logprobs=2, user="me")
+    for choice, output in zip(answer.choices, expected.outputs, strict=True):
+        assert (choice.index, choice.message.role) == (output.index, "assistant")
+        assert (choice.message.content, choice.finish_reason) == (output.text, output.finish_reason)
+        entries = choice.logprobs.content
+        assert [entry.logprob for entry in entries] == pytest.approx([x.chosen for x in output.logprobs], abs=1e-3)
+        assert [bytes(entry.bytes) for entry in entries] == list(map(llm.tokenizer.piece_bytes, output.token_ids))
+        assert {len(entry.top_logprobs) for entry in entries} == {2}
+    generated = sum(len(output.token_ids) for output in expected.outputs)
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(expected.prompt_token_ids), generated)
+
+
+def test_a_stream_joins_to_the_whole_answer(client):
+    options = {"n": 2, "seed": 1, "max_tokens": 40, "logprobs": True}
+    whole = chat(client, **options)
+    with client.chat.completions.stream(
+        model="owner/tiny", messages=MESSAGES, stream_options={"include_usage": True}, **options
+    ) as stream:
+        stream.until_done()
+        joined = stream.current_completion_snapshot
+    assert joined.usage.total_tokens == whole.usage.total_tokens
+    for ours, theirs in zip(joined.choices, whole.choices, strict=True):
+        assert (ours.message.role, ours.message.content) == ("assistant", theirs.message.content)
+        assert ours.finish_reason == theirs.finish_reason
+
+
+@pytest.mark.parametrize("prompt", ["the", ["the", "END"], [5, 6], [[5, 6], [7]]])
+def test_completions_take_every_form_of_prompt(client, llm, prompt):
+    expected = [
+        output
+        for result in llm.generate(prompt, SamplingParams(n=2, seed=0, max_tokens=16, logprobs=3))
+        for output in result.outputs
+    ]
+    answer = client.completions.create(model="owner/tiny", prompt=prompt, n=2, seed=0, logprobs=3, echo=False)
+    assert [(choice.index, choice.text) for choice in answer.choices] == list(enumerate(x.text for x in expected))
+    logprobs = answer.choices[0].logprobs
+    assert logprobs.token_logprobs == pytest.approx([entry.chosen for entry in expected[0].logprobs], abs=1e-3)
+    assert {len(top) for top in logprobs.top_logprobs} == {3}
+
+
+def test_no_part_of_a_stop_string_is_sent(client):
+    options = {"model": "owner/tiny", "prompt": "the", "seed": 3, "max_tokens": 60, "extra_body": {"ignore_eos": True}}
+    text = client.completions.create(**options).choices[0].text
+    stop = text[20:23]
+    chunks = [chunk.choices[0] for chunk in client.completions.create(**options, stop=stop, stream=True)]
+    assert ("".join(chunk.text for chunk in chunks), chunks[-1].finish_reason) == (text.partition(stop)[0], "stop")
+
+
+def test_structured_output(client):
+    class Pet(BaseModel):
+        name: str = Field(max_length=5)
+        kind: Literal["cat", "dog"]
+
+    answer = client.chat.completions.parse(model="owner/tiny", messages=MESSAGES, response_format=Pet, n=3, seed=0)
+    assert all(isinstance(choice.message.parsed, Pet) for choice in answer.choices)
+    assert chat(client, response_format={"type": "json_object"}, max_tokens=2).choices[0].message.content[0] == "{"
+
+
+@pytest.mark.parametrize(("path", "body", "cause"), BAD_BODIES, ids=[cause for *_, cause in BAD_BODIES])
+def test_a_bad_body_is_refused_with_its_cause(server, path, body, cause):
+    status, text = server.ask(path, body)
+    error = json.loads(text)["error"]
+    assert (status, error["type"], set(error)) == (400, "invalid_request_error", {"message", "type", "param", "code"})
+    assert cause in error["message"]
+
+
+def test_other_errors_have_the_same_shape(server):
+    for path, body, expected in [("/v1/embeddings", {}, 404), (CHAT, None, 405)]:
+        status, text = server.ask(path, body)
+        assert (status, list(json.loads(text))) == (expected, ["error"])
+
+
+def test_a_large_body_is_refused_before_it_is_read(server):
+    assert server.ask(CHAT, b"", headers={"Content-Length": str(10**12)})[0] == 413
+    assert server.ask(CHAT, b" " * 2**25)[0] == 413  # a client that sends it all still gets to read why
+    assert server.ask(CHAT, iter([b" " * (BODY_LIMIT + 1)]))[0] == 413  # in chunks, with no length given
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_room(server, client, stream):
+    cancelled = server.metric("trtkit_requests_cancelled_total")
+    with server.opened(COMPLETIONS, ENDLESS | {"n": 32, "stream": stream}):
+        server.wait_for(replies_running=8, replies_waiting=24)
+        assert server.metric("trtkit_kv_blocks_used") >= 8
+        with pytest.raises(openai.RateLimitError):
+            chat(client, stream=stream)
+    server.wait_for(requests_cancelled_total=cancelled + 1, replies_running=0, replies_waiting=0, kv_blocks_used=0)
+
+
+def test_metrics_count_tokens(server, client):
+    names = ["prompt_tokens_total", "generated_tokens_total", "time_to_first_token_seconds_count"]
+    before = [server.metric(f"trtkit_{name}") for name in names]
+    usage = chat(client, max_tokens=7).usage
+    gains = [usage.prompt_tokens, usage.completion_tokens, 1]
+    server.wait_for(**{name: value + gain for name, value, gain in zip(names, before, gains, strict=True)})
+
+
+def test_a_key_guards_all_but_health_and_a_shutdown_drains(llm):
+    key = {"Authorization": "Bearer secret"}
+    with openai_server(llm.folder, "--api-key", "secret", "--threads", 1) as server:
+        for path, body in [("/v1/models", None), ("/v1/models/x", None), ("/metrics", None), (CHAT, {})]:
+            assert server.ask(path, body)[0] == server.ask(path, body, headers={"Authorization": "Bearer é"})[0] == 401
+        body = ENDLESS | {"max_tokens": 3000, "stream": True, "stream_options": {"include_usage": True}}
+        with server.opened(COMPLETIONS, body, key) as connection:
+            response = connection.getresponse()
+            server.process.terminate()
+            assert events(response.read().decode())[-1]["usage"]["completion_tokens"] == 3000
+        wait_until(lambda: server.process.poll() is not None)
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_a_taken_port_or_an_empty_key_is_refused_before_the_model_is_looked_for(tmp_path):
+    with socket.create_server((HOST, 0)) as taken, pytest.raises(TrtkitError, match="Cannot listen"):
+        serve(tmp_path / "absent", port=taken.getsockname()[1])
+    with pytest.raises(TrtkitError, match="key is empty"):
+        serve(tmp_path / "absent", port=0, api_key="")
+
+
+def test_soak(server, llm):
+    prompts = ["the " * length for length in (1, 9, 40, 70)]
+    expected = [result.outputs[0].text for result in llm.generate(prompts, SamplingParams(temperature=0, max_tokens=8))]
+    schema = json_format({"enum": ["yes", "no"]})
+
+    def one(number):
+        rng = random.Random(number)
+        kind, stream = rng.random(), rng.random() < 0.5
+        if kind < 0.15:
+            assert server.ask(*rng.choice(BAD_BODIES[:-1])[:2])[0] == 400
+        elif kind < 0.18:
+            with server.opened(CHAT, b'{"messages"', {"Content-Length": "100"}):
+                pass
+        elif kind < 0.33:
+            with server.opened(COMPLETIONS, ENDLESS | {"stream": stream}) as connection:
+                if stream:
+                    with connection.getresponse() as response:
+                        response.readline()
+        elif kind < 0.45:
+            _, text = server.ask(CHAT, {"messages": MESSAGES, "response_format": schema, "logprobs": True})
+            assert json.loads(text)["choices"][0]["message"]["content"] in ('"yes"', '"no"')
+        else:
+            which = rng.randrange(len(prompts))
+            body = {"prompt": prompts[which], "temperature": 0, "max_tokens": 8, "stream": stream}
+            _, text = server.ask(COMPLETIONS, body)
+            chunks = events(text) if stream else [json.loads(text)]
+            assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected[which]
+
+    def memory_after(numbers):
+        with ThreadPoolExecutor(12) as clients:
+            list(clients.map(one, numbers))
+        server.wait_for(replies_running=0, replies_waiting=0, kv_blocks_used=0)
+        return server.metric("process_resident_memory_bytes") / 2**20
+
+    warm, last = memory_after(range(500)), memory_after(range(500, 2000))
+    print(f"Resident memory: {warm:.1f} MiB after 500 requests, {last:.1f} MiB after 2,000")
+    assert last < warm + 8
+    assert server.metric("trtkit_requests_failed_total") == 0

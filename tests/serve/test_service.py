@@ -1,0 +1,83 @@
+import threading
+from contextlib import closing
+
+import pytest
+
+from support.fake_executor import VOCAB_SIZE, FakeExecutor
+from support.tiny_chat import save_chat_model
+from trtkit import LLM
+from trtkit.errors import TrtkitError
+from trtkit.model.limits import Limits
+from trtkit.runtime.engine import Engine
+from trtkit.runtime.params import SamplingParams
+from trtkit.serve.service import Load, Overloaded, Service
+
+LIMITS = Limits(2, 10**6, 64)
+BLOCKS = 1000
+
+
+@pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])
+def service(request):
+    engine = Engine(FakeExecutor(LIMITS, BLOCKS, request.param), LIMITS, vocab_size=VOCAB_SIZE)
+    with closing(Service(engine, None, max_queue=2)) as service:
+        yield service
+
+
+def start(service, prompts=([1, 2],), **options):
+    call, over = service.prepare(prompts, SamplingParams(**options), streams=False), threading.Event()
+    service.submit(call, over.set)
+    return call, lambda: over.wait(30) and call.outcome
+
+
+def test_replies_are_numbered_across_prompts(service):
+    call, outcome = start(service, [[1], [2, 3]], n=2, max_tokens=5, temperature=0)
+    assert outcome() == "finished"
+    assert [(piece.index, piece.token_ids) for piece in call.take()] == list(enumerate(r.reply for r in call.requests))
+    assert (call.prompt_tokens, call.generated_tokens) == (3, 20)
+
+
+def test_room_is_counted_in_replies_and_comes_back(service):
+    with pytest.raises(TrtkitError, match="5 replies, and this server takes 4"):
+        start(service, n=5)
+    call, outcome = start(service, n=3)
+    with pytest.raises(Overloaded):
+        start(service, n=2)
+    service.cancel(call)
+    assert outcome() == "cancelled"
+    assert service.load() == Load(0, 0, 0, BLOCKS)
+    assert start(service, n=4, max_tokens=1)[1]() == "finished"
+
+
+def test_a_failed_step_fails_its_calls_and_the_next_ones_run(service, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(service.engine.executor, "submit", lambda chunks: 1 / 0)
+        call, outcome = start(service)
+        assert (outcome(), "ZeroDivisionError" in call.error) == ("failed", True)
+    assert start(service, max_tokens=3)[1]() == "finished"
+    assert service.failure is None
+
+
+def test_an_engine_beyond_repair_is_reported(service, monkeypatch):
+    monkeypatch.setattr(service.engine, "step", lambda: 1 / 0)
+    assert start(service)[1]() == "failed"
+    service.close()
+    assert "ZeroDivisionError" in service.failure
+
+
+def test_closing_leaves_nobody_waiting(service):
+    _, outcome = start(service)
+    service.close()
+    assert outcome() == "failed"
+    with pytest.raises(Overloaded, match="shutting down"):
+        start(service)
+
+
+def test_it_drives_tensorrt_llm_too(trtllm, tmp_path):
+    with LLM(save_chat_model(tmp_path), quant="none", backend="trtllm") as llm:
+        [expected] = llm.generate("Hello", SamplingParams(temperature=0, max_tokens=6))
+        with closing(Service(llm.engine, llm.tokenizer)) as service:
+            call, outcome = start(service, ["Hello"], temperature=0, max_tokens=6)
+            assert (outcome(), call.take()) == ("finished", expected.outputs)
+            assert service.load() == Load(0, 0, None, None)
+            with pytest.raises(TrtkitError, match="--backend native"):
+                start(service, ["Hello"], json_schema={})
