@@ -14,7 +14,7 @@ def rope_table(rope: Rope, max_seq_len: int) -> NDArray[np.float32]:
     """[max_seq_len, rope.dims]: for each position, the cosine of each pair's angle, then the sines."""
     # Angles are rounded to float32 as they were in training.
     angles = np.outer(np.arange(max_seq_len, dtype=np.float32), _frequencies(rope, max_seq_len).astype(np.float32))
-    return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.magnitude).astype(np.float32)
+    return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.magnitude, np.float32)
 
 
 def _frequencies(rope: Rope, max_seq_len: int) -> NDArray[np.float64]:
@@ -25,7 +25,8 @@ def _frequencies(rope: Rope, max_seq_len: int) -> NDArray[np.float64]:
             return plain
         case "longrope":
             # Cached keys cannot change factors in mid-sequence, so the engine's limit chooses once.
-            return plain / np.array(rope.long_factors if max_seq_len > rope.original_length else rope.short_factors)
+            factors = rope.long_factors if max_seq_len > rope.original_length else rope.short_factors
+            return plain / np.array(factors, np.float64)
         case "linear":
             stretched = np.ones_like(plain)
         case "llama3":

@@ -53,7 +53,7 @@ def to_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     if values.dtype == BFLOAT16:
         return (values.astype(np.uint32) << 16).view(np.float32)
     if values.dtype == FLOAT8:
-        return float8_table()[values]
+        return np.take(float8_table(), values)
     return values.astype(np.float32, copy=False)
 
 
