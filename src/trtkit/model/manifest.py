@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -36,7 +37,7 @@ class Manifest:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Records every file in `folder`, so it must be the last one written."""
     files = {name: describe_file(folder / name) for name in files_in(folder)}
-    complete = replace(manifest, versions=_installed_versions(), files=files)
+    complete = replace(manifest, versions=installed_versions(_LIBRARIES), files=files)
     write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **asdict(complete)})
 
 
@@ -89,7 +90,7 @@ def _is_binary(path: Path) -> bool:
     return path.name != "Dockerfile" and path.suffix not in (".json", ".jinja", ".txt", ".md", ".html", ".pbtxt", ".py")
 
 
-def _installed_versions() -> dict[str, str]:
+def installed_versions(libraries: Iterable[str]) -> dict[str, str]:
     from importlib.metadata import distributions
 
-    return {name: found.version for name in _LIBRARIES for found in list(distributions(name=name))[:1]}
+    return {name: found.version for name in libraries for found in list(distributions(name=name))[:1]}

@@ -7,7 +7,6 @@ import platform
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 
 from trtkit.errors import TrtkitError
@@ -15,7 +14,7 @@ from trtkit.measure.accuracy import Settings, measure_accuracy
 from trtkit.measure.candidates import entrants, open_reference
 from trtkit.measure.divergence import check_limit
 from trtkit.model.files import write_json
-from trtkit.model.manifest import MANIFEST, describe_file, files_in
+from trtkit.model.manifest import MANIFEST, describe_file, files_in, installed_versions
 from trtkit.model.output import check_output, scratch_beside, staged_folder
 from trtkit.model.recipe import Recipe
 from trtkit.model.source import locate
@@ -78,7 +77,7 @@ def report(
         passed=max_kl is None or all(candidate.kl_mean <= max_kl for candidate in found.candidates),
         command=shlex.join(words),
         machine=f"{platform.system()} {platform.machine()}, {os.cpu_count()} CPUs, Python {platform.python_version()}",
-        versions={name: version(name) for name in _LIBRARIES},
+        versions=installed_versions(_LIBRARIES),
     )
     _write(result, output)
     return result
