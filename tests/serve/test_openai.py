@@ -198,6 +198,18 @@ def test_a_key_guards_all_but_health_and_a_shutdown_drains(llm):
         assert "Traceback" not in server.log.read_text()
 
 
+def test_a_request_that_outlasts_the_drain_is_told_so(llm):
+    with (
+        openai_server(llm.folder, "--drain-seconds", 1, "--threads", 1) as server,
+        server.opened(COMPLETIONS, ENDLESS | {"stream": True}) as streamed,
+        server.opened(COMPLETIONS, ENDLESS) as whole,
+    ):
+        server.wait_for(replies_running=2)
+        server.process.terminate()
+        assert "shut down" in events(streamed.getresponse().read().decode())[-1]["error"]["message"]
+        assert "shut down" in json.load(whole.getresponse())["error"]["message"]
+
+
 def test_a_taken_port_or_an_empty_key_is_refused_before_the_model_is_looked_for(tmp_path):
     with socket.create_server((HOST, 0)) as taken, pytest.raises(TrtkitError, match="Cannot listen"):
         serve(tmp_path / "absent", port=taken.getsockname()[1])

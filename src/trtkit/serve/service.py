@@ -56,6 +56,7 @@ class Call:
         self.generated_tokens = 0
         self.arrival = time.monotonic()
         self.first_token: float | None = None
+        self._interval = self._next_wake = 0.0
         self._cached: dict[int, int] = {}  # by the number of a prompt's first reply
         self._pieces: deque[CompletionOutput] = deque()
 
@@ -78,6 +79,11 @@ class Call:
             reply.request for reply in prepare_replies(engine, tokenizer, prompt, how, partial(self._hear, first))
         ]
         self.prompt_tokens += self.requests[first].prompt_length
+
+    def _offer_pieces(self) -> None:
+        if self._pieces and (now := time.monotonic()) >= self._next_wake:
+            self._next_wake = now + self._interval
+            self.wake()
 
     def _hear(self, first: int, piece: CompletionOutput, cached_tokens: int) -> None:
         if piece.index == 0:
@@ -123,9 +129,9 @@ class Service:
             call._add_prompt(self.engine, self.tokenizer, prompt, params)
         return call
 
-    def submit(self, call: Call, wake: Callable[[], object]) -> None:
-        """The engine's thread calls `wake` when the call is over and, for a stream, after each step that adds to it."""
-        call.wake = wake
+    def submit(self, call: Call, wake: Callable[[], object], interval: float = 0.0) -> None:
+        """The engine's thread calls `wake` when the call is over, and as a stream grows, `interval` seconds apart."""
+        call.wake, call._interval = wake, interval
         with self._changed:
             self._check_room(len(call.requests))
             self._taken += len(call.requests)
@@ -191,8 +197,8 @@ class Service:
                 self._end([call], "failed", error)
             elif all(request.finish_reason for request in call.requests):
                 self._end([call], "finished")
-            elif call.streams and call._pieces:
-                call.wake()
+            elif call.streams:
+                call._offer_pieces()
 
     def _recover(self, calls: list[Call], error: Exception) -> None:
         is_known = isinstance(error, TrtkitError)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import ipaddress
 import socket
 from contextlib import closing
@@ -18,6 +19,7 @@ from trtkit.serve.service import DEFAULT_MAX_QUEUE, Service
 
 DEFAULT_MAX_BODY_BYTES = 4 * 2**20
 DEFAULT_DRAIN_SECONDS = 30
+_LAST_WORDS_SECONDS = 5
 
 
 def serve(
@@ -41,15 +43,27 @@ def serve(
         if llm.tokenizer is None:
             raise TrtkitError(f"{model} has no tokenizer, and the server answers in text. Add its tokenizer.json.")
         with closing(Service(llm.engine, llm.tokenizer, max_queue)) as service:
-            app = make_app(service, settings)
-            config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=drain_seconds)
-            listener.listen(config.backlog)
+            server = _Server(service, settings, drain_seconds)
+            listener.listen(server.config.backlog)
             address, port = listener.getsockname()[:2]
             if api_key is None and not ipaddress.ip_address(address).is_loopback:
                 note("Anyone who can reach this port can use the model. --api-key asks them for a key.")
             place = f"[{address}]" if ":" in address else address
             note(f"Serving {settings.name} ({llm.recipe}, {llm.backend} on {llm.device}) at http://{place}:{port}/v1")
-            uvicorn.Server(config).run([listener])
+            server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    """Requests that outlast a shutdown's wait are told so. uvicorn alone would cut their connections."""
+
+    def __init__(self, service: Service, settings: Settings, drain_seconds: int) -> None:
+        app, patience = make_app(service, settings), drain_seconds + _LAST_WORDS_SECONDS
+        super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience))
+        self._service, self._drain_seconds = service, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.close)
+        await super().shutdown(sockets)
 
 
 def _bound(host: str, port: int) -> socket.socket:
