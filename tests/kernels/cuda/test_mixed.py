@@ -17,6 +17,7 @@ from trtkit.quantize import quantize
 
 @pytest.mark.parametrize("quant", ["int8", "fp8"])
 def test_parts_kept_as_floats_beside_quantized_ones(quant, tmp_path, monkeypatch):
+    pytest.importorskip("modelopt")
     monkeypatch.setattr("trtkit.quantize.Recipe", partial(Recipe, kept=("layers.0.ffn.down", "layers.1.ffn.gate_up")))
     source = save_tiny_model("llama", tmp_path / "source")
     checkpoint = quantize(source, tmp_path / "checkpoint", quant=quant, dtype="float16")

@@ -1,0 +1,87 @@
+"""The commands. Each parses, calls the library and prints, and imports it only then, so that --help is quick."""
+
+import io
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+from typer import Option
+
+from trtkit.cli import examining, generating, serving, stages
+from trtkit.cli.printing import BAD_INPUT, MISSED_LIMIT
+from trtkit.errors import AccuracyError, TrtkitError
+from trtkit.progress import note
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (
+    generating.run,
+    stages.convert,
+    stages.quantize,
+    stages.build,
+    examining.report,
+    serving.serve,
+    serving.triton,
+    examining.inspect,
+    examining.bench,
+    examining.doctor,
+):
+    app.command()(command)
+
+export = typer.Typer(no_args_is_help=True, help="Write a model in a form that another program loads.")
+export.command("hf")(stages.export_hf)
+export.command("triton")(serving.export_triton)
+app.add_typer(export, name="export")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"trtkit {version('trtkit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """From a Hugging Face model to a quantized engine, on any machine."""
+
+
+class _Signalled(BaseException):
+    """Unwinds like Ctrl-C, so that unfinished output is removed."""
+
+
+def _raise_signalled(number: int, _: object) -> NoReturn:
+    raise _Signalled(number)
+
+
+def main() -> None:
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), _raise_signalled)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
+    try:
+        app(prog_name="trtkit")
+    except TrtkitError as error:
+        _fail(f"error: {error}", MISSED_LIMIT if isinstance(error, AccuracyError) else BAD_INPUT)
+    except MemoryError:
+        _fail("error: Out of memory. Lower the limits, or use --layers all for smaller weights.", BAD_INPUT)
+    except OSError as error:
+        # If the output is what failed, Python would try it again on the way out, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _fail(f"error: {error}", BAD_INPUT)
+    except _Signalled as signalled:
+        _fail("\nTerminated.", 128 + signalled.args[0])
+    except SystemExit as request:
+        if request.code == 128 + signal.SIGINT:  # Typer's answer to Ctrl-C
+            note("\nInterrupted.")
+        raise
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    note(message)
+    sys.exit(status)

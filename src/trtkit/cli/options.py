@@ -1,0 +1,50 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A hub id, or the folder of a Hugging Face model, a checkpoint or an engine.")
+]
+Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new or empty folder, or an earlier output.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto takes the GPU where there is a usable one.")]
+Backend = Annotated[
+    str, Option(metavar="auto|trtllm|native", help="auto takes TensorRT-LLM where it can build the model as it is.")
+]
+Quant = Annotated[
+    str | None, Option(metavar="int8|fp8|fp8-w8a8|none", help="int8 by default; a checkpoint or engine keeps its own.")
+]
+Layers = Annotated[
+    str | None, Option(metavar="ffn|all", help="ffn by default; all adds attention and the output head.")
+]
+
+Dtype = Annotated[
+    str, Option(metavar="auto|bfloat16|float16|float32", help="Of the float weights. auto keeps a 16-bit model's own.")
+]
+Lora = Annotated[str | None, Option(metavar="ADAPTER", help="A PEFT LoRA adapter to merge in.")]
+
+
+def count(text: str, panel: str | None = None) -> Any:
+    return Option(min=1, metavar="N", help=text, rich_help_panel=panel)
+
+
+def sampling(text: str, metavar: str | None = "X") -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="Sampling")
+
+
+Tp = Annotated[int | None, count("Tensor-parallel ranks.", "Splitting over GPUs")]
+Pp = Annotated[int | None, count("Pipeline stages.", "Splitting over GPUs")]
+Ep = Annotated[int | None, count("Of the tensor-parallel ranks, how many divide the experts.", "Splitting over GPUs")]
+MaxBatchSize = Annotated[int | None, count("Requests running at once.", "Limits")]
+MaxSeqLen = Annotated[int | None, count("Tokens in a prompt and its reply together.", "Limits")]
+MaxNumTokens = Annotated[int | None, count("Tokens in one step.", "Limits")]
+KvCacheTokens = Annotated[int | None, count("Size of the KV cache. By default it follows free memory.", "Limits")]
+Threads = Annotated[int | None, count("CPU threads. By default, one for each core.", "Limits")]
+MaxQueue = Annotated[
+    int, Option(min=0, metavar="N", help="Replies that may wait beyond a full batch.", rich_help_panel="Limits")
+]
+Host = Annotated[str, Option(metavar="ADDRESS", help="Only this machine can connect, unless you give another.")]
+Port = Annotated[int, Option(min=0, max=65535, metavar="N")]

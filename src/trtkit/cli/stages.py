@@ -1,0 +1,112 @@
+"""The commands that write a model in its next form."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from trtkit.cli.options import (
+    AsJson,
+    Backend,
+    Dtype,
+    Ep,
+    Layers,
+    Lora,
+    MaxBatchSize,
+    MaxNumTokens,
+    MaxSeqLen,
+    Model,
+    Output,
+    Pp,
+    Quant,
+    Tp,
+)
+from trtkit.cli.printing import print_checkpoint, print_result
+
+
+def convert(
+    model: Model,
+    output: Output,
+    dtype: Dtype = "auto",
+    lora: Lora = None,
+    tp: Tp = None,
+    pp: Pp = None,
+    ep: Ep = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a Hugging Face model as a TensorRT-LLM checkpoint."""
+    from trtkit.convert import convert
+
+    print_checkpoint(convert(model, output, dtype=dtype, tp=tp, pp=pp, ep=ep, lora=lora), as_json)
+
+
+def quantize(
+    model: Model,
+    output: Output,
+    quant: Annotated[
+        str, Option(metavar="int8|fp8|fp8-w8a8", help="Weight-only INT8 or FP8, or FP8 weights and activations.")
+    ] = "int8",
+    layers: Annotated[str, Option(metavar="ffn|all", help="all adds attention and the output head.")] = "ffn",
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="To calibrate and tune on. By default the model writes its own.")
+    ] = None,
+    tune: Annotated[
+        bool, Option("--tune", help="Choose the codes by GPTQ, and keep the most sensitive parts in 16 bits.")
+    ] = False,
+    max_kl: Annotated[
+        float | None, Option(metavar="X", help="Tune, keeping as few parts as meet this KL; else exit with 1.")
+    ] = None,
+    dtype: Dtype = "auto",
+    lora: Lora = None,
+    tp: Tp = None,
+    pp: Pp = None,
+    ep: Ep = None,
+    as_json: AsJson = False,
+) -> None:
+    """Quantize a Hugging Face model or a float checkpoint through ModelOpt."""
+    from trtkit.quantize import quantize
+
+    storage: dict[str, Any] = {"dtype": dtype, "tp": tp, "pp": pp, "ep": ep, "lora": lora}
+    folder = quantize(model, output, quant=quant, layers=layers, text=text, tune=tune, max_kl=max_kl, **storage)
+    print_checkpoint(folder, as_json)
+
+
+def build(
+    model: Model,
+    output: Output,
+    flags: Annotated[list[str] | None, Argument(metavar="[-- FLAGS]", help="More flags for trtllm-build.")] = None,
+    backend: Backend = "auto",
+    max_batch_size: MaxBatchSize = None,
+    max_seq_len: MaxSeqLen = None,
+    max_num_tokens: MaxNumTokens = None,
+    logits: Annotated[
+        bool, Option("--logits", help="A trtllm engine returns logits and log-probabilities, and reuses no KV blocks.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would be built, and write nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Build an engine: a folder that is complete by itself and can be moved."""
+    from trtkit.build import build
+
+    built = build(
+        model,
+        output,
+        backend=backend,
+        max_batch_size=max_batch_size,
+        max_seq_len=max_seq_len,
+        max_num_tokens=max_num_tokens,
+        logits=logits,
+        flags=flags or (),
+        dry_run=dry_run,
+    )
+    print_result({name: value for name, value in asdict(built).items() if value or as_json}, as_json)
+
+
+def export_hf(
+    model: Model, output: Output, quant: Quant = None, layers: Layers = None, as_json: AsJson = False
+) -> None:
+    """Write the weights in ModelOpt's Hugging Face layout, for TensorRT-LLM's PyTorch backend."""
+    from trtkit.export import export_hf
+
+    print_checkpoint(export_hf(model, output, quant=quant, layers=layers), as_json)
