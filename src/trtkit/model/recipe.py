@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtkit.errors import TrtkitError
+from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import BFLOAT16, FLOAT8, WeightInfo
 
@@ -39,9 +40,12 @@ class Recipe:
     layers: str = "ffn"
     tuned: bool = False  # GPTQ chose the codes, so they are not all the nearest
     kept: tuple[str, ...] = ()  # parts that stay in floating point, as `part_of` names them
+    kv_cache: KvFormat = AUTO_KV
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kept", tuple(self.kept))  # JSON gives a list
+        if isinstance(self.kv_cache, dict):
+            object.__setattr__(self, "kv_cache", KvFormat(**self.kv_cache))
         if self.quant != "none" and self.quant not in CODE_DTYPES:
             raise TrtkitError(f"Unknown format {self.quant!r}. Choose int8, fp8, fp8-w8a8 or none.")
         if self.layers not in _ROLES:
