@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from trtkit.model.decoder import forward
+from trtkit.model.kv_cache import AUTO_KV, LARGEST_CODE
 from trtkit.model.positions import alibi_slopes, rope_table
 
 
@@ -21,6 +22,12 @@ def capped(x, cap):
     return cap * np.tanh(x / cap) if cap else x
 
 
+def nearest_fp8(x):
+    x = np.clip(x, -448, 448)
+    step = 2 ** (np.floor(np.log2(np.maximum(np.abs(x), 2**-6))) - 3)
+    return np.rint(x / step) * step
+
+
 ACTIVATIONS = {
     "silu": lambda x: x * sigmoid(x),
     "relu": lambda x: np.maximum(x, 0),
@@ -29,13 +36,14 @@ ACTIVATIONS = {
 }
 
 
-def plain_logits(spec, weights, tokens, max_seq_len=None):
+def plain_logits(spec, weights, tokens, max_seq_len=None, kv_format=AUTO_KV):
     """[positions, vocabulary], from a mapping of names to `Weight`s."""
-    return forward(spec, PlainOps(spec, weights, tokens, max_seq_len or len(tokens)))
+    return forward(spec, PlainOps(spec, weights, tokens, max_seq_len or len(tokens), kv_format))
 
 
 class PlainOps:
-    def __init__(self, spec, weights, tokens, max_seq_len):
+    def __init__(self, spec, weights, tokens, max_seq_len, kv_format=AUTO_KV):
+        self.kv_format = kv_format
         self.spec, self.tokens, self.max_seq_len = spec, np.asarray(tokens), max_seq_len
         self.weights = {name: weight.dequantized().astype(np.float64) for name, weight in weights.items()}
         self.input_scales = {name: weight.input_scale for name, weight in weights.items()}
@@ -56,9 +64,7 @@ class PlainOps:
 
     def linear(self, rows, matrix, expert=...):
         if scale := self.input_scales[matrix]:
-            scaled = np.clip(rows / scale, -448, 448)
-            step = 2 ** (np.floor(np.log2(np.maximum(np.abs(scaled), 2**-6))) - 3)
-            rows = np.rint(scaled / step) * step * scale
+            rows = nearest_fp8(rows / scale) * scale
         return rows @ self.weights[matrix][expert].T + self.weights.get(f"{matrix}.bias", 0)
 
     def attend(self, qkv, layer):
@@ -68,18 +74,30 @@ class PlainOps:
         if spec.qk_norm:
             queries = self.norm(queries, f"layers.{layer}.query_norm", spec.norm_eps)
             keys = self.norm(keys, f"layers.{layer}.key_norm", spec.norm_eps)
+        keys, values = self._cached(self._rotated(keys, layer), layer), self._cached(values, layer)
         keys, values = (np.repeat(x, spec.heads // spec.kv_heads, axis=1) for x in (keys, values))
-        return self._attention(self._rotated(queries, layer), self._rotated(keys, layer), values, layer)
+        return self._attention(self._rotated(queries, layer), keys, values, layer)
 
     def attend_latent(self, queries, compressed, layer):
         spec, latent, prefix = self.spec, self.spec.latent, f"layers.{layer}"
         queries = queries.reshape(len(queries), spec.heads, -1).copy()
         queries[..., latent.plain_dims :] = self._rotated(queries[..., latent.plain_dims :], layer)
         shared = self.norm(compressed[:, : latent.kv_rank], f"{prefix}.kv_norm", latent.norm_eps)
-        rotated = np.repeat(self._rotated(compressed[:, None, latent.kv_rank :], layer), spec.heads, axis=1)
+        rotated = self._rotated(compressed[:, None, latent.kv_rank :], layer)
+        shared, rotated = self._cached(shared, layer), np.repeat(self._cached(rotated, layer), spec.heads, axis=1)
         keys = np.concatenate([np.einsum("tr,hrd->thd", shared, self.weights[f"{prefix}.key_up"]), rotated], axis=-1)
         values = np.einsum("tr,hdr->thd", shared, self.weights[f"{prefix}.value_up"])
         return self._attention(queries, keys, values, layer)
+
+    def _cached(self, values, layer):
+        """What comes back from the KV cache. Without a calibrated scale, the last axis shares one."""
+        if not self.kv_format.quantized:
+            return values
+        peaks = np.maximum(np.abs(values).max(-1, keepdims=True), 1e-25)
+        scale = self.kv_format.scale_of(layer) or peaks / LARGEST_CODE[self.kv_format.dtype]
+        if self.kv_format.dtype == "fp8":
+            return nearest_fp8(values / scale) * scale
+        return np.clip(np.rint(values / scale), -127, 127) * scale
 
     def _rotated(self, heads, layer):
         rope = self.spec.rope_of(layer)

@@ -16,6 +16,7 @@ from trtkit.kernels.cpu.ops import CpuOps
 from trtkit.kernels.cpu.pool import Pool, default_threads
 from trtkit.kernels.panels import check_packed
 from trtkit.model.decoder import forward
+from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
@@ -31,11 +32,12 @@ class CpuDecoder:
         limits: Limits,
         num_blocks: int,
         threads: int | None = None,
+        kv_format: KvFormat = AUTO_KV,
     ) -> None:
         if threads is not None and threads < 1:
             raise TrtkitError(f"The number of threads must be at least 1, not {threads}.")
         check_packed(spec, weights)
-        self.spec, self.limits, self.num_blocks = spec, limits, num_blocks
+        self.spec, self.limits, self.num_blocks, self.kv_format = spec, limits, num_blocks, kv_format
         self.threads = threads or default_threads()
         self._positions = (
             min(limits.max_seq_len, spec.max_positions) if spec.positions == "learned" else limits.max_seq_len

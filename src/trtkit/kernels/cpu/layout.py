@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.panels import PANEL
+from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import ModelSpec
 
@@ -183,7 +184,7 @@ def cache_layout(spec: ModelSpec) -> Cache:
     )
 
 
-def block_bytes(spec: ModelSpec) -> int:
+def block_bytes(spec: ModelSpec, kv_format: KvFormat = AUTO_KV) -> int:
     """The memory of one KV block, over all layers."""
     return cache_dtype(spec).itemsize * cache_layout(spec).block_stride
 
