@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from trtkit.cache import engine_for
 from trtkit.errors import TrtkitError
 from trtkit.model.engine import EngineFolder
+from trtkit.model.kv_cache import KvFormat
 from trtkit.progress import counted
 from trtkit.runtime.device import backend_for, device_for, open_stored
 from trtkit.runtime.outputs import CompletionOutput, RequestOutput
@@ -61,6 +62,7 @@ class LLM:
         *,
         quant: str | None = None,
         layers: str | None = None,
+        kv_cache: str = "auto",
         backend: str = "auto",
         device: str = "auto",
         logits: bool = False,
@@ -69,17 +71,22 @@ class LLM:
         max_num_tokens: int | None = None,
         kv_cache_tokens: int | None = None,
         threads: int | None = None,
+        prompt_lookup: bool | None = None,
     ) -> None:
         asked = _sizes(max_batch_size=max_batch_size, max_seq_len=max_seq_len, max_num_tokens=max_num_tokens)
         resources = _sizes(kv_cache_tokens=kv_cache_tokens, threads=threads)
-        backend = backend_for(backend, device)
-        self.folder = engine_for(model, quant=quant, layers=layers, backend=backend, logits=logits, **asked)
+        backend, kv_format = backend_for(backend, device), KvFormat(kv_cache)
+        self.folder = engine_for(
+            model, quant=quant, layers=layers, kv_cache=kv_cache, backend=backend, logits=logits, **asked
+        )
         stored = EngineFolder(self.folder)
         self.spec, self.recipe = stored.spec, stored.manifest.recipe
         self.backend, self.device = stored.backend, device_for(stored, device)
         self.tokenizer = Tokenizer(self.folder) if (self.folder / "tokenizer.json").exists() else None
         ends = end_tokens(self.folder, self.tokenizer)
-        self.engine = open_stored(stored, asked, self.device, end_tokens=ends, logits=logits, **resources)
+        self.engine = open_stored(
+            stored, asked, self.device, end_tokens=ends, logits=logits, kv_format=kv_format, **resources
+        )
         self._shared = SharedEngine(self.engine)
         self._finalizer = weakref.finalize(self, self._shared.close)
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from trtkit.cli.options import (
     Backend,
     Device,
+    KvCache,
     KvCacheTokens,
     Layers,
     MaxBatchSize,
@@ -35,6 +36,7 @@ def run(
     system: Annotated[str | None, Option(metavar="TEXT", help="The chat's system message.")] = None,
     quant: Quant = None,
     layers: Layers = None,
+    kv_cache: KvCache = "auto",
     backend: Backend = "auto",
     device: Device = "auto",
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each request.")] = False,
@@ -95,6 +97,7 @@ def run(
         model,
         quant=quant,
         layers=layers,
+        kv_cache=kv_cache,
         backend=backend,
         device=device,
         logits=any(entry.params.logprobs is not None for entry in entries),

@@ -12,13 +12,19 @@ Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new or 
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto takes the GPU where there is a usable one.")]
 Backend = Annotated[
-    str, Option(metavar="auto|trtllm|native", help="auto takes TensorRT-LLM where it can build the model as it is.")
+    str,
+    Option(
+        metavar="auto|trtllm|tensorrt|native", help="auto takes TensorRT-LLM where it can build the model as it is."
+    ),
 ]
 Quant = Annotated[
     str | None, Option(metavar="int8|fp8|fp8-w8a8|none", help="int8 by default; a checkpoint or engine keeps its own.")
 ]
 Layers = Annotated[
     str | None, Option(metavar="ffn|all", help="ffn by default; all adds attention and the output head.")
+]
+KvCache = Annotated[
+    str, Option(metavar="auto|int8|fp8", help="How keys and values are stored. auto is 16 bits, or the model's own.")
 ]
 
 Dtype = Annotated[

@@ -17,3 +17,6 @@ class Batch:
     lengths: NDArray[np.int32]  # [requests]: tokens in the cache once this step's are written
     block_tables: NDArray[np.int32]  # [requests, blocks of the longest]
     logit_rows: NDArray[np.int32]  # the rows whose logits are wanted, ascending; may be empty
+    # Where the layers with a window have a pool of their own, these are their `cache_slots` and `block_tables`.
+    window_slots: NDArray[np.int32] | None = None
+    window_tables: NDArray[np.int32] | None = None

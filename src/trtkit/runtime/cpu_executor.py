@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import CpuDecoder, block_bytes
+from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
@@ -28,12 +29,13 @@ class CpuExecutor:
         weights: Mapping[str, Weight],
         limits: Limits,
         *,
+        kv_format: KvFormat = AUTO_KV,
         kv_cache_tokens: int | None = None,
         threads: int | None = None,
     ) -> None:
-        self.num_blocks = _pool_size(spec, weights, limits, kv_cache_tokens)
-        self.max_idle_blocks = _MAX_IDLE_BYTES // block_bytes(spec)
-        self._decoder = CpuDecoder(spec, weights, limits, self.num_blocks, threads)
+        self.num_blocks = _pool_size(block_bytes(spec, kv_format), weights, limits, kv_cache_tokens)
+        self.max_idle_blocks = _MAX_IDLE_BYTES // block_bytes(spec, kv_format)
+        self._decoder = CpuDecoder(spec, weights, limits, self.num_blocks, threads, kv_format=kv_format)
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
         logits = self._decoder.run(pack(chunks))
@@ -54,9 +56,9 @@ class CpuExecutor:
         self._decoder.close()
 
 
-def _pool_size(spec: ModelSpec, weights: Mapping[str, Weight], limits: Limits, tokens: int | None) -> int:
+def _pool_size(size: int, weights: Mapping[str, Weight], limits: Limits, tokens: int | None) -> int:
     """Pages are touched only when used, so a generous pool costs nothing until the traffic needs it."""
-    available, size = available_memory(), block_bytes(spec)
+    available = available_memory()
     if tokens is None:
         # The weights are mapped from disk, and would be read again at every step if the pool crowded them out.
         spare = available - sum({id(weight): weight.values.nbytes for weight in weights.values()}.values())

@@ -23,6 +23,7 @@ from trtkit.kernels.cuda.decoder import CudaDecoder
 from trtkit.kernels.cuda.launch import card
 from trtkit.kernels.cuda.state import DeviceState
 from trtkit.kernels.cuda.weights import upload
+from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
@@ -37,16 +38,18 @@ _ROWS_COMPARED = 48
 _TOLERANCE = 0.1
 
 
-def check_once(spec: ModelSpec, weights: Mapping[str, Weight], device: str = "cuda") -> None:
+def check_once(
+    spec: ModelSpec, weights: Mapping[str, Weight], device: str = "cuda", kv_format: KvFormat = AUTO_KV
+) -> None:
     """Runs the model's first layers on both devices, unless these kernels have passed for such a model here."""
     sources = [path.read_text(encoding="utf-8") for path in sorted(Path(cuda.__file__).parent.glob("*.py"))]
     formats = [weight.values.dtype.name for weight in weights.values()]
-    identity = repr((sources, triton.__version__, torch.__version__, card(), spec, formats))
+    identity = repr((sources, triton.__version__, torch.__version__, card(), spec, formats, kv_format.dtype))
     passed = home() / "checked" / hashlib.sha256(identity.encode()).hexdigest()[:16]
     if passed.exists():
         return
     with progress("Compiling the GPU kernels, and checking them against the CPU's"):
-        difference = difference_from_cpu(spec, weights, device)
+        difference = difference_from_cpu(spec, weights, device, kv_format)
     if not difference < _TOLERANCE:
         raise TrtkitError(
             f"This model's logits on the GPU differ from those on the CPU by {difference:.0%} of their size, so the "
@@ -58,17 +61,20 @@ def check_once(spec: ModelSpec, weights: Mapping[str, Weight], device: str = "cu
         passed.touch()
 
 
-def difference_from_cpu(spec: ModelSpec, weights: Mapping[str, Weight], device: str) -> float:
+def difference_from_cpu(
+    spec: ModelSpec, weights: Mapping[str, Weight], device: str, kv_format: KvFormat = AUTO_KV
+) -> float:
     """The relative difference between logits, in the kind of step where it is worst."""
     from trtkit.kernels.cpu import CpuDecoder
 
     layers = min(spec.layers, 2 + (spec.experts.first_layer if spec.experts else 0))
     spec = replace(spec, layers=layers, windows=spec.windows[:layers])
+    kv_format = replace(kv_format, scales=kv_format.scales[:layers])
     limits = Limits(3, min(1024, spec.max_positions), 2048)
-    state = DeviceState(spec, upload(spec, weights, device, lambda _: None), limits, limits.usable_blocks)
+    state = DeviceState(spec, upload(spec, weights, device, lambda _: None), limits, limits.usable_blocks, kv_format)
     gpu = CudaDecoder(state, limits)
     errors: dict[int, list[float]] = {}
-    with closing(CpuDecoder(spec, weights, limits, limits.usable_blocks)) as cpu:
+    with closing(CpuDecoder(spec, weights, limits, limits.usable_blocks, kv_format=kv_format)) as cpu:
         for batch in _batches(spec, limits):
             found, expected = gpu.run(batch).cpu().numpy(), cpu.run(batch)
             rows = np.linalg.norm(found - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-30)

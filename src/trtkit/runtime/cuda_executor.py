@@ -15,6 +15,7 @@ from trtkit.errors import TrtkitError
 from trtkit.kernels.cuda.decoder import CudaDecoder
 from trtkit.kernels.cuda.state import DeviceState, block_bytes, working_bytes
 from trtkit.kernels.cuda.weights import DeviceWeights, upload
+from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
@@ -36,18 +37,22 @@ class CudaExecutor:
         weights: Mapping[str, Weight] | DeviceWeights,
         limits: Limits,
         *,
+        kv_format: KvFormat = AUTO_KV,
         kv_cache_tokens: int | None = None,
     ) -> None:
         """`weights` are as an engine stores them, or already on the device."""
         with _memory_errors():
             if not isinstance(weights, DeviceWeights):
-                check_once(spec, weights)
+                check_once(spec, weights, kv_format=kv_format)
                 size = sum({id(weight): weight.values.nbytes for weight in weights.values()}.values())
                 with progress("Loading the weights onto the GPU", size) as advance:
                     weights = upload(spec, weights, "cuda", advance)
-            blocks = -(-kv_cache_tokens // BLOCK_SIZE) if kv_cache_tokens else _blocks_that_fit(spec, weights, limits)
+            if kv_cache_tokens:
+                blocks = -(-kv_cache_tokens // BLOCK_SIZE)
+            else:
+                blocks = _blocks_that_fit(spec, weights, limits, kv_format)
             self.num_blocks = min(blocks, limits.usable_blocks)
-            self._state = DeviceState(spec, weights, limits, self.num_blocks)
+            self._state = DeviceState(spec, weights, limits, self.num_blocks, kv_format)
             self._decoder = CudaDecoder(self._state, limits)
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
@@ -89,11 +94,11 @@ class CudaExecutor:
         return logits
 
 
-def _blocks_that_fit(spec: ModelSpec, weights: DeviceWeights, limits: Limits) -> int:
+def _blocks_that_fit(spec: ModelSpec, weights: DeviceWeights, limits: Limits, kv_format: KvFormat) -> int:
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info()[0]
     needed = working_bytes(spec, weights, limits.max_num_tokens, max(limits.max_batch_size, _LOGIT_ROWS))
-    blocks = int(_KV_SHARE_OF_FREE_MEMORY * (free - needed)) // block_bytes(spec, weights.dtype)
+    blocks = int(_KV_SHARE_OF_FREE_MEMORY * (free - needed)) // block_bytes(spec, weights.dtype, kv_format)
     if blocks < 1:
         raise TrtkitError(
             f"The weights leave {free / 2**30:.1f} GiB of the GPU free, and a step needs {needed / 2**30:.1f} GiB "

@@ -10,6 +10,7 @@ from typing import Any
 from trtkit import machine
 from trtkit.errors import TrtkitError
 from trtkit.model.engine import PYTORCH_BACKEND, EngineFolder, check_backend, choose_limits
+from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
@@ -48,6 +49,19 @@ def choose_device(asked: str) -> str:
     return "cpu"
 
 
+def kv_format_for(stored: EngineFolder, asked: str) -> KvFormat:
+    """The engine's own format, with any calibrated scales, unless another is asked for."""
+    own, wanted = stored.manifest.recipe.kv_cache, KvFormat(asked)
+    if asked in ("auto", own.dtype):
+        return own
+    if stored.backend != "native":
+        raise TrtkitError(
+            f"This {stored.backend} engine was built for --kv-cache {own.dtype}, and {asked} is asked for. "
+            f"Build it again, from the output of `trtkit quantize --kv-cache {asked}`."
+        )
+    return wanted
+
+
 def open_stored(
     stored: EngineFolder,
     asked: Mapping[str, int],
@@ -55,14 +69,16 @@ def open_stored(
     *,
     end_tokens: Iterable[int] = (),
     logits: bool = False,
+    kv_format: KvFormat = AUTO_KV,
     kv_cache_tokens: int | None = None,
     threads: int | None = None,
 ) -> BaseEngine:
     """An engine of any backend. `asked` lowers its limits, and `device` comes from `device_for`."""
+    kv_format = kv_format if kv_format.scales else kv_format_for(stored, kv_format.dtype)
     limits = limits_for(stored, asked)
     options: dict[str, Any] = {"end_tokens": end_tokens, "kv_cache_tokens": kv_cache_tokens}
     if stored.backend == "native":
-        return open_engine(stored.spec, stored.weights, limits, device, threads=threads, **options)
+        return open_engine(stored.spec, stored.weights, limits, device, kv_format=kv_format, threads=threads, **options)
 
     from trtkit.runtime.trtllm_engine import TrtllmEngine
 
@@ -88,6 +104,7 @@ def open_engine(
     device: str,
     *,
     end_tokens: Iterable[int] = (),
+    kv_format: KvFormat = AUTO_KV,
     kv_cache_tokens: int | None = None,
     threads: int | None = None,
 ) -> Engine:
@@ -95,13 +112,13 @@ def open_engine(
     if device == "cuda":
         from trtkit.runtime.cuda_executor import CudaExecutor
 
-        gpu = CudaExecutor(spec, weights, limits, kv_cache_tokens=kv_cache_tokens)
+        gpu = CudaExecutor(spec, weights, limits, kv_format=kv_format, kv_cache_tokens=kv_cache_tokens)
         return Engine(gpu, limits, vocab_size=spec.vocab_size, end_tokens=end_tokens)
 
     from trtkit.runtime.cpu_executor import MAX_STEP_TOKENS, CpuExecutor
 
     limits = replace(limits, max_num_tokens=min(limits.max_num_tokens, MAX_STEP_TOKENS))
-    cpu = CpuExecutor(spec, weights, limits, kv_cache_tokens=kv_cache_tokens, threads=threads)
+    cpu = CpuExecutor(spec, weights, limits, kv_format=kv_format, kv_cache_tokens=kv_cache_tokens, threads=threads)
     return Engine(cpu, limits, vocab_size=spec.vocab_size, end_tokens=end_tokens, max_idle_blocks=cpu.max_idle_blocks)
 
 
