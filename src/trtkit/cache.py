@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from trtkit import machine
 from trtkit.errors import TrtkitError
 from trtkit.home import home
 from trtkit.model.engine import PYTORCH_BACKEND, EngineFolder
+from trtkit.model.kv_cache import KvFormat
 from trtkit.model.manifest import FORMAT_VERSION, read_manifest
 from trtkit.model.output import check_output
 from trtkit.model.recipe import Recipe
@@ -28,12 +30,16 @@ def engine_for(
     layers: str | None = None,
     backend: str = "auto",
     logits: bool = False,
+    kv_cache: str = "auto",
     max_batch_size: int | None = None,
     max_seq_len: int | None = None,
     max_num_tokens: int | None = None,
 ) -> Path:
-    """The folder of an engine for `model`, which may be one already."""
-    Recipe(quant or "none", layers or "ffn")  # a misspelt option is refused before any download
+    """The folder of an engine for `model`, which may be one already.
+
+    Only a `trtllm` engine is built for a `kv_cache`. The native backend takes that when it opens an engine.
+    """
+    Recipe(quant or "none", layers or "ffn", kv_cache=KvFormat(kv_cache))  # refuses a misspelling before any download
     source = locate(model)
     recipe = chosen_recipe(source, quant, layers)
     if source.kind == "engine":
@@ -42,6 +48,8 @@ def engine_for(
 
     limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len, "max_num_tokens": max_num_tokens}
     backend, reason = _backend(source, recipe, backend)
+    if backend == "trtllm" and recipe != (stored_recipe(source) or Recipe()):
+        recipe = replace(recipe, kv_cache=KvFormat(kv_cache))
     key: tuple[object, ...] = (source.name, recipe, None if backend == PYTORCH_BACKEND else limits, FORMAT_VERSION)
     if backend == "trtllm":
         key += (logits, machine.trtllm_target())
@@ -108,7 +116,9 @@ def _make(source: Source, recipe: Recipe, backend: str, limits: dict[str, Any], 
         if recipe != (stored_recipe(source) or Recipe()):
             from trtkit.quantize import quantize
 
-            model = quantize(source, checkpoint, quant=recipe.quant, layers=recipe.layers)
+            model = quantize(
+                source, checkpoint, quant=recipe.quant, layers=recipe.layers, kv_cache=recipe.kv_cache.dtype
+            )
         for remark in build(model, folder, backend=backend, logits=logits, **limits).notes:
             note(remark)
     finally:

@@ -57,6 +57,7 @@ def quantize(
     max_kl: Annotated[
         float | None, Option(metavar="X", help="Tune, keeping as few parts as meet this KL; else exit with 1.")
     ] = None,
+    kv_cache: Annotated[str, Option(metavar="auto|int8|fp8", help="Calibrate scales for an 8-bit KV cache.")] = "auto",
     dtype: Dtype = "auto",
     lora: Lora = None,
     tp: Tp = None,
@@ -68,7 +69,8 @@ def quantize(
     from trtkit.quantize import quantize
 
     storage: dict[str, Any] = {"dtype": dtype, "tp": tp, "pp": pp, "ep": ep, "lora": lora}
-    folder = quantize(model, output, quant=quant, layers=layers, text=text, tune=tune, max_kl=max_kl, **storage)
+    tuning: dict[str, Any] = {"text": text, "tune": tune, "max_kl": max_kl}
+    folder = quantize(model, output, quant=quant, layers=layers, kv_cache=kv_cache, **tuning, **storage)
     print_checkpoint(folder, as_json)
 
 
