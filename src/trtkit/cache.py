@@ -14,7 +14,7 @@ from typing import Any
 from trtkit import machine
 from trtkit.errors import TrtkitError
 from trtkit.home import home
-from trtkit.model.engine import PYTORCH_BACKEND, EngineFolder
+from trtkit.model.engine import ANY_ON_CPU, PYTORCH_BACKEND, EngineFolder
 from trtkit.model.kv_cache import KvFormat
 from trtkit.model.manifest import FORMAT_VERSION, read_manifest
 from trtkit.model.output import check_output
@@ -68,6 +68,8 @@ def engine_for(
 
 def _check_built_for(engine: Source, backend: str) -> None:
     built = EngineFolder(engine.folder).backend
+    if backend == ANY_ON_CPU:
+        backend = "onnx" if built == "onnx" else "native"
     if backend != "auto" and not built.startswith(backend):
         raise TrtkitError(
             f"{engine.name} is a {built} engine, and --backend or --device asks for {backend}. "
@@ -77,8 +79,8 @@ def _check_built_for(engine: Source, backend: str) -> None:
 
 def _backend(source: Source, recipe: Recipe, asked: str) -> tuple[str, str]:
     """As `build` would choose, but the engine must also run here, and the PyTorch backend will do for `trtllm`."""
-    if asked == "native":
-        return asked, "asked for"
+    if asked in ("native", ANY_ON_CPU):
+        return "native", "asked for"
     installed = machine.trtllm()
     if asked == "auto" and installed is None:  # spares every start the imports below
         return "native", "TensorRT-LLM is not installed"

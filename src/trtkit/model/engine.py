@@ -25,6 +25,8 @@ from trtkit.progress import counted
 PYTORCH_BACKEND = (
     "trtllm-pytorch"  # the output of `export hf`, which is to that backend what an engine is to the others
 )
+GRAPH_BACKENDS = ("tensorrt", "onnx")  # a plan, and the output of `export onnx`, which onnxruntime runs
+ANY_ON_CPU = "cpu"  # what the backend "auto" narrows to where the device is the CPU
 DEFAULT_BATCH_SIZE = 256
 DEFAULT_SEQ_LEN = 8192
 DEFAULT_NUM_TOKENS = 8192
