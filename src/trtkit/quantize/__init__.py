@@ -8,6 +8,7 @@ from pathlib import Path
 from trtkit.convert.model import check_dtype, open_model
 from trtkit.convert.write import write_checkpoint
 from trtkit.errors import TrtkitError
+from trtkit.model.kv_cache import KvFormat
 from trtkit.model.output import check_output
 from trtkit.model.recipe import Recipe
 from trtkit.model.source import Source, locate
@@ -22,6 +23,7 @@ def quantize(
     *,
     quant: str = "int8",
     layers: str = "ffn",
+    kv_cache: str = "auto",
     dtype: str = "auto",
     tp: int | None = None,
     pp: int | None = None,
@@ -42,7 +44,7 @@ def quantize(
     """
     if quant == "none":
         raise TrtkitError("quantize takes int8, fp8 or fp8-w8a8. For a float checkpoint, use `trtkit convert`.")
-    recipe = Recipe(quant, layers)
+    recipe = Recipe(quant, layers, kv_cache=KvFormat(kv_cache))
     tune = tune or max_kl is not None
     if text is not None and not (tune or recipe.scales_inputs):
         raise TrtkitError(f"--text is for calibration, and plain {quant} needs none. Leave it out, or add --tune.")

@@ -37,6 +37,7 @@ def report(
     reference: str | Path | None = None,
     quant: str | Sequence[str] = (),
     layers: str | None = None,
+    kv_cache: str = "auto",
     device: str = "cpu",
     quick: bool = False,
 ) -> Report:

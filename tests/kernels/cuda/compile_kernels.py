@@ -16,6 +16,7 @@ from trtkit.kernels.cuda.decoder import CudaDecoder
 from trtkit.kernels.cuda.sampling import sample
 from trtkit.kernels.cuda.state import DeviceState
 from trtkit.kernels.cuda.weights import Fetched, arrange
+from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import Experts, Latent, ModelSpec, Rope
 from trtkit.runtime.params import SamplingParams
@@ -35,12 +36,13 @@ FALCON_7B = replace(
     block="parallel", norm="layer", activation="gelu", gated=False, ffn_bias=True,
 )  # fmt: skip
 
-# Each step is (requests, tokens of each).
+# Each step is (requests, tokens of each), and perhaps a KV format.
 CASES = [
     (LLAMA_8B, torch.int8, [(1, 1), (8, 1), (64, 1), (256, 1), (1, 4096)]),
     (GEMMA_9B, None, [(1, 1), (1, 4096)]),
     (DEEPSEEK_V3, torch.uint8, [(1, 1), (1, 4096)]),
     (FALCON_7B, torch.uint8, [(32, 1)]),
+    (LLAMA_8B, torch.int8, [(8, 1, KvFormat("int8")), (1, 4096, KvFormat("fp8", (0.1,)))]),
 ]
 
 
@@ -60,7 +62,7 @@ def compile_instead_of_launching(sm, shared_bytes):
     return kernels
 
 
-def step(spec, quant, requests, tokens):
+def step(spec, quant, requests, tokens, kv_format=AUTO_KV):
     def fetch(info):
         if quant is None or info.role != "ffn":
             return Fetched(torch.empty(info.shape, dtype=torch.bfloat16, device="meta"))
@@ -68,7 +70,7 @@ def step(spec, quant, requests, tokens):
         return Fetched(codes, scales, 0.1 if spec is FALCON_7B else None)
 
     limits = Limits(requests, 8192, 8192)
-    state = DeviceState(spec, arrange(spec, fetch, shares_head=False), limits, 64)
+    state = DeviceState(spec, arrange(spec, fetch, shares_head=False), limits, 64, kv_format)
     draw = Draw(SamplingParams(), 0.5, [], 0)
     chunks = [Chunk(slot, 0, [0] * tokens, [0] * 256, draw) for slot in range(requests)]
     logits = CudaDecoder(state, limits).run(pack(chunks))
@@ -78,6 +80,6 @@ def step(spec, quant, requests, tokens):
 if __name__ == "__main__":
     kernels = compile_instead_of_launching(*map(int, sys.argv[1:]))
     for spec, quant, steps in CASES:
-        for requests, tokens in steps:
-            step(spec, quant, requests, tokens)
+        for arguments in steps:
+            step(spec, quant, *arguments)
     print(json.dumps([(kernel.name, kernel.metadata.shared, len(kernel.asm["cubin"])) for kernel in kernels]))

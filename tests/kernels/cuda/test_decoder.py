@@ -8,6 +8,7 @@ from support.plain_ops import plain_logits
 from support.specs import BASE, SPECS, random_weights
 from trtkit.kernels.cuda.decoder import CudaDecoder, graph_size
 from trtkit.kernels.cuda.state import DeviceState
+from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import Experts, Latent, Rope
 
@@ -16,20 +17,23 @@ STEPS = [(70, 5, 0), (9, 1, 3), (1, 1, 1), (1, 0, 0)]
 EVERY_ROLE = ("ffn", "attention", "head")
 
 
-def check(spec, weights, float_format, steps):
+def check(spec, weights, float_format, steps, kv_format=AUTO_KV):
     rng = np.random.default_rng(1)
     sequences = [rng.integers(spec.vocab_size, size=length).tolist() for length in np.sum(steps, axis=0)]
     limits = Limits(len(sequences), max(map(len, sequences)), 4096)
-    state = DeviceState(spec, on_device(spec, weights), limits, limits.usable_blocks)
+    state = DeviceState(spec, on_device(spec, weights), limits, limits.usable_blocks, kv_format)
     for pages in state.pages:
-        pages.keys.fill_(np.nan)
-        pages.values.fill_(np.nan)
+        for unwritten in (pages.key_scales, pages.value_scales) if kv_format.quantized else (pages.keys, pages.values):
+            unwritten.fill_(np.nan)
     decoder = CudaDecoder(state, limits)
 
     results = run_steps(lambda batch: decoder.run(batch).cpu().numpy(), sequences, steps, limits.usable_blocks)
-    expected = [plain_logits(spec, weights, tokens, limits.max_seq_len) for tokens in sequences]
+    expected = [plain_logits(spec, weights, tokens, limits.max_seq_len, kv_format) for tokens in sequences]
     errors = relative_error(np.concatenate(results), np.concatenate(expected), axis=1)
-    if spec.experts and TOLERANCE[float_format] > 1e-4:
+    if kv_format.quantized:
+        # A value on the border between two codes can go either way.
+        assert np.median(errors) < 4 * TOLERANCE[float_format] and errors.max() < 0.1
+    elif spec.experts and TOLERANCE[float_format] > 1e-4:
         # Rounding can send a token to another expert.
         assert np.isfinite(errors).all() and np.mean(errors < TOLERANCE[float_format]) > 0.85
     else:
@@ -45,6 +49,15 @@ def test_every_feature(name):
 @pytest.mark.parametrize(("name", "code_format"), [("grouped", None), ("experts", "fp8"), ("learned", "int8")])
 def test_16_bit_activations(name, code_format, float_format):
     check(SPECS[name], random_weights(SPECS[name], float_format, code_format, EVERY_ROLE), float_format, STEPS)
+
+
+@pytest.mark.parametrize(
+    ("name", "kv_format"),
+    [("grouped", KvFormat("int8")), ("latent", KvFormat("fp8")), ("grouped", KvFormat("fp8", (0.002,)))],
+)
+def test_8_bit_kv_cache(name, kv_format):
+    spec = replace(SPECS[name], layers=1, experts=None)
+    check(spec, random_weights(spec, "float32"), "float32", [(34, 2), (1, 1)], kv_format)
 
 
 def test_more_grouped_heads_than_a_tile_has_rows():

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from trtkit.kernels.cuda.cache_write import PAGE, Pages
 from trtkit.kernels.cuda.launch import await_inputs, card, launch, padded
-from trtkit.kernels.cuda.numerics import tanh
+from trtkit.kernels.cuda.numerics import tanh, widen
 from trtkit.model.spec import ModelSpec
 
 # A tile is five integers: its request's first token in the batch, its own first row in the request,
@@ -76,6 +76,7 @@ def attend(
     launch(
         _attend, (len(tiles) * kv_heads, splits),
         queries, rotated_queries, pages.keys, pages.values, tiles, block_tables, slopes, partial, weights,
+        pages.key_scales, pages.value_scales,
         KV_HEADS=kv_heads, SPLITS=splits, SCALE=spec.attention_scale, CAP=spec.attention_cap, WINDOW=window,
         TAIL=pages.values.shape[3], TAIL_BLOCK=padded(pages.values.shape[3], 16), KEYS=tiling.keys, DECODING=decoding,
         num_warps=tiling.warps, num_stages=tiling.stages, **shape,
@@ -89,6 +90,7 @@ def attend(
 def _attend(
     queries: tl.tensor, rotated_queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tiles: tl.tensor,
     block_tables: tl.tensor, slopes: tl.tensor, out: tl.tensor, weights: tl.tensor,
+    key_scales: tl.tensor, value_scales: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIMS: tl.constexpr, TAIL: tl.constexpr, SPLITS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, DECODING: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, DIM_BLOCK: tl.constexpr, TAIL_BLOCK: tl.constexpr, SM: tl.constexpr,
@@ -129,11 +131,11 @@ def _attend(
         start = (earliest + 1) // KEYS * KEYS
         peak, total, sums = _absorb_keys(
             peak, total, sums, query, tail, keys, values, table, kv_head, positions, head_slopes, 0, start,
-            KV_HEADS, DIMS, TAIL, SCALE, CAP, WINDOW, KEYS, False,
+            key_scales, value_scales, KV_HEADS, DIMS, TAIL, SCALE, CAP, WINDOW, KEYS, False, SM,
         )  # fmt: skip
     peak, total, sums = _absorb_keys(
         peak, total, sums, query, tail, keys, values, table, kv_head, positions, head_slopes, start, end,
-        KV_HEADS, DIMS, TAIL, SCALE, CAP, WINDOW, KEYS, True,
+        key_scales, value_scales, KV_HEADS, DIMS, TAIL, SCALE, CAP, WINDOW, KEYS, True, SM,
     )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)
@@ -147,27 +149,23 @@ def _attend(
 def _absorb_keys(
     peak: tl.tensor, total: tl.tensor, sums: tl.tensor, query: tl.tensor, tail: tl.tensor,
     keys: tl.tensor, values: tl.tensor, table: tl.tensor, kv_head: tl.tensor, positions: tl.tensor, slopes: tl.tensor,
-    start: tl.tensor, end: tl.tensor,
+    start: tl.tensor, end: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
     KV_HEADS: tl.constexpr, DIMS: tl.constexpr, TAIL: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
-    WINDOW: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+    WINDOW: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr, SM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The online softmax over keys `start` to `end`, in powers of two."""
-    channels = tl.arange(0, query.shape[1])[None, :]
     for first in range(start, end, KEYS):
         seen = first + tl.arange(0, KEYS)
         written = (seen < end) | (not MASKED)
         blocks = tl.load(table + seen // PAGE, written, other=0).to(tl.int64)
-        places = ((blocks * KV_HEADS + kv_head) * PAGE + tl.arange(0, KEYS) % PAGE)[:, None]
-        inside = written[:, None] & ((channels < DIMS) | (query.shape[1] == DIMS))
-        key = tl.load(keys + places * DIMS + channels, inside, other=0.0)
+        places = (blocks * KV_HEADS + kv_head) * PAGE + tl.arange(0, KEYS) % PAGE
+        key = _load_heads(keys, key_scales, places, written, query, DIMS, SM)
         scores = tl.dot(query, key.T)
         if tail is None:
-            value = tl.load(values + places * DIMS + channels, inside, other=0.0)
+            value = _load_heads(values, value_scales, places, written, query, DIMS, SM)
         else:
             value = key
-            tail_channels = tl.arange(0, tail.shape[1])[None, :]
-            key_tail = tl.load(values + places * TAIL + tail_channels, written[:, None] & (tail_channels < TAIL), 0.0)
-            scores = tl.dot(tail, key_tail.T, scores)
+            scores = tl.dot(tail, _load_heads(values, value_scales, places, written, tail, TAIL, SM).T, scores)
 
         scores = tanh(scores * (SCALE / CAP)) * (CAP * _LOG2_E) if CAP > 0 else scores * (SCALE * _LOG2_E)
         distances = positions[:, None] - seen[None, :]
@@ -184,6 +182,20 @@ def _absorb_keys(
         sums = tl.dot(shares.to(value.dtype), value, sums * decay[:, None])
         peak = new_peak
     return peak, total, sums
+
+
+@triton.jit
+def _load_heads(
+    pages: tl.tensor, scales: tl.tensor, places: tl.tensor, written: tl.tensor, like: tl.tensor,
+    DIMS: tl.constexpr, SM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[places, channels], with the type and the padded width of `like`."""
+    channels = tl.arange(0, like.shape[1])[None, :]
+    inside = written[:, None] & ((channels < DIMS) | (like.shape[1] == DIMS))
+    heads = tl.load(pages + places[:, None] * DIMS + channels, inside, other=0)
+    if scales is not None:
+        heads = widen(heads, tl.float32, SM) * tl.load(scales + places, written, other=0.0)[:, None]
+    return heads.to(like.dtype)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch, padded
-from trtkit.kernels.cuda.numerics import load_sum
+from trtkit.kernels.cuda.numerics import load_sum, narrow
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import ModelSpec, Rope
 
@@ -23,6 +23,10 @@ class Pages:
 
     keys: torch.Tensor
     values: torch.Tensor
+    # An 8-bit cache has a scale for each token and head, [blocks, heads, BLOCK_SIZE].
+    key_scales: torch.Tensor | None = None
+    value_scales: torch.Tensor | None = None
+    calibrated_scale: float | None = None  # which every token then gets
 
 
 def write_cache(
@@ -36,6 +40,7 @@ def write_cache(
     angles: torch.Tensor | None,
     query_norm: torch.Tensor | None,
     key_norm: torch.Tensor | None,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     """Returns the queries [tokens, heads, channels]; under latent attention, only their rotated channels.
 
@@ -45,11 +50,12 @@ def write_cache(
     _, kv_heads, _, key_dims = pages.keys.shape
     dims = pages.values.shape[3]
     source = queries if compressed is None else compressed
-    out = pages.keys.new_empty((tokens, spec.heads, dims))
+    out = queries.new_empty((tokens, spec.heads, dims), dtype=dtype)
     heads = 8
     launch(
         _write_cache, (tokens, ceil_div(spec.heads, heads) + 2 * ceil_div(kv_heads, heads)),
         queries, source, out, pages.keys, pages.values, positions, slots, angles, query_norm, key_norm, tokens,
+        pages.key_scales, pages.value_scales, pages.calibrated_scale,
         QUERY_PARTS=len(queries), QUERY_WIDTH=queries.shape[2], KV_PARTS=len(source), KV_WIDTH=source.shape[2],
         LATENT=compressed is not None, HEADS=spec.heads, KV_HEADS=kv_heads, HEAD_SIZE=spec.head_size,
         DIMS=dims, KEY_DIMS=key_dims, ROTATED=rope.dims if rope else 0, INTERLEAVED=bool(rope and rope.interleaved),
@@ -64,6 +70,7 @@ def write_cache(
 def _write_cache(
     queries: tl.tensor, source: tl.tensor, out: tl.tensor, keys: tl.tensor, values: tl.tensor, positions: tl.tensor,
     slots: tl.tensor, angles: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, tokens: tl.tensor,
+    key_scales: tl.tensor, value_scales: tl.tensor, calibrated_scale: tl.tensor,
     QUERY_PARTS: tl.constexpr, QUERY_WIDTH: tl.constexpr, KV_PARTS: tl.constexpr, KV_WIDTH: tl.constexpr,
     LATENT: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
     DIMS: tl.constexpr, KEY_DIMS: tl.constexpr, ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr, EPS: tl.constexpr,
@@ -80,35 +87,37 @@ def _write_cache(
 
     if program < QUERY_PROGRAMS:
         heads = program * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
-        _move_heads(
-            queries + token * QUERY_WIDTH + heads * HEAD_SIZE + (HEAD_SIZE - DIMS),
-            out + (token * HEADS + heads) * DIMS,
-            heads < HEADS, tokens * QUERY_WIDTH, query_norm, angles,
-            QUERY_PARTS, DIMS, DIM_BLOCK, ROTATED, INTERLEAVED, EPS,
+        query = _read_heads(
+            queries + token * QUERY_WIDTH + heads * HEAD_SIZE + (HEAD_SIZE - DIMS), heads < HEADS, tokens * QUERY_WIDTH,
+            query_norm, angles, QUERY_PARTS, DIMS, DIM_BLOCK, ROTATED, INTERLEAVED, EPS,
         )  # fmt: skip
+        _store_heads(query, out, None, None, token * HEADS + heads, heads < HEADS, DIMS)
     else:
         kv_heads = (program - QUERY_PROGRAMS) // 2 * KV_BLOCK + tl.arange(0, KV_BLOCK)
         live = kv_heads < tl.where(slot >= 0, KV_HEADS, 0)
         places = (slot // PAGE * KV_HEADS + kv_heads) * PAGE + slot % PAGE
         row = source + token * KV_WIDTH + (0 if LATENT else HEADS * HEAD_SIZE)
         if (program - QUERY_PROGRAMS) % 2 == 0:
-            _move_heads(
-                row + kv_heads * KEY_DIMS, keys + places * KEY_DIMS, live, tokens * KV_WIDTH, key_norm, angles,
+            key = _read_heads(
+                row + kv_heads * KEY_DIMS, live, tokens * KV_WIDTH, key_norm, angles,
                 KV_PARTS, KEY_DIMS, KEY_BLOCK, 0 if LATENT else ROTATED, INTERLEAVED, EPS,
             )  # fmt: skip
+            _store_heads(key, keys, key_scales, calibrated_scale, places, live, KEY_DIMS)
         else:
-            _move_heads(
-                row + KV_HEADS * KEY_DIMS + kv_heads * DIMS, values + places * DIMS, live, tokens * KV_WIDTH, None,
-                angles, KV_PARTS, DIMS, DIM_BLOCK, ROTATED if LATENT else 0, INTERLEAVED, EPS,
+            value = _read_heads(
+                row + KV_HEADS * KEY_DIMS + kv_heads * DIMS, live, tokens * KV_WIDTH, None, angles,
+                KV_PARTS, DIMS, DIM_BLOCK, ROTATED if LATENT else 0, INTERLEAVED, EPS,
             )  # fmt: skip
+            _store_heads(value, values, value_scales, calibrated_scale, places, live, DIMS)
 
 
 @triton.jit
-def _move_heads(
-    sources: tl.tensor, targets: tl.tensor, live: tl.tensor, part_stride: tl.tensor, norm: tl.tensor, angles: tl.tensor,
+def _read_heads(
+    sources: tl.tensor, live: tl.tensor, part_stride: tl.tensor, norm: tl.tensor, angles: tl.tensor,
     PARTS: tl.constexpr, DIMS: tl.constexpr, BLOCK: tl.constexpr, ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr,
     EPS: tl.constexpr,
-) -> None:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
+    """[heads, BLOCK], normed and rotated."""
     channels = tl.arange(0, BLOCK)
     inside = live[:, None] & (channels < DIMS)[None, :]
     heads = load_sum(sources[:, None] + channels[None, :], inside, part_stride, PARTS)
@@ -128,4 +137,22 @@ def _move_heads(
         cosines = tl.load(angles + pairs, turned, other=1.0)
         sines = tl.load(angles + HALF + pairs, turned, other=0.0)
         heads = heads * cosines[None, :] + others * tl.where(leads, -sines, sines)[None, :]
-    tl.store(targets[:, None] + channels[None, :], heads, inside)
+    return heads
+
+
+@triton.jit
+def _store_heads(
+    heads: tl.tensor, target: tl.tensor, scales: tl.tensor, calibrated_scale: tl.tensor, places: tl.tensor,
+    live: tl.tensor, DIMS: tl.constexpr,
+) -> None:  # fmt: skip
+    channels = tl.arange(0, heads.shape[1])[None, :]
+    if scales is not None:
+        CODE: tl.constexpr = target.dtype.element_ty
+        if calibrated_scale is None:
+            scale = tl.maximum(tl.max(tl.abs(heads), 1), 1e-30) / (127.0 if tl.int8 == CODE else 448.0)
+        else:
+            scale = tl.zeros(places.shape, tl.float32) + calibrated_scale
+        # Codes hold no NaN, so the scale passes it on.
+        tl.store(scales + places, scale + 0 * tl.sum(heads, 1), live)
+        heads = narrow(heads / scale[:, None], CODE)
+    tl.store(target + places[:, None] * DIMS + channels, heads, live[:, None] & (channels < DIMS))

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch
+from trtkit.kernels.cuda.numerics import nearest_float8
 
 _BLOCK = 1024
 
@@ -22,8 +23,5 @@ def _round_to_float8(
 ) -> None:
     await_inputs(SM)
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    scaled = tl.clamp(tl.load(values + places, places < count).to(tl.float32) / scale, -448.0, 448.0)
-    power = tl.maximum((scaled.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 2.0**-6)
-    # Beside this, float32 keeps just the three bits that follow the leading one.
-    large = power * (1.5 * 2**20)
-    tl.store(out + places, (scaled + large - large) * scale, places < count)
+    scaled = tl.load(values + places, places < count).to(tl.float32) / scale
+    tl.store(out + places, nearest_float8(scaled) * scale, places < count)

@@ -50,7 +50,7 @@ _FLOAT8_TO_BFLOAT16 = tl.constexpr(
 
 @triton.jit
 def widen(values: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
-    """Weights as `DTYPE`, unscaled. `uint8` holds FP8."""
+    """Values or codes as `DTYPE`, unscaled. `uint8` holds FP8."""
     if values.dtype.is_floating():
         wide = values
     elif SM == INTERPRETER_SM:  # it runs no assembly
@@ -65,6 +65,27 @@ def widen(values: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tl.tensor
         half_source: tl.constexpr = _INT8_TO_FLOAT16 if values.dtype == tl.int8 else _FLOAT8_TO_FLOAT16
         wide = tl.inline_asm_elementwise(half_source, "=r,=r,r", [values], tl.float16, is_pure=True, pack=4)
     return wide.to(DTYPE)
+
+
+@triton.jit
+def nearest_float8(x: tl.tensor) -> tl.tensor:
+    """The nearest e4m3 number, in float32."""
+    x = tl.clamp(x, -448.0, 448.0)
+    power = tl.maximum((x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 2.0**-6)
+    # Beside this, float32 keeps just the three bits that follow the leading one.
+    large = power * (1.5 * 2**20)
+    return x + large - large
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The nearest 8-bit codes: what `widen` undoes."""
+    if tl.int8 == DTYPE:
+        codes = tl.clamp(x, -127.0, 127.0) + 1.5 * 2**23 - 1.5 * 2**23
+    else:
+        bits = (nearest_float8(x) / 256).to(tl.float16).to(tl.int16, bitcast=True)
+        codes = (bits >> 8) & 0x80 | (bits >> 7) & 0x7F
+    return codes.to(DTYPE)
 
 
 @triton.jit

@@ -161,12 +161,13 @@ class CudaOps:
         return stream.add_norm(residual, parts, self._spec.residual_scale, weight, bias, eps, self._dtype)
 
     def _write_cache(
-        self, queries: torch.Tensor, compressed: torch.Tensor | None, layer: int, *norms: torch.Tensor | None
-    ) -> torch.Tensor:
+        self, queries: torch.Tensor, compressed: torch.Tensor | None, layer: int,
+        query_norm: torch.Tensor | None, key_norm: torch.Tensor | None,
+    ) -> torch.Tensor:  # fmt: skip
         state, batch, rope = self._state, self._batch, self._spec.rope_of(layer)
         return write_cache(
             queries, compressed, state.pages[layer], batch.positions, batch.cache_slots,
-            self._spec, rope, state.angles[rope] if rope else None, *norms,
+            self._spec, rope, state.angles[rope] if rope else None, query_norm, key_norm, self._dtype,
         )  # fmt: skip
 
     def _attention(self, queries: torch.Tensor, rotated: torch.Tensor | None, layer: int) -> torch.Tensor:
