@@ -59,6 +59,15 @@ def hostile(source, text, tmp_path_factory):
     return report([named, source], folder / "out", text=text, quant="fp8", max_kl=0.5, **SMALL), folder / "out"
 
 
+def test_the_cost_of_an_8_bit_kv_cache_is_shown_apart(source, text, tmp_path):
+    found = report(source, tmp_path / "out", text=text, quant="none", kv_cache="fp8", **SMALL)
+    [candidate], [cache] = found.candidates, found.candidates[0].outside_layers
+    assert candidate.recipe == "not quantized, fp8 KV cache" and "--kv-cache=fp8" in found.command
+    assert cache.share == 1 and cache.kl == pytest.approx(candidate.kl_mean, rel=0.2)
+    assert candidate.kl_mean > 100 * found.reference.runtime_kl and not candidate.faults
+    assert "KV cache costs" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
 def test_the_figures_are_those_of_plain_transformers(source, checkpoint, text, tmp_path):
     found = report(checkpoint, tmp_path / "out", text=text, quick=True, **SMALL)
     tokens = Tokenizer(source).encode(text.read_text(encoding="utf-8"), add_special_tokens=False)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import DynamicCache
 
 from support.stock_modelopt import stock_quantized
 from support.tiny_chat import save_chat_model
@@ -9,6 +10,7 @@ from trtkit import LLM
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
 from trtkit.model.checkpoint import Checkpoint
+from trtkit.model.kv_cache import LARGEST_CODE
 from trtkit.quantize import quantize
 from trtkit.tune import calibration
 
@@ -49,6 +51,38 @@ def test_the_weights_are_those_of_fp8_and_survive_a_new_split(fixed_text, tmp_pa
     assert "head" not in scales and {"layers.1.qkv", "layers.1.out", "layers.1.shared.down"} < scales.keys()
     assert scales["layers.0.experts.gate"] == scales["layers.0.experts.up"] == scales["layers.0.shared.up"]
     assert Checkpoint(convert(w8a8, tmp_path / "split", tp=2, ep=2, pp=2)).input_scales == scales
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "int8"), ("gemma2", "fp8"), ("gpt2", "int8")])
+def test_kv_scales_span_what_transformers_caches(family, dtype, fixed_text, tmp_path):
+    source = save_tiny_model(family, tmp_path / "model")
+    checkpoint = quantize(source, tmp_path / "out", kv_cache=dtype)
+    kv_format = Checkpoint(checkpoint).manifest.recipe.kv_cache
+    for layer, scale in enumerate(kv_format.scales):
+        caches = [DynamicCache() for _ in WINDOWS]  # without the config, which would make it drop old tokens
+        for window, cache in zip(WINDOWS, caches, strict=True):
+            reference_model(source)(torch.tensor([window]), past_key_values=cache, use_cache=True)
+        peak = max(
+            x.abs().max().item() for cache in caches for x in (cache.layers[layer].keys, cache.layers[layer].values)
+        )
+        assert scale == pytest.approx(peak / LARGEST_CODE[dtype], rel=1e-5)
+
+    with LLM(checkpoint, device="cpu") as llm:
+        error = np.abs(llm.logits(TOKENS) - (expected := reference_logits(reference_model(source, checkpoint), TOKENS)))
+    assert layer and 1e-3 < error.mean() / np.abs(expected).mean() < 0.15
+
+
+def test_each_stage_holds_the_kv_scales_of_its_own_layers(fixed_text, tmp_path):
+    whole = quantize(save_tiny_model("llama", tmp_path / "model"), tmp_path / "whole", kv_cache="int8")
+    split = Checkpoint(convert(whole, tmp_path / "split", tp=2, pp=2))
+    first, second = Checkpoint(whole).manifest.recipe.kv_cache.scales
+    stored = [file.read("transformer.layers.0.attention.kv_cache_scaling_factor").item() for file in split.files]
+    assert stored == [first, first, second, second] and first != second
+
+
+def test_latent_attention_is_sent_to_the_option_of_run(tmp_path):
+    with pytest.raises(TrtkitError, match="needs no calibration"):
+        quantize(save_tiny_model("deepseek_v3", tmp_path / "model"), tmp_path / "out", kv_cache="int8")
 
 
 def test_the_model_writes_its_own_text_unless_it_is_given_some(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtkit.model.checkpoint import ONE_SCALE
-from trtkit.model.layout import Layout, Placement, input_scale_name, rank_file, scale_name
+from trtkit.model.layout import Layout, Placement, input_scale_name, kv_scale_name, rank_file, scale_name
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.tensorfile import TensorInfo, TensorWriter
@@ -34,6 +34,9 @@ class RankFiles:
                     tensors[scale_name(piece.tensor)] = TensorInfo(scales, _FLOAT32)
                 if recipe.scales_input_of(weight):
                     tensors[input_scale_name(piece.tensor)] = ONE_SCALE
+        self._kv_scales = [_kv_scales(spec, layout, recipe, rank) for rank in range(layout.ranks)]
+        for tensors, kv_scales in zip(self._tensors, self._kv_scales, strict=True):
+            tensors |= dict.fromkeys(kv_scales, ONE_SCALE)
 
     @property
     def size(self) -> int:
@@ -44,7 +47,9 @@ class RankFiles:
 
     def create(self, folder: Path) -> None:
         self._writers = [TensorWriter(folder / rank_file(rank), tensors) for rank, tensors in enumerate(self._tensors)]
-        for writer in self._writers:
+        for writer, kv_scales in zip(self._writers, self._kv_scales, strict=True):
+            for name, scale in kv_scales.items():
+                writer.write(name, np.array([scale], _FLOAT32))
             # The rows that pad the vocabulary need a usable scale too.
             if info := writer.tensors.get(name := scale_name("lm_head.weight")):
                 writer.write(name, np.ones(info.shape, _FLOAT32))
@@ -68,3 +73,9 @@ class RankFiles:
                 writer.write_flat(scale_name(piece.tensor), block.scales[at], first_row)
             else:
                 writer.write_flat(scale_name(piece.tensor), block.scales[:1], matrix - piece.matrices.start)
+
+
+def _kv_scales(spec: ModelSpec, layout: Layout, recipe: Recipe, rank: int) -> dict[str, float]:
+    layers = layout.layers_of(spec, rank // layout.tp)
+    scales = recipe.kv_cache.scales[layers.start : layers.stop]
+    return {kv_scale_name(index): scale for index, scale in enumerate(scales)}

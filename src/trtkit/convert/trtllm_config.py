@@ -76,7 +76,8 @@ def _moe(experts: Experts, latent: bool) -> dict[str, Any]:
 
 
 def _quantization(spec: ModelSpec, recipe: Recipe) -> dict[str, Any]:
-    block: dict[str, Any] = {"quant_algo": ALGORITHMS[recipe.quant], "kv_cache_quant_algo": None}
+    kv_algorithm = recipe.kv_cache.dtype.upper() if recipe.kv_cache.quantized else None
+    block: dict[str, Any] = {"quant_algo": ALGORITHMS[recipe.quant], "kv_cache_quant_algo": kv_algorithm}
     if recipe.quant != "none":
         latent = ["*kv_b_proj*", "*k_b_proj_trans*"] if spec.latent else []
         block["exclude_modules"] = (

@@ -26,6 +26,8 @@ def pytorch_obstacle(subject: Subject) -> str | None:
         return f"has no {model_type} model; it has {', '.join(ARCHITECTURES)}"
     if spec.activation != ("gelu_tanh" if model_type == "gemma3_text" else "silu"):
         return f"would ignore this model's activation, {spec.activation}; use --backend native"
+    if recipe.kv_cache.quantized:
+        return "would ignore the calibrated scales of an 8-bit KV cache; leave out --kv-cache, or build an engine"
     if spec.latent and recipe.layers == "all" and recipe.quant in ("int8", "fp8-w8a8"):
         return "fuses latent attention's matrices without their scales; use --layers ffn"
     if recipe.quant != "int8":

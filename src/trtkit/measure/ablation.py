@@ -17,6 +17,7 @@ from trtkit.convert.write import write_checkpoint
 from trtkit.measure.divergence import Logits, kl_divergence
 from trtkit.measure.text import Windows
 from trtkit.model.engine import EngineFolder
+from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
@@ -31,10 +32,12 @@ def native_engine(model: Model, folder: Path, dtype: str = "auto") -> EngineFold
     return EngineFolder(folder)
 
 
-def native_logits(spec: ModelSpec, weights: Mapping[str, Weight], windows: Windows) -> Iterator[Logits]:
+def native_logits(
+    spec: ModelSpec, weights: Mapping[str, Weight], windows: Windows, kv_format: KvFormat = AUTO_KV
+) -> Iterator[Logits]:
     """On the CPU, as the rounding of a GPU's 16-bit activations would drown that of one layer's weights."""
     length = len(windows[0])
-    with closing(open_engine(spec, weights, Limits(1, length, length), "cpu")) as engine:
+    with closing(open_engine(spec, weights, Limits(1, length, length), "cpu", kv_format=kv_format)) as engine:
         for window in windows:
             [request] = engine.generate([window], None)
             assert request.logits is not None
@@ -48,8 +51,8 @@ class Ablation:
         self._spec, self._weights, self._windows = unquantized.spec, unquantized.weights, windows
         self._expected = list(native_logits(self._spec, self._weights, windows))
 
-    def kl(self, other: EngineFolder, names: Iterable[str]) -> NDArray[Any]:
+    def kl(self, other: EngineFolder, names: Iterable[str], kv_format: KvFormat = AUTO_KV) -> NDArray[Any]:
         """[windows, positions], with the named weights taken from `other`."""
         mixed = self._weights | {name: other.weights[name] for name in names}
-        pairs = zip(self._expected, native_logits(self._spec, mixed, self._windows), strict=True)
+        pairs = zip(self._expected, native_logits(self._spec, mixed, self._windows, kv_format), strict=True)
         return np.stack([kl_divergence(*pair) for pair in pairs])

@@ -24,7 +24,9 @@ from trtkit.measure.reference import Reference, transformers_has
 from trtkit.measure.speed import measure_speed
 from trtkit.measure.text import Windows, model_file_windows, own_prompts, own_windows
 from trtkit.model.engine import EngineFolder, choose_limits
+from trtkit.model.kv_cache import KvFormat
 from trtkit.progress import counted, note, progress
+from trtkit.runtime.device import kv_format_for
 from trtkit.runtime.params import SamplingParams
 
 WINDOW_LEN = 512
@@ -41,6 +43,7 @@ class Settings:
     text: Path | None
     windows: int
     window_len: int | None
+    kv_cache: str
     device: str
     quick: bool
 
@@ -54,6 +57,7 @@ def measure_accuracy(model: Model, entrants: Sequence[Entrant], settings: Settin
         if len(windows) < settings.windows:
             note(f"{settings.text} fills only {len(windows)} of {settings.windows} windows.")
     engines = [entrant.engine(model) for entrant in entrants]
+    kv_formats = [kv_format_for(engine, settings.kv_cache) for engine in engines]
 
     needs_own_run = not (windows and settings.quick and transformers_has(model))
     # A float32 source becomes float16 by default, and the usual reason for another type is that it does not fit.
@@ -70,14 +74,15 @@ def measure_accuracy(model: Model, entrants: Sequence[Entrant], settings: Settin
     inquiry = None if settings.quick or not unquantized else _Inquiry(unquantized, windows, length, settings.device)
     runtime_kl, shared_faults = source.check_own_run() if inquiry else (None, [])
     candidates = []
-    for entrant, engine in zip(entrants, engines, strict=True):
+    for entrant, engine, kv_format in zip(entrants, engines, kv_formats, strict=True):
+        entrant = replace(entrant, recipe=replace(entrant.recipe, kv_cache=kv_format))
         device = settings.device if engine.backend == "native" else "auto"
-        with LLM(engine.folder, device=device, logits=True, max_batch_size=1) as llm:
+        with LLM(engine.folder, kv_cache=kv_format.dtype, device=device, logits=True, max_batch_size=1) as llm:
             each = counted(zip(windows, source.logits(), strict=True), f"Measuring {entrant.name}", len(windows))
             positions = np.stack([compare(expected, llm.logits(window), window) for window, expected in each])
             candidate = _summary(entrant, engine, llm, positions, windows, model)
             candidate.faults.extend(shared_faults)
-            candidates.append(inquiry.complete(candidate, engine, llm) if inquiry else candidate)
+            candidates.append(inquiry.complete(candidate, engine, llm, kv_format) if inquiry else candidate)
 
     manifest = model.manifest
     baseline = Baseline(
@@ -136,7 +141,7 @@ class _Inquiry:
             self._replies = examples.greedy_replies(llm, self._prompts)
             self.speed = _rates(llm)
 
-    def complete(self, candidate: Candidate, engine: EngineFolder, llm: LLM) -> Candidate:
+    def complete(self, candidate: Candidate, engine: EngineFolder, llm: LLM, kv_format: KvFormat) -> Candidate:
         try:
             with progress(f"Timing {candidate.name}"):
                 triples = zip(self._prompts, self._replies, examples.greedy_replies(llm, self._prompts), strict=True)
@@ -147,7 +152,7 @@ class _Inquiry:
         if engine.backend != "native":
             return candidate
         weights = blame.weight_errors(self._unquantized, engine)
-        ranked = blame.layer_blame(self._ablation, engine, weights)
+        ranked = blame.layer_blame(self._ablation, engine, weights, kv_format)
         return replace(
             candidate,
             layers=[layer for layer in ranked if layer.index is not None],

@@ -16,8 +16,9 @@ from trtkit.kernels.panels import PANEL, unpack
 from trtkit.measure.ablation import Ablation, native_logits
 from trtkit.measure.divergence import kl_divergence
 from trtkit.measure.findings import LayerBlame, WeightError
-from trtkit.measure.reference import Reference
+from trtkit.measure.reference import KV_CACHE, Reference
 from trtkit.model.engine import EngineFolder
+from trtkit.model.kv_cache import KvFormat
 from trtkit.model.layout import stack_shape
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import FLOAT8, Weight, WeightInfo, inventory
@@ -48,8 +49,10 @@ def weight_errors(source: EngineFolder, candidate: EngineFolder) -> list[WeightE
     return sorted(errors, key=lambda weight: (not weight.faulty_rows, -weight.error))
 
 
-def layer_blame(ablation: Ablation, candidate: EngineFolder, differing: list[WeightError]) -> list[LayerBlame]:
-    """Every layer, and the embedding and head where they differ. The costliest come first."""
+def layer_blame(
+    ablation: Ablation, candidate: EngineFolder, differing: list[WeightError], kv_format: KvFormat
+) -> list[LayerBlame]:
+    """Every layer, and the embedding, the head and the KV cache where they differ. The costliest come first."""
     groups: dict[str | int, list[str]] = defaultdict(list, {index: [] for index in range(candidate.spec.layers)})
     for weight in differing:
         top, _, rest = weight.name.partition(".")
@@ -59,6 +62,8 @@ def layer_blame(ablation: Ablation, candidate: EngineFolder, differing: list[Wei
         key: float(ablation.kl(candidate, names).mean()) if names else 0.0
         for key, names in counted(groups.items(), "Trying each layer alone", len(groups))
     }
+    if kv_format.quantized:
+        costs[KV_CACHE] = float(ablation.kl(candidate, [], kv_format).mean())
     total = max(sum(costs.values()), _TINY)
     blamed = []
     for key, kl in sorted(costs.items(), key=lambda item: -item[1]):

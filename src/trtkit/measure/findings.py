@@ -17,7 +17,7 @@ class WeightError:
 @dataclass(frozen=True)
 class LayerBlame:
     name: str
-    index: int | None  # None for the embedding and the head
+    index: int | None  # None for the embedding, the head and the KV cache
     kl: float  # on the sample, with only this layer taken from the candidate
     share: float  # of the sum over all of them
 

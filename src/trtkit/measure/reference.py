@@ -24,6 +24,7 @@ from trtkit.model.weights import WeightInfo, inventory, layer_weights
 
 # Hears a weight's name, which matrix of its stack is meant, and the rows that this is about to multiply.
 Observer = Callable[[str, int, torch.Tensor], None]
+KV_CACHE = "the KV cache"  # under this name it hears keys and values, as attention reads them
 
 
 def transformers_has(model: Model) -> bool:
@@ -158,6 +159,11 @@ class _Products(TorchFunctionMode):
             for start, part in self._matrices.get(weight.untyped_storage().data_ptr(), ()):
                 if 0 <= start - weight.storage_offset() < weight.numel():
                     self._observer(part.weight.name, part.matrix, rows.reshape(-1, rows.shape[-1]))
+        if name == "scaled_dot_product_attention":
+            for cached in args[1:3]:
+                self._observer(KV_CACHE, 0, cached)
+        elif name in ("matmul", "__matmul__") and args[1].ndim == 4:  # eager attention
+            self._observer(KV_CACHE, 0, args[1])
         return func(*args, **(kwargs or {}))
 
 
@@ -166,7 +172,7 @@ def _without_weights(fields: dict[str, Any], owner: str) -> Any:
     if fields["model_type"] not in transformers.CONFIG_MAPPING:
         raise TrtkitError(
             f"This needs transformers to run {owner}, and transformers {transformers.__version__} has no "
-            f"{fields['model_type']} model. The formats int8 and fp8 need no such run."
+            f"{fields['model_type']} model. Plain int8 and fp8 weights need no such run."
         )
     config = transformers.AutoConfig.for_model(**fields)
     config._experts_implementation = "eager"  # a product for each expert

@@ -28,6 +28,9 @@ class KvFormat:
         if not all(0 < scale < math.inf for scale in self.scales):
             raise ValueError("a KV cache scale is not a positive number")
 
+    def __str__(self) -> str:
+        return f"{'calibrated ' * bool(self.scales)}{self.dtype} KV cache"
+
     @property
     def quantized(self) -> bool:
         return self.dtype != "auto"

@@ -143,6 +143,10 @@ def input_scale_name(tensor: str) -> str:
     return tensor.removesuffix(".weight") + ".activation_scaling_factor"
 
 
+def kv_scale_name(layer_in_stage: int) -> str:
+    return f"transformer.layers.{layer_in_stage}.attention.kv_cache_scaling_factor"
+
+
 class Placement:
     """`shapes[rank]` has the tensors of one file, and `pieces[name]` every place where a weight is stored."""
 

@@ -56,6 +56,8 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
     try:
         parts: dict[str, Any] = {"spec": ModelSpec.from_dict(fields["spec"]), "recipe": Recipe(**fields["recipe"])}
         manifest = Manifest(**fields | parts)
+        if len(manifest.recipe.kv_cache.scales) != manifest.spec.layers * manifest.recipe.kv_cache.quantized:
+            raise ValueError("the KV cache needs a scale for each layer")
         sizes = {name: int(entry["size"]) for name, entry in manifest.files.items()}
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise TrtkitError(f"{path} is damaged ({error!r}). Make the folder again.") from error

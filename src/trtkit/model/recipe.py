@@ -54,11 +54,16 @@ class Recipe:
     def __str__(self) -> str:
         what = "fp8 weights and activations" if self.scales_inputs else f"{self.quant} weight-only"
         extras = ", tuned" * self.tuned + f", {len(self.kept)} of their parts kept as floats" * bool(self.kept)
-        return "not quantized" if self.quant == "none" else f"{what}, {self.layers} layers{extras}"
+        weights = "not quantized" if self.quant == "none" else f"{what}, {self.layers} layers{extras}"
+        return f"{weights}, {self.kv_cache}" if self.kv_cache.quantized else weights
 
     @property
     def scales_inputs(self) -> bool:
         return self.quant == "fp8-w8a8"
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.scales_inputs or self.kv_cache.quantized
 
     @property
     def scales_each_row(self) -> bool:

@@ -37,7 +37,8 @@ def quantize(
 
     `quant` is "int8" (a scale for each row), "fp8" (e4m3, a scale for each matrix) or "fp8-w8a8", which also rounds
     activations, by scales calibrated on the file `text` or else on text that the model writes. `layers` is "ffn", or
-    "all" to add attention and the head. The other options are those of `convert`.
+    "all" to add attention and the head. `kv_cache` "int8" or "fp8" calibrates a scale for each layer's KV cache, on
+    the same text. The other options are those of `convert`.
 
     `tune` calibrates the codes on such text, and keeps the few most sensitive parts as floats. `max_kl` does the same,
     keeps as few as meet that limit on held-out text, and raises `AccuracyError` if none do.
@@ -46,7 +47,7 @@ def quantize(
         raise TrtkitError("quantize takes int8, fp8 or fp8-w8a8. For a float checkpoint, use `trtkit convert`.")
     recipe = Recipe(quant, layers, kv_cache=KvFormat(kv_cache))
     tune = tune or max_kl is not None
-    if text is not None and not (tune or recipe.scales_inputs):
+    if text is not None and not (tune or recipe.is_calibrated):
         raise TrtkitError(f"--text is for calibration, and plain {quant} needs none. Leave it out, or add --tune.")
     check_dtype(dtype)
     check_output(output)
@@ -58,6 +59,11 @@ def quantize(
             f"{source.name} is already quantized ({opened.manifest.recipe}), and rounding twice loses accuracy. "
             f"Start from {opened.manifest.source} or a float checkpoint."
         )
+    if recipe.kv_cache.quantized and opened.manifest.spec.latent:
+        raise TrtkitError(
+            "Only the native backend has an 8-bit KV cache for latent attention, and it needs no calibration. "
+            "Give --kv-cache to `run` or `serve` instead."
+        )
     layout = opened.split(tp, pp, ep)
     if dtype != "auto":
         opened = replace(opened, manifest=replace(opened.manifest, dtype=dtype))
@@ -68,10 +74,10 @@ def quantize(
         from trtkit.tune.search import tune_checkpoint
 
         return tune_checkpoint(opened, recipe, output, layout, text, max_kl)
-    input_scales = {}
-    if recipe.scales_inputs:
-        from trtkit.tune.calibration import find_input_scales
+    input_scales: dict[str, float] = {}
+    if recipe.is_calibrated:
+        from trtkit.tune.calibration import calibrate_on_text
 
-        input_scales = find_input_scales(opened, recipe, text, output)
+        recipe, input_scales = calibrate_on_text(opened, recipe, text, output)
     with quantizer_for(recipe, input_scales) as quantizer:
         return write_checkpoint(opened, output, layout, dtype, quantizer)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,7 @@ with warnings.catch_warnings():
     from modelopt.torch.quantization.nn import TensorQuantizer
 
 _FP8: dict[str, Any] = {"num_bits": (4, 3), "axis": None}
+_ONE_SCALE: dict[str, dict[str, Any]] = {"int8": {"num_bits": 8, "axis": None}, "fp8": _FP8}
 # The quantizer's settings, and the exporter's name for the format.
 _FORMATS: dict[str, tuple[dict[str, Any], str]] = {
     "int8": ({"num_bits": 8, "axis": 0}, "int8_sq"),
@@ -60,12 +61,14 @@ class ModelOptQuantizer:
         return codes
 
 
-def calibrate_inputs(names: Iterable[str], run: Callable[[Observer], object]) -> dict[str, float]:
-    """The FP8 scale for the input of each named matrix, from the rows that `run` shows to its observer.
+def calibrate_activations(dtypes: Mapping[str, str], run: Callable[[Observer], object]) -> dict[str, float]:
+    """One "int8" or "fp8" scale for each name, from the values that `run` shows to its observer.
 
-    A matrix whose input was never shown, or was all zeros, gets none.
+    A name whose values were never shown, or were all zeros, gets none.
     """
-    quantizers = {name: TensorQuantizer(QuantizerAttributeConfig(**_FP8)) for name in names}
+    quantizers = {
+        name: TensorQuantizer(QuantizerAttributeConfig(**_ONE_SCALE[dtype])) for name, dtype in dtypes.items()
+    }
 
     def observe(name: str, rows: torch.Tensor) -> None:
         if name in quantizers and rows.any():

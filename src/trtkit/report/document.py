@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from trtkit.measure.accuracy import SAMPLE_LEN, SAMPLE_WINDOWS, TIMED_PROMPT, TIMED_REPLY
 from trtkit.measure.divergence import figure, with_error
 from trtkit.measure.findings import Candidate, Findings, LayerBlame, Rates, WeightError
+from trtkit.measure.reference import KV_CACHE
 
 FORMAT_VERSION = 1
 _LISTED_FAULTS = 4
@@ -58,7 +59,7 @@ def caveats(report: Report) -> Iterator[str]:
         yield "The model wrote the text itself, so its perplexity compares with no published one."
     for candidate in report.candidates:
         if candidate.backend != "native":
-            yield f"Only TensorRT-LLM can read the weights of {candidate.name}. For blame, report on its checkpoint."
+            yield f"Only its backend can read the weights of {candidate.name}. For blame, report on its checkpoint."
 
 
 def headline_table(report: Report) -> Table:
@@ -134,6 +135,9 @@ def _verdict(report: Report, candidate: Candidate) -> Verdict:
         text += " Every weight equals the source's."
     if candidate.weights and (worst := ranked(candidate)[0]).kl:
         text += f" The largest share of the KL, {worst.share:.0%}, comes from {worst.name}."
+    for layer in candidate.outside_layers:
+        if layer.name == KV_CACHE:
+            text += f" By itself, the 8-bit KV cache costs KL {figure(layer.kl)}."
     usual = "Within limit" if report.max_kl is not None else "No fault" if candidate.layers else "Measured"
     label = "Fault" if faults else "Over limit" if is_over else usual
     return Verdict(candidate.name, label, bool(faults) or is_over, text)

@@ -14,6 +14,7 @@ from trtkit.measure.accuracy import Settings, measure_accuracy
 from trtkit.measure.candidates import entrants, open_reference
 from trtkit.measure.divergence import check_limit
 from trtkit.model.files import write_json
+from trtkit.model.kv_cache import KvFormat
 from trtkit.model.manifest import MANIFEST, describe_file, files_in, installed_versions
 from trtkit.model.output import check_output, scratch_beside, staged_folder
 from trtkit.model.recipe import Recipe
@@ -44,7 +45,8 @@ def report(
     """Compares checkpoints and engines with their source, and writes report.html, report.md and report.json.
 
     A Hugging Face model is measured in each format of `quant`: by default in INT8 and FP8, or as it is where
-    `reference` names another. `quick` leaves out blame, replies and speed. A missed `max_kl` shows in `passed`.
+    `reference` names another. `kv_cache` runs each with that cache. `quick` leaves out blame, replies and speed.
+    A missed `max_kl` shows in `passed`.
     """
     listed = [models] if isinstance(models, str | Path) else list(dict.fromkeys(models))
     quants = [quant] if isinstance(quant, str) else list(quant)
@@ -52,8 +54,10 @@ def report(
         raise TrtkitError("A report needs at least one model, and at least one window of 2 tokens or more.")
     check_limit(max_kl)
     for name in quants or ["int8"]:
-        Recipe(name, layers or "ffn")  # a misspelt option is refused before any download
-    settings = Settings(None if text is None else Path(text), windows, window_len, choose_device(device), quick)
+        Recipe(name, layers or "ffn", kv_cache=KvFormat(kv_cache))  # a misspelt option is refused before any download
+    settings = Settings(
+        None if text is None else Path(text), windows, window_len, kv_cache, choose_device(device), quick
+    )
     check_output(output)
 
     sources = [locate(model) for model in listed]
@@ -70,6 +74,7 @@ def report(
     words = ["trtkit", "report", *(source.pinned for source in sources), "-o", str(output)]
     words += [f"--quant={name}" for name in quants]
     options: dict[str, object] = {"layers": layers, "reference": named and named.pinned, "text": text}
+    options |= {"kv-cache": None if kv_cache == "auto" else kv_cache}
     options |= {"windows": windows, "window-len": found.text.window_len, "max-kl": max_kl, "device": settings.device}
     words += [f"--{name}={value}" for name, value in options.items() if value is not None] + ["--quick"] * quick
     result = Report(

@@ -1,7 +1,8 @@
-"""The input scales of `fp8-w8a8`: ModelOpt's max calibration over the unquantized model, a layer at a time."""
+"""The scales of FP8 activations and of an 8-bit KV cache: ModelOpt's max calibration, a layer at a time."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,39 +12,49 @@ from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
 from trtkit.measure.ablation import native_engine
-from trtkit.measure.reference import Reference
+from trtkit.measure.reference import KV_CACHE, Reference
 from trtkit.measure.text import Windows, model_file_windows, own_windows
 from trtkit.model.engine import choose_limits
 from trtkit.model.output import scratch_beside
 from trtkit.model.recipe import Recipe
 from trtkit.model.weights import layer_weights
 from trtkit.progress import counted
-from trtkit.quantize.modelopt import Observer, calibrate_inputs
+from trtkit.quantize.modelopt import Observer, calibrate_activations
 
 WINDOWS = 32
 WINDOW_LENGTH = 256
 
 
-def find_input_scales(model: Model, recipe: Recipe, text: str | Path | None, output: str | Path) -> dict[str, float]:
+def calibrate_on_text(
+    model: Model, recipe: Recipe, text: str | Path | None, output: str | Path
+) -> tuple[Recipe, dict[str, float]]:
     with scratch_beside(output) as scratch:
         windows = calibration_windows(model, text, scratch)
-    return input_scales(model, recipe, windows)
+    return calibrate(model, recipe, windows)
 
 
-def input_scales(model: Model, recipe: Recipe, windows: Windows) -> dict[str, float]:
-    """By weight. A stack of experts has one scale, over all the tokens that were routed to any of them."""
+def calibrate(model: Model, recipe: Recipe, windows: Windows) -> tuple[Recipe, dict[str, float]]:
+    """The recipe with its KV cache's scales, and the input scales by weight, from the unquantized model.
+
+    A stack of experts has one scale, over all the tokens that were routed to any of them.
+    """
     reference = Reference(model)
     reference.start(windows)
     scales: dict[str, float] = {}
+    kv_scales = []
     for layer in counted(range(reference.spec.layers), "Calibrating", reference.spec.layers):
-        names = [weight.name for weight in layer_weights(reference.spec, layer) if recipe.scales_input_of(weight)]
-        scales |= calibrate_inputs(names, partial(_show_inputs, reference, layer))
-        if unseen := [name for name in names if name not in scales]:
+        dtypes = {x.name: "fp8" for x in layer_weights(reference.spec, layer) if recipe.scales_input_of(x)}
+        if recipe.kv_cache.quantized:
+            dtypes[KV_CACHE] = recipe.kv_cache.dtype
+        scales |= calibrate_activations(dtypes, partial(_show_inputs, reference, layer))
+        if unseen := [name for name in dtypes if name not in scales]:
             raise TrtkitError(
-                f"{unseen[0]} got no input but zeros from the calibration text, so it has no scale. "
-                "Give other --text, or use --quant int8 or fp8."
+                f"In layer {layer}, {unseen[0]} got no input but zeros from the calibration text, so it has no scale. "
+                "Give other --text, or use plain --quant int8 or fp8."
             )
-    return scales
+        if recipe.kv_cache.quantized:
+            kv_scales.append(scales.pop(KV_CACHE))
+    return replace(recipe, kv_cache=replace(recipe.kv_cache, scales=tuple(kv_scales))), scales
 
 
 def window_length(model: Model) -> int:

@@ -72,14 +72,15 @@ class _Trial:
     def kl(self, kept: Sequence[Part]) -> tuple[float, float]:
         if (key := frozenset(kept)) not in self._results:
             names = self._quantized.weights.keys() - {name for part in kept for name in part.weights}
+            kv_format = self._quantized.manifest.recipe.kv_cache
             with progress(f"Measuring with {len(kept)} parts kept"):
-                self._results[key] = mean_and_error(self._ablation.kl(self._quantized, names))
+                self._results[key] = mean_and_error(self._ablation.kl(self._quantized, names, kv_format))
         return self._results[key]
 
 
 def _quantized(model: Model, recipe: Recipe, windows: Windows, scratch: Path) -> Model:
     """With every part quantized."""
-    scales = calibration.input_scales(model, recipe, windows) if recipe.scales_inputs else {}
+    recipe, scales = calibration.calibrate(model, recipe, windows) if recipe.is_calibrated else (recipe, {})
     with quantizer_for(recipe, scales) as quantizer:
         nearest = open_model(locate(write_checkpoint(model, scratch / "nearest", model.layout, "auto", quantizer)))
     if not gptq_steps():
@@ -101,6 +102,8 @@ def _meeting(max_kl: float, ranking: list[Part], trial: _Trial, recipe: Recipe) 
         return fewest(most, suffices)
     mean, error = trial.kl(most)
     remedy = "use --layers ffn" if recipe.layers == "all" else "use `trtkit convert`, which does not quantize"
+    if recipe.kv_cache.quantized:
+        remedy = "leave out --kv-cache"
     raise AccuracyError(
         f"No {recipe.quant} checkpoint meets KL {max_kl:g} by {_MARGIN} standard errors. The closest is "
         f"{with_error(mean, error)}, with {len(most)} of {len(ranking)} parts kept as floats. "

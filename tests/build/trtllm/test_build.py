@@ -53,6 +53,17 @@ def test_a_build_in_its_own_process_makes_a_whole_engine_and_nothing_else(trtllm
     assert all(built["plugin_config"][name] for name in ("use_paged_context_fmha", "remove_input_padding"))
 
 
+@pytest.mark.parametrize(("quant", "kv_cache"), [("int8", "int8"), ("fp8", "fp8")])
+def test_an_8_bit_kv_cache_is_built_without_paged_context(trtllm, stored, quant, kv_cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("trtkit.tune.calibration.WINDOWS", 2)
+    checkpoint = quantize(stored["model"], tmp_path / "checkpoint", quant=quant, kv_cache=kv_cache, pp=2)
+    result = build(checkpoint, tmp_path / "engine", backend="trtllm")
+    config = json.loads((result.folder / "config.json").read_text())
+    assert config["pretrained_config"]["quantization"]["kv_cache_quant_algo"] == kv_cache.upper()
+    assert not saved_config(result.folder)["plugin_config"]["use_paged_context_fmha"]
+    assert "8-bit KV cache" in result.fusions_off["paged context attention"]
+
+
 def test_a_failed_build_shows_and_keeps_its_log_and_spares_the_earlier_engine(trtllm, stored, tmp_path):
     earlier = build(stored["int8"], tmp_path / "engine", max_batch_size=3).folder
     trtllm.build_in_a_subprocess()

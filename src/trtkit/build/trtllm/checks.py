@@ -31,6 +31,10 @@ def machine_obstacle(recipe: Recipe, *, engines: bool = True) -> str | None:
     gpu = machine.driver().gpus[0]
     if recipe.quant == "int8" and 100 <= gpu.sm < 120:
         return f"TensorRT-LLM has no INT8 weight-only kernels for the {gpu}; use --quant fp8-w8a8"
+    if recipe.kv_cache.dtype == "int8" and 100 <= gpu.sm < 120:
+        return f"TensorRT-LLM has no INT8 KV cache for the {gpu}; use --kv-cache fp8"
+    if recipe.kv_cache.dtype == "fp8" and gpu.sm < 89:
+        return f"TensorRT-LLM's FP8 KV cache needs a GPU of SM89 or later, and this is a {gpu}; use --kv-cache int8"
     if recipe.quant == "fp8-w8a8" and gpu.sm < 89:
         return f"FP8 products need a GPU of SM89 or later, and this is a {gpu}; use --quant int8"
     return None

@@ -38,8 +38,9 @@ def switches(subject: Subject) -> dict[str, str]:
         "tokens_per_block": str(BLOCK_SIZE),
         "gpt_attention_plugin": "auto",
         "context_fmha": "enable",
-        "use_paged_context_fmha": "enable",
-        "use_fp8_context_fmha": "disable",  # it would need scales for the KV cache
+        # Over an 8-bit cache, it exists only with attention computed in FP8, for which no scales were calibrated.
+        "use_paged_context_fmha": "disable" if subject.recipe.kv_cache.quantized else "enable",
+        "use_fp8_context_fmha": "disable",
         "remove_input_padding": "enable",
         "use_fused_mlp": "enable",
         "reduce_fusion": "enable" if fuses_reduce else "disable",

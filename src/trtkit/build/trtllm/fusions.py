@@ -19,12 +19,15 @@ def built_fusions(subject: Subject, plugins: Mapping[str, Any]) -> Fusions:
     def needs(*names: str) -> str | None:
         return next((f"--{name} is off" for name in names if not plugins.get(name)), None)
 
+    paged_context = needs("context_fmha", "use_paged_context_fmha")
+    if paged_context and subject.recipe.kv_cache.quantized:
+        paged_context = "it cannot read an 8-bit KV cache, so no blocks are reused and a prompt must fit one step"
     fusions: Fusions = {"QKV as one product": None}
     if subject.recipe.quant == "int8":
         fusions["dequantize + product"] = needs("weight_only_quant_matmul_plugin")
     fusions |= {
         "attention in one kernel, over a paged KV cache": needs("gpt_attention_plugin"),
-        "paged context attention": needs("context_fmha", "use_paged_context_fmha"),
+        "paged context attention": paged_context,
         "packed input": needs("remove_input_padding"),
         "all-reduce + bias + residual + RMSNorm": _reduce_obstacle(subject) or needs("reduce_fusion"),
     }

@@ -54,7 +54,10 @@ def staged_config(
         if "moe_shared_expert_intermediate_size" in config:
             config["moe_shared_expert_intermediate_size"] = shared
     if quant == "fp8":
-        config["quantization"] = {"quant_algo": None, "kv_cache_quant_algo": None}
+        config["quantization"] = {
+            "quant_algo": None,
+            "kv_cache_quant_algo": stored["quantization"]["kv_cache_quant_algo"],
+        }
     elif quant != "none":
         config["quantization"]["exclude_modules"] = _exclusions(tensors)
     return config

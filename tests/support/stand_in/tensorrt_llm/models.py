@@ -51,6 +51,7 @@ class PretrainedConfig:
         self.mapping = SimpleNamespace(**fields["mapping"], rank=0)
         self.architecture, self.logits_dtype = fields["architecture"], fields["logits_dtype"]
         self.algorithm = fields["quantization"]["quant_algo"]
+        assert fields["quantization"]["kv_cache_quant_algo"] in (None, "INT8", "FP8")
 
     from_dict = classmethod(lambda cls, config: cls(config))
 
@@ -84,8 +85,11 @@ def placement(folder, fields):
 def parameters(folder, config):
     """Name: (shape, dtype), for the config's rank."""
     dtype, expected = getattr(torch, config.fields["dtype"]), {}
+    has_kv_scales = config.fields["quantization"]["kv_cache_quant_algo"] is not None
     for name, shape in placement(folder, config.fields)[1].shapes[config.mapping.rank].items():
         module, is_routed = name.removesuffix(".weight"), len(shape) == 3
+        if has_kv_scales and module.endswith("attention.qkv"):
+            expected[module.replace("qkv", "kv_cache_scaling_factor")] = (1,), torch.float32
         switched_by = module.rpartition(".")[0] if is_routed else module
         if len(shape) == 1 or config.algorithm is None or config.excludes(switched_by):
             expected[name] = shape, torch.float32 if "router" in name else dtype
