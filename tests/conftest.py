@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,7 @@ settings.load_profile("repeatable")
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     config.addinivalue_line("markers", "real_models: downloads a small model from the Hugging Face hub")
     # Tests get a fresh TRTKIT_HOME, which must not mean compiling the CPU kernels again.
     os.environ.setdefault("NUMBA_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "numba"))

@@ -56,7 +56,7 @@ def test_a_manifest_that_does_not_describe_the_files_is_refused(edit, message, f
 def test_an_unfinished_copy_is_refused(folder):
     rank = folder / "rank1.safetensors"
     rank.write_bytes(rank.read_bytes()[:-64])
-    with pytest.raises(TrtkitError, match=r"rank1\.safetensors has .* bytes instead of"):
+    with pytest.raises(TrtkitError, match=r"rank1\.safetensors is cut short"):
         Checkpoint(folder)
     rank.unlink()
     with pytest.raises(TrtkitError, match=r"rank1\.safetensors is missing"):
@@ -69,6 +69,27 @@ def test_codes_without_their_scales_are_refused(folder):
     edit_manifest(folder, lambda fields: fields["files"][rank.name].update(size=rank.stat().st_size))
     with pytest.raises(TrtkitError, match=r"does not hold lm_head\.weight"):
         Checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("rank1.safetensors", lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]),
+        ("config.json", lambda data: data.replace(b'"norm_epsilon": 1e-0', b'"norm_epsilon": 2e-0')),
+        ("trtkit.json", lambda data: data.replace(b'"norm_eps": 1e-0', b'"norm_eps": 2e-0')),
+    ],
+)
+def test_a_change_of_one_character_is_noticed(name, edit, folder, tmp_path):
+    file = convert(folder, tmp_path / "out") / name
+    file.write_bytes(edit(file.read_bytes()))
+    with pytest.raises(TrtkitError, match=f"{name} has changed"):
+        Checkpoint(file.parent)
+
+
+def test_windows_line_ends_and_a_byte_order_mark_are_no_change(folder, tmp_path):
+    for file in convert(folder, tmp_path / "out").glob("*.json"):
+        file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert Checkpoint(tmp_path / "out").spec == Checkpoint(folder).spec
 
 
 def test_the_generation_config_may_be_edited(folder):

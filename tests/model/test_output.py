@@ -1,3 +1,7 @@
+import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,7 +72,7 @@ def test_the_earlier_output_returns_if_the_swap_is_interrupted(tmp_path, monkeyp
     before, rename = contents(tmp_path), Path.rename
 
     def interrupted(path, target):
-        if ".partial-" in path.name:
+        if path.name == "output":
             raise KeyboardInterrupt
         return rename(path, target)
 
@@ -76,6 +80,32 @@ def test_the_earlier_output_returns_if_the_swap_is_interrupted(tmp_path, monkeyp
     with pytest.raises(KeyboardInterrupt):
         write(tmp_path / "out", "second")
     assert contents(tmp_path) == before
+
+
+KILLED_BEFORE_THE_LAST_RENAME = """
+import os, pathlib, sys
+from trtkit.model.output import staged_folder
+rename = pathlib.Path.rename
+pathlib.Path.rename = lambda path, to: os.kill(os.getpid(), 9) if path.name == "output" else rename(path, to)
+with staged_folder(sys.argv[1]) as folder:
+    (folder / "weights").write_text("many gigabytes")
+"""
+
+
+def test_what_a_killed_process_left_is_cleared_and_the_earlier_output_returns(tmp_path):
+    write(output := tmp_path / "out [é]")
+    (tmp_path / "out [é].trtkit-partial-mine").mkdir()
+    before, environment = contents(tmp_path), os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    killed = subprocess.run([sys.executable, "-c", KILLED_BEFORE_THE_LAST_RENAME, output], env=environment)
+    assert killed.returncode == -signal.SIGKILL and not output.exists()
+    with pytest.raises(ZeroDivisionError):
+        write(output, "second", during=lambda: 1 / 0)
+    assert contents(tmp_path) == before
+
+
+def test_two_writers_leave_each_other_alone(tmp_path):
+    write(tmp_path / "out", "slower", during=lambda: write(tmp_path / "out", "quicker"))
+    assert (tmp_path / "out/config.json").read_text() == "slower" and len(list(tmp_path.iterdir())) == 1
 
 
 def test_too_little_room_is_found_before_writing(tmp_path):

@@ -56,7 +56,7 @@ def measure_accuracy(model: Model, entrants: Sequence[Entrant], settings: Settin
         windows = model_file_windows(model, settings.text, scratch, settings.windows, length, special_tokens=False)
         if len(windows) < settings.windows:
             note(f"{settings.text} fills only {len(windows)} of {settings.windows} windows.")
-    engines = [entrant.engine(model) for entrant in entrants]
+    engines = [entrant.engine(model, scratch / f"candidate{index}") for index, entrant in enumerate(entrants)]
     kv_formats = [kv_format_for(engine, settings.kv_cache) for engine in engines]
 
     needs_own_run = not (windows and settings.quick and transformers_has(model))
@@ -179,6 +179,7 @@ def _summary(
     mean, error = mean_and_error(kl)
     counts, _ = np.histogram(kl.clip(_BIN_EDGES[0], _BIN_EDGES[-1]), _BIN_EDGES)
     faults = list(blame.setting_faults(model.manifest.spec, engine.spec))
+    faults += [f"{name} has changed since it was written" for name in entrant.changed]
     if broken := np.count_nonzero(positions["is_broken"]):
         faults.append(f"the logits are NaN or infinite at {broken:,} of {positions.size:,} positions")
     return Candidate(

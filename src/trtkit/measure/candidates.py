@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from trtkit.build import native
 from trtkit.cache import engine_for
 from trtkit.convert.model import Model, open_model
 from trtkit.errors import TrtkitError
-from trtkit.model.engine import EngineFolder
-from trtkit.model.manifest import read_manifest
+from trtkit.model.checkpoint import Checkpoint
+from trtkit.model.engine import EngineFolder, choose_limits
+from trtkit.model.manifest import changed_files, read_manifest
 from trtkit.model.recipe import Recipe
 from trtkit.model.source import Source, chosen_recipe, locate
 from trtkit.model.weights import inventory
@@ -21,10 +23,16 @@ class Entrant:
     name: str
     source: Source
     recipe: Recipe
+    changed: tuple[str, ...] = ()  # the files of a checkpoint that are no longer as they were written
 
-    def engine(self, reference: Model) -> EngineFolder:
+    def engine(self, reference: Model, scratch: Path) -> EngineFolder:
         if self.source.kind == "engine":
             engine = EngineFolder(self.source.folder)
+        elif self.changed:
+            # Other commands refuse it, so its engine stays out of their cache.
+            checkpoint = Checkpoint(self.source.folder, verify=False)
+            native.write_engine(checkpoint, scratch, choose_limits(checkpoint.spec), [], self.source.folder)
+            engine = EngineFolder(scratch)
         else:
             layers = None if self.recipe.quant == "none" else self.recipe.layers
             folder = engine_for(self.source.pinned, quant=self.recipe.quant, layers=layers, backend="native")
@@ -46,7 +54,8 @@ def entrants(sources: Sequence[Source], quants: Sequence[str], layers: str | Non
         if sum(Path(other.name).name == label for other in sources) > 1:
             label = source.name
         if source.kind != "huggingface":
-            found.append(Entrant(label, source, chosen_recipe(source, None, None)))
+            changed = changed_files(source.folder, read_manifest(source.folder)) if source.kind == "checkpoint" else ()
+            found.append(Entrant(label, source, chosen_recipe(source, None, None), tuple(changed)))
             continue
         for quant in dict.fromkeys(quants):
             recipe = chosen_recipe(source, quant, None if quant == "none" else layers)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
 from trtkit.model.layout import Layout, Piece, Placement, input_scale_name, rank_file, scale_name, stack_shape
-from trtkit.model.manifest import MANIFEST, read_manifest
+from trtkit.model.manifest import MANIFEST, check_contents, read_manifest
 from trtkit.model.recipe import CODE_DTYPES, FLOAT_DTYPES
 from trtkit.model.tensorfile import TensorFile, TensorInfo
 from trtkit.model.weights import Weight, inventory
@@ -23,9 +23,12 @@ ONE_SCALE = TensorInfo((1,), np.dtype(np.float32))
 class Checkpoint:
     """Reads copy from the files, so memory holds only what the caller keeps. Threads may share one."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, *, verify: bool = True) -> None:
+        """`verify` reads every file once, and refuses one that has changed."""
         self.folder = Path(folder)
         self.manifest = read_manifest(self.folder, "checkpoint")
+        if verify:
+            check_contents(self.folder, self.manifest)
         self.spec = self.manifest.spec
         self.inventory = inventory(self.spec)
         self.layout = Layout.stored_in(self.manifest.details, self.folder)

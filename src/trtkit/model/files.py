@@ -8,9 +8,13 @@ from typing import Any
 
 from trtkit.errors import TrtkitError
 
+MAX_JSON_BYTES = 256 * 2**20  # the largest tokenizers have about 35 MB
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise TrtkitError(f"{path} is larger than {MAX_JSON_BYTES >> 20} MiB, which no such file should be.")
         fields = json.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise unreadable(path, error) from error

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from trtkit.errors import TrtkitError
+from trtkit.model.checksums import binary_checksum, json_checksum, text_checksum
 from trtkit.model.files import read_json, write_json
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
@@ -16,6 +16,8 @@ from trtkit.model.spec import ModelSpec
 MANIFEST = "trtkit.json"
 FORMAT_VERSION = 1
 _LIBRARIES = ("trtkit", "numpy", "torch", "nvidia-modelopt")
+_ARITHMETIC = ("spec", "dtype", "recipe", "source_config")  # the fields that decide what the model computes
+_FIXED_TEXT = ("config.json", "hf_quant_config.json", "tokenizer.json")  # people may edit the other text files
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,18 @@ class Manifest:
     # `write_manifest` fills in the rest.
     versions: dict[str, str] = field(default_factory=dict)
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    checksum: str | None = None
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Records every file in `folder`, so it must be the last one written."""
     files = {name: describe_file(folder / name) for name in files_in(folder)}
-    complete = replace(manifest, versions=installed_versions(_LIBRARIES), files=files)
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **asdict(complete)})
+    fields = asdict(replace(manifest, versions=installed_versions(_LIBRARIES), files=files))
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **fields, "checksum": _checksum(fields)})
 
 
 def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
-    """Also checks that no file is missing and that no binary file has changed size."""
+    """Also checks that no file is missing and that no binary file of an engine has changed size."""
     path = folder / MANIFEST
     fields = read_json(path)
     version = fields.pop("format_version", None)
@@ -56,7 +59,7 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
     try:
         parts: dict[str, Any] = {"spec": ModelSpec.from_dict(fields["spec"]), "recipe": Recipe(**fields["recipe"])}
         manifest = Manifest(**fields | parts)
-        if len(manifest.recipe.kv_cache.scales) != manifest.spec.layers * manifest.recipe.kv_cache.quantized:
+        if manifest.recipe.kv_cache.quantized and len(manifest.recipe.kv_cache.scales) != manifest.spec.layers:
             raise ValueError("the KV cache needs a scale for each layer")
         sizes = {name: int(entry["size"]) for name, entry in manifest.files.items()}
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -67,11 +70,32 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
         file = folder / name
         if not file.is_file():
             raise TrtkitError(f"{file} is missing. Copy or make the {manifest.kind} again.")
-        if _is_binary(file) and (found := file.stat().st_size) != size:
+        if manifest.kind != "checkpoint" and _is_binary(file) and (found := file.stat().st_size) != size:
             raise TrtkitError(
                 f"{file} has {found:,} bytes instead of {size:,}. Copy or make the {manifest.kind} again."
             )
     return manifest
+
+
+def changed_files(folder: Path, manifest: Manifest) -> Iterator[str]:
+    """Those that decide what the model computes and are no longer as they were written. It reads all the weights."""
+    # Of the fields as stored, which stay the same when a later release gives the spec more.
+    if manifest.checksum not in (None, _checksum(read_json(folder / MANIFEST))):
+        yield MANIFEST
+    for name, entry in manifest.files.items():
+        if "checksum" in entry and binary_checksum(folder / name) != entry["checksum"]:
+            yield name
+        if name in _FIXED_TEXT and text_checksum(folder / name) != entry.get("sha256"):
+            yield name
+
+
+def check_contents(folder: Path, manifest: Manifest) -> None:
+    if name := next(changed_files(folder, manifest), None):
+        raise TrtkitError(f"{folder / name} has changed since trtkit wrote it. Copy or make the {manifest.kind} again.")
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return json_checksum([fields.get(name) for name in _ARITHMETIC])
 
 
 def files_in(folder: Path) -> list[str]:
@@ -83,13 +107,21 @@ def files_in(folder: Path) -> list[str]:
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    """Its size and, for the files that people edit, a digest."""
-    digest = {} if _is_binary(path) else {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
+    digest = {"checksum": binary_checksum(path)} if _is_binary(path) else {"sha256": text_checksum(path)}
     return {"size": path.stat().st_size, **digest}
 
 
 def _is_binary(path: Path) -> bool:
-    return path.name != "Dockerfile" and path.suffix not in (".json", ".jinja", ".txt", ".md", ".html", ".pbtxt", ".py")
+    return path.name != "Dockerfile" and path.suffix not in (
+        ".json",
+        ".jinja",
+        ".txt",
+        ".md",
+        ".html",
+        ".pbtxt",
+        ".py",
+        ".log",
+    )
 
 
 def installed_versions(libraries: Iterable[str]) -> dict[str, str]:

@@ -4,59 +4,63 @@ from __future__ import annotations
 
 import errno
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from trtkit.errors import TrtkitError
+from trtkit.model.checksums import text_checksum
 from trtkit.model.files import read_json
-from trtkit.model.manifest import MANIFEST, describe_file, files_in
+from trtkit.model.manifest import MANIFEST, files_in
+from trtkit.model.workspace import EARLIER, workspace
 
 
 @contextmanager
 def staged_folder(path: str | Path, *, source: Path | None = None, size: int = 0) -> Iterator[Path]:
-    """Yields an empty sibling of `path`, which takes its place if the block ends without an error.
+    """Yields an empty folder, which takes the place of `path` if the block ends without an error.
 
     `source` is the folder being read, which must survive. `size` is the room needed, in bytes, where it is known.
     """
     target = Path(path).expanduser().resolve()
-    staging = _sibling(target, "partial")
-    try:
+    with _write_errors(target):
         check_output(target, source=source)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if size > (free := shutil.disk_usage(target.parent).free):
-            raise TrtkitError(
-                f"{target} needs {size / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free. "
-                "Free some space or choose another disk."
-            )
-        staging.mkdir()
-        yield staging
-        check_output(target)  # files may have arrived in the meantime
-        _swap(staging, target)
+        with workspace(target) as work:
+            if size > (free := shutil.disk_usage(work).free):
+                raise TrtkitError(
+                    f"{target} needs {size / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free. "
+                    "Free some space or choose another disk."
+                )
+            (staging := work / "output").mkdir()
+            yield staging
+            check_output(target)  # files may have arrived in the meantime
+            # A rename cannot replace a folder that holds files.
+            with suppress(FileNotFoundError):
+                target.rename(work / EARLIER)
+            staging.rename(target)
+
+
+@contextmanager
+def scratch_beside(output: str | Path) -> Iterator[Path]:
+    """A temporary folder for an earlier stage."""
+    target = Path(output).expanduser().resolve()
+    with _write_errors(target), workspace(target) as work:
+        (scratch := work / "scratch").mkdir()
+        yield scratch
+
+
+@contextmanager
+def _write_errors(target: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise TrtkitError(
                 f"The disk filled up while writing {target}. Free some space or choose another disk."
             ) from error
+        if error.errno in (errno.EACCES, errno.EROFS):
+            raise TrtkitError(f"Could not write {target}: {error.strerror}. Choose another folder.") from error
         raise TrtkitError(f"Could not write {target}: {error}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-@contextmanager
-def scratch_beside(output: str | Path) -> Iterator[Path]:
-    """A temporary folder for an earlier stage. The system's own is often small, or in memory."""
-    target = Path(output).expanduser().resolve()
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = TemporaryDirectory(prefix=f"{target.name}.partial-", dir=target.parent)
-    except OSError as error:
-        raise TrtkitError(f"Could not write {target}: {error}") from error
-    with scratch:
-        yield Path(scratch.name)
 
 
 def check_output(path: str | Path, *, source: Path | None = None) -> None:
@@ -89,23 +93,6 @@ def _foreign_file(folder: Path) -> str | None:
         return MANIFEST
     for name in files_in(folder):
         file = folder / name
-        if name not in digests or file.is_symlink() or describe_file(file).get("sha256") != digests[name]:
+        if name not in digests or file.is_symlink() or (digests[name] and text_checksum(file) != digests[name]):
             return name
     return None
-
-
-def _swap(staging: Path, target: Path) -> None:
-    # A rename cannot replace a folder that holds files, so the earlier output steps aside first.
-    earlier = _sibling(target, "replaced")
-    try:
-        if target.exists():
-            target.rename(earlier)
-        staging.rename(target)
-    finally:
-        if earlier.exists() and not target.exists():
-            earlier.rename(target)
-        shutil.rmtree(earlier, ignore_errors=True)
-
-
-def _sibling(target: Path, purpose: str) -> Path:
-    return target.parent / f"{target.name}.{purpose}-{secrets.token_hex(4)}"

@@ -120,7 +120,7 @@ class StagedModel:
     def from_checkpoint(ckpt_dir: str, config: Any) -> Any:
         from tensorrt_llm.models import MODEL_MAP, PretrainedConfig
 
-        checkpoint, rank = Checkpoint(ckpt_dir), config.mapping.rank
+        checkpoint, rank = Checkpoint(ckpt_dir, verify=config.mapping.rank == 0), config.mapping.rank
         stored = read_json(checkpoint.folder / CONFIG) | {"logits_dtype": config.logits_dtype}
         fields = staged_config(stored, checkpoint.manifest, checkpoint.layout, checkpoint.files[rank].tensors)
         return MODEL_MAP[fields["architecture"]].from_checkpoint(
