@@ -7,11 +7,11 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,14 +20,20 @@ from trtkit.cache import engine_for
 from trtkit.errors import TrtkitError
 from trtkit.model.engine import EngineFolder
 from trtkit.model.kv_cache import KvFormat
+from trtkit.model.source import locate
 from trtkit.progress import counted
 from trtkit.runtime.device import backend_for, device_for, open_stored
+from trtkit.runtime.engine import Engine
 from trtkit.runtime.outputs import CompletionOutput, RequestOutput
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.prompts import Prompt, token_ids
 from trtkit.runtime.reply import OnPiece, Reply, prepare_replies
 from trtkit.runtime.shared import SharedEngine
+from trtkit.runtime.speculation import Speculator
 from trtkit.runtime.tokenizer import Message, Tokenizer, end_tokens
+
+if TYPE_CHECKING:
+    from trtkit.runtime.draft import DraftModel
 
 Prompts = Prompt | Iterable[Prompt]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
@@ -53,6 +59,7 @@ class LLM:
 
     A Hugging Face model defaults to `quant="int8", layers="ffn"`; a checkpoint or engine keeps its own format.
     On TensorRT-LLM, logits and log-probabilities need `logits=True`, which turns off the reuse of KV blocks.
+    `prompt_lookup`, which is on by default on a CPU, and a smaller `draft` model guess tokens ahead, for speed alone.
     Several threads may call at once, and their requests share steps.
     """
 
@@ -72,6 +79,7 @@ class LLM:
         kv_cache_tokens: int | None = None,
         threads: int | None = None,
         prompt_lookup: bool | None = None,
+        draft: str | Path | None = None,
     ) -> None:
         asked = _sizes(max_batch_size=max_batch_size, max_seq_len=max_seq_len, max_num_tokens=max_num_tokens)
         resources = _sizes(kv_cache_tokens=kv_cache_tokens, threads=threads)
@@ -84,9 +92,24 @@ class LLM:
         self.backend, self.device = stored.backend, device_for(stored, device)
         self.tokenizer = Tokenizer(self.folder) if (self.folder / "tokenizer.json").exists() else None
         ends = end_tokens(self.folder, self.tokenizer)
-        self.engine = open_stored(
-            stored, asked, self.device, end_tokens=ends, logits=logits, kv_format=kv_format, **resources
-        )
+        if prompt_lookup is None:
+            prompt_lookup = self.backend == "native" and self.device == "cpu"
+        if (prompt_lookup or draft is not None) and self.backend.startswith("trtllm"):
+            raise TrtkitError(
+                "trtkit has no speculative decoding on TensorRT-LLM. Leave out --draft and --prompt-lookup, "
+                "or use --backend native."
+            )
+        with ExitStack() as on_failure:
+            # The draft comes first, since the main model's KV cache takes what is left of a GPU.
+            drafter = None if draft is None else self._open_draft(draft, stored, resources.get("threads"))
+            if drafter:
+                on_failure.callback(drafter.close)
+            self.engine = open_stored(
+                stored, asked, self.device, end_tokens=ends, logits=logits, kv_format=kv_format, **resources
+            )
+            on_failure.pop_all()
+        if isinstance(self.engine, Engine) and (prompt_lookup or drafter):
+            self.engine.speculator = Speculator(prompt_lookup, drafter)
         self._shared = SharedEngine(self.engine)
         self._finalizer = weakref.finalize(self, self._shared.close)
 
@@ -150,6 +173,14 @@ class LLM:
             self._shared.run_until(lambda: request.finish_reason)
         assert request.logits is not None
         return request.logits
+
+    def _open_draft(self, draft: str | Path, stored: EngineFolder, threads: int | None) -> DraftModel:
+        from trtkit.runtime.draft_engine import open_draft
+
+        # A draft's errors cost only time, so it gets the fastest format.
+        source = locate(draft)
+        folder = engine_for(source.pinned, layers="all" if source.kind == "huggingface" else None, backend="native")
+        return open_draft(folder, stored, self.tokenizer, self.device, threads)
 
     def _results(self, jobs: list[_Job]) -> Results:
         with self._shared.running([reply.request for job in jobs for reply in job.replies]):

@@ -1,24 +1,29 @@
 from collections import Counter
+from itertools import accumulate, takewhile
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from trtkit.model.limits import BLOCK_SIZE
-from trtkit.runtime.blocks import BlockAllocator
+from trtkit.runtime.blocks import BlockAllocator, longer_prefix
 
 
-def tokens_of(pages):
-    return [page for page in pages for _ in range(BLOCK_SIZE)]
+def prefixes_of(pages):
+    return list(accumulate(([page] * BLOCK_SIZE for page in pages), longer_prefix, initial=b""))[1:]
+
+
+def match(allocator, pages):
+    return [allocator.cached[prefix] for prefix in takewhile(allocator.cached.__contains__, prefixes_of(pages))]
 
 
 def hold(allocator, pages):
     """The blocks of a sequence with one number a page, and how many of them were reused."""
-    blocks, prefix = allocator.match(tokens_of(pages), len(pages) * BLOCK_SIZE)
+    blocks = match(allocator, pages)
     allocator.share(blocks)
     reused = len(blocks)
-    for page in pages[reused:]:
+    for prefix in prefixes_of(pages)[reused:]:
         blocks.append(allocator.allocate())
-        prefix = allocator.publish(blocks[-1], prefix, tokens_of([page]))
+        allocator.publish(blocks[-1], prefix)
     return blocks, reused
 
 
@@ -31,7 +36,7 @@ def test_a_block_is_shared_only_by_equal_prefixes_and_none_is_lost(script, max_i
     for action in script:
         if isinstance(action, int):
             if held:
-                allocator.release(held.pop(action % len(held)))
+                allocator.release(held.pop(action % len(held)), passed=action > 6)
         elif len(action) <= allocator.free_blocks:
             blocks, reused = hold(allocator, action)
             assert [contents[block] for block in blocks[:reused]] == [action[: end + 1] for end in range(reused)]
@@ -53,7 +58,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     allocator = BlockAllocator(4)
     for pages in ([1, 2], [3, 4], [1, 2], [5]):
         allocator.release(hold(allocator, pages)[0])
-    assert [len(allocator.match(tokens_of(pages), 64)[0]) for pages in ([1, 2], [3, 4])] == [2, 1]
+    assert [len(match(allocator, pages)) for pages in ([1, 2], [3, 4])] == [2, 1]
 
 
 def test_a_stream_of_requests_touches_little_memory():
@@ -63,3 +68,14 @@ def test_a_stream_of_requests_touches_little_memory():
         touched.update(blocks)
         allocator.release(blocks)
     assert max(touched) < 12
+
+
+def test_blocks_that_pass_through_a_window_take_little_memory_and_push_out_no_others():
+    allocator, touched = BlockAllocator(10_000), set()
+    allocator.release(hold(allocator, [-1, -2])[0])
+    for number in range(1000):
+        blocks = hold(allocator, [number])[0]
+        touched.update(blocks)
+        allocator.release(blocks, passed=True)
+    assert max(touched) < 140
+    assert len(match(allocator, [-1, -2])) == 2

@@ -12,9 +12,11 @@ from trtkit.errors import TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.runtime.cuda_executor import CudaExecutor
 from trtkit.runtime.cuda_sampling import start_draws
+from trtkit.runtime.draft import DraftModel
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.sampling import logprobs_of, sample
+from trtkit.runtime.speculation import Speculator
 from trtkit.runtime.step import PENDING, Draw
 
 SETTINGS = [
@@ -90,9 +92,15 @@ SPEC = replace(BASE, layers=1, vocab_size=64)
 WEIGHTS = random_weights(SPEC, "float32", "int8")
 
 
-def start_engine(**options):
-    limits = Limits(3, 96, 48)
-    return Engine(CudaExecutor(SPEC, on_device(SPEC, WEIGHTS), limits, **options), limits, vocab_size=SPEC.vocab_size)
+def start_engine(spec=SPEC, length=96, **options):
+    limits = Limits(3, length, 48)
+    executor = CudaExecutor(spec, on_device(spec, WEIGHTS), limits, **options)
+    return Engine(executor, limits, vocab_size=spec.vocab_size, pools=executor.pools)
+
+
+def is_greedy(request, spec=SPEC):
+    logits = plain_logits(spec, WEIGHTS, request.tokens)[request.prompt_length - 1 : -1]
+    return (logits.max(1) - logits[np.arange(len(logits)), request.reply]).max() < 0.02
 
 
 @pytest.mark.parametrize("kv_cache_tokens", [1000, 96], ids=["roomy", "preempting"])
@@ -100,12 +108,24 @@ def test_greedy_replies_while_steps_overlap(kv_cache_tokens):
     prompts = [np.random.default_rng(length).integers(64, size=length).tolist() for length in (30, 29, 1, 60)]
     engine = start_engine(kv_cache_tokens=kv_cache_tokens)
     assert engine.executor.num_blocks <= 9
-    for prompt, request in zip(
-        prompts, engine.generate(prompts, SamplingParams(max_tokens=5, temperature=0)), strict=True
-    ):
-        logits = plain_logits(SPEC, WEIGHTS, prompt + request.reply)[len(prompt) - 1 : -1]
-        assert (logits.max(1) - logits[np.arange(5), request.reply]).max() < 0.02
+    for request in engine.generate(prompts, SamplingParams(max_tokens=5, temperature=0)):
+        assert len(request.reply) == 5
+        assert is_greedy(request)
     engine.close()
+
+
+def test_a_windowed_request_longer_than_the_pool():
+    spec = replace(SPEC, windows=(20,))
+    engine = start_engine(spec, 160, kv_cache_tokens=96)
+    prompt = np.random.default_rng(0).integers(64, size=140).tolist()
+    assert is_greedy(engine.generate([prompt], SamplingParams(max_tokens=2, temperature=0))[0], spec)
+
+
+def test_a_draft_guesses_on_the_device():
+    engine = start_engine(kv_cache_tokens=96)
+    engine.speculator = Speculator(False, DraftModel(start_engine(kv_cache_tokens=96), 64, float), float)
+    assert is_greedy(engine.generate([[1, 2, 3]], SamplingParams(max_tokens=5, temperature=0))[0])
+    assert engine.speculator.confirmed > 0
 
 
 def test_logits_of_a_prompt_beside_a_running_reply():

@@ -1,30 +1,43 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.fake_executor import VOCAB_SIZE, FakeExecutor, next_token, states
+from support.fake_executor import VOCAB_SIZE, FakeExecutor, logits_of, states, text
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import BLOCK_SIZE, Limits
+from trtkit.runtime.draft import DraftModel
 from trtkit.runtime.engine import Engine
+from trtkit.runtime.pages import Pool
 from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.sampling import logprobs_of, sample
+from trtkit.runtime.speculation import Speculator
 
 END_TOKEN = 7
 both_modes = pytest.mark.parametrize("overlaps", [False, True])
 
 
-def make_engine(overlaps=False, batch=16, length=2048, step_tokens=512, blocks=200, **options):
-    limits = Limits(batch, length, step_tokens)
-    executor = FakeExecutor(limits, blocks, overlaps)
-    return Engine(executor, limits, vocab_size=VOCAB_SIZE, end_tokens=[END_TOKEN], **options)
+def make_engine(overlaps=False, batch=16, length=2048, step_tokens=512, blocks=200, pools=(), errs=False, **options):
+    limits, pools = Limits(batch, length, step_tokens), pools or [Pool(blocks)]
+    executor = FakeExecutor(limits, pools, overlaps, errs)
+    return Engine(executor, limits, vocab_size=VOCAB_SIZE, end_tokens=[END_TOKEN], pools=pools, **options)
+
+
+def with_draft(engine, lookup=False, **options):
+    """The clock stands still, so the assumed costs hold."""
+    draft = DraftModel(make_engine(errs=True, **options), VOCAB_SIZE, clock=float)
+    engine.speculator = Speculator(lookup, draft, clock=float)
+    return engine
+
+
+def holds_no_block(pages):
+    return all(allocator.free_blocks == pool.num_blocks for pool, allocator in pages.pools)
 
 
 def exactly(count, **options):
     return SamplingParams(max_tokens=count, ignore_eos=True, **{"temperature": 0} | options)
-
-
-def text(length, kind=0):
-    return [(position * position + kind * (position + 1)) % VOCAB_SIZE for position in range(length)]
 
 
 class Rotating:
@@ -42,10 +55,14 @@ class Rotating:
 
 def reply_alone(request):
     tokens = request.tokens[: request.prompt_length]
+    state = states(tokens)[-1]
     while len(tokens) < request.max_length:
         uniform = request.uniform(len(tokens)) if request.is_random else 0.0
         allowed = None if request.draw.allowed is None else Rotating(tokens[-1]).allowed()
-        tokens.append(next_token(states(tokens)[-1], uniform, allowed))
+        tokens.append(
+            sample(logits_of([state])[0], replace(request.draw, uniform=uniform, history=tokens, allowed=allowed))
+        )
+        [state] = states(tokens[-1:], state)
         if tokens[-1] in request.end_tokens:
             break
     return tokens[request.prompt_length :]
@@ -59,6 +76,7 @@ params = st.builds(
     max_tokens=st.sampled_from([1, 2, 3, 33, 40, None]),
     temperature=st.sampled_from([0, 1]),
     seed=st.integers(0, 2),
+    frequency_penalty=st.sampled_from([0, 0, 0, 1]),
     ignore_eos=st.booleans(),
     logprobs=st.sampled_from([None, 0]),
 )
@@ -71,7 +89,7 @@ actions = st.one_of(
 )
 
 
-@both_modes
+@pytest.mark.parametrize("mode", ["plain", "overlaps", "speculates"])
 @settings(max_examples=200)
 @given(
     first=additions,
@@ -80,17 +98,26 @@ actions = st.one_of(
     step_tokens=st.sampled_from([1, 3, 31, 32, 50, 512]),
     blocks=st.sampled_from([3, 4, 5, 6, 8, 30]),
     max_idle_blocks=st.sampled_from([None, 0, 2]),
+    window=st.sampled_from([0, 2, 20, 33, 40]),
+    window_blocks=st.sampled_from([None, 2, 3, 4, 30]),
+    share=st.sampled_from([None, lambda position: 5]),
+    draft_pool=st.sampled_from([Pool(2), Pool(30), Pool(30), Pool(3, window=20)]),
 )
 def test_any_traffic_gives_each_request_its_own_reply(
-    overlaps, first, script, batch, step_tokens, blocks, max_idle_blocks
+    mode, first, script, batch, step_tokens, blocks, max_idle_blocks, window, window_blocks, share, draft_pool
 ):
-    engine = make_engine(overlaps, batch, 130, step_tokens, blocks, max_idle_blocks=max_idle_blocks)
+    pools = [Pool(blocks, window, max_idle_blocks)]
+    if window and window_blocks:
+        pools = [Pool(blocks, 0, max_idle_blocks), Pool(window_blocks, window, max_idle_blocks)]
+    engine = make_engine(mode == "overlaps", batch, 130, step_tokens, pools=pools, prompt_share=share)
+    if mode == "speculates":
+        with_draft(engine, lookup=batch % 2, length=120, step_tokens=50, pools=[draft_pool])
     requests = []
 
     def add(prompt, params):
-        requests.append(engine.prepare(prompt, params))
+        requests.append(engine.prepare(prompt[: engine.max_length - 1], params))
         if params and params.seed == 2:
-            requests[-1].constrain(Rotating(prompt[-1]))
+            requests[-1].constrain(Rotating(requests[-1].tokens[-1]))
         engine.add(requests[-1])
 
     for action, argument in [first, *script]:
@@ -103,18 +130,19 @@ def test_any_traffic_gives_each_request_its_own_reply(
         elif action == "cancel":
             engine.cancel(requests[argument % len(requests)])
         else:
-            add([*requests[argument % len(requests)].tokens, 1][: engine.max_length - 1], exactly(5))
+            add([*requests[argument % len(requests)].tokens, 1], exactly(5))
     for _ in range(20_000):
         if not engine.busy:
             break
         engine.step()
 
     assert not engine.busy
-    assert engine.scheduler.allocator.free_blocks == blocks
+    assert holds_no_block(engine.scheduler.pages)
+    assert not engine.speculator or holds_no_block(engine.speculator.draft._pages)
     for request in requests:
         if request.draw is None:
             if request.finish_reason != "cancelled":
-                assert request.logits[:, 0].tolist() == [state % 1000 for state in states(request.tokens)]
+                assert np.array_equal(request.logits, logits_of(states(request.tokens)))
             continue
         expected = reply_alone(request)
         if request.finish_reason == "cancelled":
@@ -123,7 +151,8 @@ def test_any_traffic_gives_each_request_its_own_reply(
             assert request.reply == expected
             assert request.finish_reason == ("stop" if expected[-1] in request.end_tokens else "length")
         if request.draw.params.logprobs is not None:
-            assert [-entry.chosen for entry in request.logprobs] == request.reply
+            rows = logits_of(states(request.tokens))[request.prompt_length - 1 :]
+            assert request.logprobs == [logprobs_of(*pair, 0) for pair in zip(rows, request.reply, strict=False)]
 
 
 @both_modes
@@ -198,11 +227,13 @@ def test_a_listener_hears_every_token_and_can_end_the_reply(overlaps):
     assert len(heard) == 4
 
 
-@both_modes
-@pytest.mark.parametrize("broken_step", [0, 1, 2, 5])
-def test_requests_survive_an_interrupted_step(overlaps, broken_step):
-    engine = make_engine(overlaps, step_tokens=64)
-    requests = [engine.prepare(text(70), exactly(9, temperature=1, seed=seed)) for seed in range(3)]
+@pytest.mark.parametrize("mode", ["plain", "overlaps", "speculates"])
+@pytest.mark.parametrize("broken_step", [0, 1, 2, 3])
+def test_requests_survive_an_interrupted_step(mode, broken_step):
+    engine = make_engine(mode == "overlaps", step_tokens=64)
+    if mode == "speculates":
+        with_draft(engine)
+    requests = [engine.prepare(text(70), exactly(40, temperature=1, seed=seed)) for seed in range(3)]
     for request in requests:
         engine.add(request)
     for _ in range(broken_step):
@@ -249,3 +280,66 @@ def test_a_block_is_reused_only_after_the_prefix_that_it_followed():
     engine, start, rest = make_engine(), text(BLOCK_SIZE), text(40, 1)
     requests = [engine.generate([prompt], exactly(2))[0] for prompt in ([*start, 1], start + rest, rest, start + rest)]
     assert [request.cached_tokens for request in requests] == [0, 32, 0, 64]
+
+
+def run_beside(engine, prompts, steps):
+    """The chunks of some steps, after `prompts` have joined a request that is decoding."""
+    engine.add(engine.prepare(text(4), exactly(500)))
+    engine.step()
+    for prompt in prompts:
+        engine.add(engine.prepare(prompt, exactly(1)))
+    for _ in range(steps):
+        engine.step()
+    return engine.executor.steps[1:]
+
+
+def test_prompts_take_only_their_share_of_a_step_while_others_decode():
+    engine = make_engine(prompt_share=lambda position: 64 if position < 100 else 16)
+    steps = run_beside(engine, [text(150, 1), text(100, 2)], 5)
+    assert [step[1:] for step in steps] == [[(0, 64)], [(64, 64)], [(128, 16)], [(144, 6), (0, 10)], [(10, 64)]]
+
+
+def test_prompts_that_arrive_together_fill_their_steps_unless_they_are_long():
+    engine = make_engine(prompt_share=lambda position: 64)
+    engine.generate([*(text(256, kind) for kind in range(4)), text(1000, 4)], exactly(50))
+    assert [sum(count for _, count in step) for step in engine.executor.steps[:4]] == [512, 512, 3 + 2 + 64, 4 + 64]
+
+
+@both_modes
+@pytest.mark.parametrize("pools", [[Pool(3, 64)], [Pool(64), Pool(3, 64)]], ids=["windowed", "mixed"])
+def test_a_request_far_longer_than_its_windowed_pool_runs(overlaps, pools):
+    engine = make_engine(overlaps, pools=pools)
+    [request] = engine.generate([text(1500)], exactly(200))
+    assert (request.reply, request.preemptions) == (reply_alone(request), 0)
+    assert engine.executor.tokens_computed == 1699
+
+
+@pytest.mark.parametrize("pools", [[Pool(8, 64)], [Pool(64), Pool(8, 64)]], ids=["windowed", "mixed"])
+def test_a_prefix_is_reused_where_its_last_window_is_cached(pools):
+    engine = make_engine(pools=pools)
+    [first] = engine.generate([text(1000)], exactly(30))
+    [longer] = engine.generate([[*first.tokens, 1]], exactly(3))
+    [shorter] = engine.generate([text(500)], exactly(3))
+    assert (longer.cached_tokens, shorter.cached_tokens) == (1024, 0)
+    assert [longer.reply, shorter.reply] == [reply_alone(longer), reply_alone(shorter)]
+
+
+@both_modes
+def test_a_draft_saves_steps_and_computes_its_prompt_once(overlaps):
+    engine = with_draft(make_engine(overlaps))
+    [request] = engine.generate([text(600)], exactly(300))
+    assert request.reply == reply_alone(request)
+    assert len(engine.executor.steps) == 2 + 299 - engine.speculator.confirmed < 200
+    assert engine.speculator.confirmed < engine.speculator.guessed
+    assert engine.speculator.draft._engine.executor.tokens_computed < 600 + 2 * 300
+
+
+def test_a_listener_ends_a_reply_among_confirmed_guesses():
+    for count in range(1, 12):
+        engine, heard = with_draft(make_engine()), []
+        request = engine.prepare(text(5), exactly(50))
+        request.listener = lambda token, reason, heard=heard, count=count: heard.append(token) or len(heard) == count
+        engine.add(request)
+        while engine.busy:
+            engine.step()
+        assert request.reply == heard == reply_alone(request)[:count]

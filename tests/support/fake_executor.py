@@ -1,30 +1,40 @@
 """An executor without a model, which checks that every KV slot a chunk attends to holds that request's own past."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from trtkit.model.limits import BLOCK_SIZE
-from trtkit.runtime.step import PENDING, Logprobs, StepOutput, pack
+from trtkit.runtime.sampling import draw_step
+from trtkit.runtime.step import PENDING, pack
 
 VOCAB_SIZE = 50
+_LOGITS = 6 * np.random.default_rng(0).standard_normal((1009, VOCAB_SIZE), np.float32)
 
 
-def states(tokens):
+def states(tokens, before=0):
     """Stands for the keys and values of each position: they depend on every token so far."""
-    result = [0]
+    result = [before]
     for token in tokens:
         result.append(hash((result[-1], token)))
     return result[1:]
 
 
-def next_token(state, uniform, allowed=None):
-    choices = range(VOCAB_SIZE) if allowed is None else np.flatnonzero(allowed).tolist()
-    return choices[hash((state, uniform)) % len(choices)]
+def logits_of(states):
+    return _LOGITS[[state % len(_LOGITS) for state in states]]
+
+
+def text(length, kind=0):
+    return [(position * position + kind * (position + 1)) % VOCAB_SIZE for position in range(length)]
 
 
 class FakeExecutor:
-    def __init__(self, limits, num_blocks, overlaps=False):
-        self.limits, self.num_blocks, self.overlaps = limits, num_blocks, overlaps
-        self.cache = {}  # by KV slot: the token, and the state after it
+    """With `errs`, it is a draft for the others: the same model, but for a quarter of its logits."""
+
+    def __init__(self, limits, pools, overlaps=False, errs=False):
+        self.limits, self.pools, self.overlaps, self.errs = limits, pools, overlaps, errs
+        self.num_blocks = pools[0].num_blocks
+        self.caches = [{} for _ in pools]  # by KV slot: the position, the token, and the state after it
         self.drawn = {}  # by request slot, in the last step only
         self.steps = []  # the start and token count of each chunk
         self.closed = False
@@ -34,44 +44,56 @@ class FakeExecutor:
         return sum(count for step in self.steps for _, count in step)
 
     def submit(self, chunks):
-        self._check_shape(chunks)
-        before, drawn, output = dict(self.cache), {}, StepOutput([])
-        for chunk in chunks:
-            tokens = [self.drawn[chunk.slot]] if chunk.tokens == [PENDING] else chunk.tokens
-            slots = [block * BLOCK_SIZE + offset for block in chunk.blocks for offset in range(BLOCK_SIZE)]
-            past = [before[slot] for slot in slots[: chunk.start]]
-            sequence = [token for token, _ in past] + tokens
-            sequence_states = states(sequence)
-            assert [state for _, state in past] == sequence_states[: chunk.start]
-            self.cache.update(
-                list(zip(slots, zip(sequence, sequence_states, strict=True), strict=False))[chunk.start :]
-            )
-            if chunk.draw:
-                assert chunk.draw.history == sequence[: chunk.start] + chunk.tokens
-                token = drawn[chunk.slot] = next_token(sequence_states[-1], chunk.draw.uniform, chunk.draw.allowed)
-                if chunk.draw.params.logprobs is not None:
-                    output.logprobs[len(output.tokens)] = Logprobs(-token, {})
-                output.tokens.append(token)
-            elif chunk.wants_logits:
-                output.logits.append(np.float32([[state % 1000] for state in sequence_states[chunk.start :]]))
-        self.drawn = drawn
+        batch = pack(chunks)
+        self._check_shape(chunks, batch)
+        tokens = [[self.drawn[chunk.slot]] if chunk.tokens == [PENDING] else chunk.tokens for chunk in chunks]
+        places = [(batch.block_tables, batch.cache_slots), (batch.window_tables, batch.window_slots)]
+        found, *others = (
+            self._attend(pool, cache, *place, chunks, tokens)
+            for pool, cache, place in zip(self.pools, self.caches, places, strict=False)
+        )
+        assert all(other == found for other in others)
+        rows = [found[row] for row in batch.logit_rows]
+        logits = logits_of([state + (self.errs and state % 4 == 0) for state in rows])
+
+        drawing = [(chunk, own[-1]) for chunk, own in zip(chunks, tokens, strict=True) if chunk.draw]
+        histories = [chunk.draw.history for chunk, _ in drawing]
+        for chunk, last in drawing:
+            if not self.errs:
+                assert chunk.draw.history[chunk.start :] == chunk.tokens
+            chunk.draw.history = [*chunk.draw.history[:-1], last]
+        output = draw_step(logits, chunks)
+        for (chunk, _), history in zip(drawing, histories, strict=True):
+            chunk.draw.history = history
+        self.drawn = {chunk.slot: token for (chunk, _), token in zip(drawing, output.tokens, strict=True)}
         self.steps.append([(chunk.start, len(chunk.tokens)) for chunk in chunks])
         return lambda: output
 
-    def _check_shape(self, chunks):
-        batch = pack(chunks)
+    def _attend(self, pool, cache, tables, slots, chunks, tokens):
+        """Returns the state after each token of the step."""
+        assert 0 <= tables.min() <= tables.max() < pool.num_blocks
+        written, entries = set(slots.tolist()), []
+        assert len(written) == len(slots)
+        for chunk, own, table in zip(chunks, tokens, tables.tolist(), strict=True):
+            seen = range(max(0, chunk.start + 1 - pool.window) if pool.window else 0, chunk.start)
+            read = [table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in seen]
+            assert written.isdisjoint(read)
+            past = [cache[slot] for slot in read]
+            assert [position for position, _, _ in past] == list(seen)
+            assert all(hash((before[2], token)) == state for before, (_, token, state) in pairwise(past))
+            own_states = states(own, past[-1][2] if past else 0)
+            entries += zip(range(chunk.start, chunk.start + len(own)), own, own_states, strict=True)
+        cache.update(zip(slots.tolist(), entries, strict=True))
+        return [state for _, _, state in entries]
+
+    def _check_shape(self, chunks, batch):
         assert len(batch.tokens) <= self.limits.max_num_tokens
         assert batch.lengths.max() <= self.limits.max_seq_len
         assert len({chunk.slot for chunk in chunks}) == len(chunks)
-        written = set(batch.cache_slots.tolist())
-        assert len(written) == len(batch.tokens)
         for chunk in chunks:
             assert 0 <= chunk.slot < self.limits.max_batch_size
             assert chunk.tokens
             assert PENDING not in chunk.tokens or (self.overlaps and len(chunk.tokens) == 1)
-            assert all(0 <= block < self.num_blocks for block in chunk.blocks)
-            read = (chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(chunk.start))
-            assert written.isdisjoint(read)
 
     def close(self):
         self.closed = True

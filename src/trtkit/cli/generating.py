@@ -9,6 +9,7 @@ from typer import Argument, Option
 from trtkit.cli.options import (
     Backend,
     Device,
+    Draft,
     KvCache,
     KvCacheTokens,
     Layers,
@@ -16,6 +17,7 @@ from trtkit.cli.options import (
     MaxNumTokens,
     MaxSeqLen,
     Model,
+    PromptLookup,
     Quant,
     Threads,
     count,
@@ -61,6 +63,8 @@ def run(
     max_num_tokens: MaxNumTokens = None,
     kv_cache_tokens: KvCacheTokens = None,
     threads: Threads = None,
+    prompt_lookup: PromptLookup = None,
+    draft: Draft = None,
 ) -> None:
     """Generate text. Downloads, converts, quantizes and builds first if need be, once."""
     from trtkit.cli.terminal import Runner
@@ -106,6 +110,8 @@ def run(
         max_num_tokens=max_num_tokens,
         kv_cache_tokens=kv_cache_tokens,
         threads=threads,
+        prompt_lookup=prompt_lookup,
+        draft=draft,
     ) as llm:
         runner = Runner(llm, raw, system)
         if not entries:

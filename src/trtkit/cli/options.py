@@ -49,6 +49,18 @@ MaxSeqLen = Annotated[int | None, count("Tokens in a prompt and its reply togeth
 MaxNumTokens = Annotated[int | None, count("Tokens in one step.", "Limits")]
 KvCacheTokens = Annotated[int | None, count("Size of the KV cache. By default it follows free memory.", "Limits")]
 Threads = Annotated[int | None, count("CPU threads. By default, one for each core.", "Limits")]
+PromptLookup = Annotated[
+    bool | None,
+    Option(
+        "--prompt-lookup/--no-prompt-lookup",
+        help="Guess tokens ahead from the text so far. On by default on a CPU.",
+        rich_help_panel="Speculation",
+    ),
+]
+Draft = Annotated[
+    str | None,
+    Option(metavar="MODEL", help="A smaller model that guesses tokens ahead.", rich_help_panel="Speculation"),
+]
 MaxQueue = Annotated[
     int, Option(min=0, metavar="N", help="Replies that may wait beyond a full batch.", rich_help_panel="Limits")
 ]

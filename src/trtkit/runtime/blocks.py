@@ -1,18 +1,22 @@
-"""The pages of the KV cache: who holds each one, and which prefix it can be reused for."""
+"""One pool of KV pages: who holds each one, and which prefix it can be reused for."""
 
 from __future__ import annotations
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import count
+from hashlib import sha256
+from typing import TypeAlias
 
-from trtkit.model.limits import BLOCK_SIZE
+Prefix: TypeAlias = bytes  # names all the tokens up to the end of a block
 
-EMPTY_PREFIX = 0
+# A long prompt passes many blocks through its window, which must not push out what other requests left.
+_MAX_PASSED = 128
 
-# The number of the prefix before a block, and the block's tokens. The dictionary hashes this chain and confirms a hit
-# against the tokens, so a collision can never hand a request someone else's keys.
-_Key = tuple[int, tuple[int, ...]]
+
+def longer_prefix(prefix: Prefix, tokens: Sequence[int]) -> Prefix:
+    """A cryptographic digest, so no prompt can be made to collide with another and get its keys."""
+    return sha256(prefix + array("q", tokens).tobytes()).digest()
 
 
 class BlockAllocator:
@@ -23,64 +27,56 @@ class BlockAllocator:
 
     def __init__(self, num_blocks: int, max_idle_blocks: int | None = None) -> None:
         self.num_blocks = num_blocks
+        self.cached: dict[Prefix, int] = {}  # the block that each prefix ends with
         self._max_idle = num_blocks if max_idle_blocks is None else max_idle_blocks
         self._references: list[int] = []  # of the blocks touched so far
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._cached: dict[_Key, tuple[int, int]] = {}  # the block, and the number of the prefix that it ends
-        self._keys: dict[int, _Key] = {}
-        self._prefix_numbers = count(EMPTY_PREFIX + 1)
+        self._passed: OrderedDict[int, None] = OrderedDict()  # the same, of those that left a window unshared
+        self._reused: set[int] = set()
+        self._prefixes: dict[int, Prefix] = {}
 
     @property
     def free_blocks(self) -> int:
-        return self.num_blocks - len(self._references) + len(self._blank) + len(self._idle)
+        return self.num_blocks - len(self._references) + len(self._blank) + len(self._idle) + len(self._passed)
 
     def allocate(self) -> int:
+        keeps_more = len(self._passed) <= _MAX_PASSED and len(self._idle) + len(self._passed) <= self._max_idle
         if self._blank:
             block = self._blank.pop()
-        elif len(self._references) < self.num_blocks and len(self._idle) <= self._max_idle:
+        elif keeps_more and len(self._references) < self.num_blocks:
             block = len(self._references)
             self._references.append(0)
         else:
-            block, _ = self._idle.popitem(last=False)
-            del self._cached[self._keys.pop(block)]
+            block, _ = (self._passed or self._idle).popitem(last=False)
+            del self.cached[self._prefixes.pop(block)]
+            self._reused.discard(block)
         self._references[block] = 1
         return block
 
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)
+            self._passed.pop(block, None)
+            self._reused.add(block)
             self._references[block] += 1
 
-    def release(self, blocks: Sequence[int]) -> None:
-        # Last first, so that a prefix is evicted from its end and what is left stays reachable.
-        for block in reversed(blocks):
+    def release(self, blocks: Sequence[int], passed: bool = False) -> None:
+        """`passed` says that the blocks have left their holder's window."""
+        # Last first, so that a prefix is evicted from its end and what is left stays of use.
+        for block in blocks if passed else reversed(blocks):
             self._references[block] -= 1
             if self._references[block]:
                 continue
-            if block in self._keys:
-                self._idle[block] = None
-            else:
+            if block not in self._prefixes:
                 self._blank.append(block)
+            else:
+                (self._passed if passed and block not in self._reused else self._idle)[block] = None
 
-    def publish(self, block: int, prefix: int, tokens: Sequence[int]) -> int:
-        """Offers a full block that follows `prefix` for reuse, and returns the number of the longer prefix."""
-        key = (prefix, tuple(tokens))
-        if key not in self._cached:
-            self._cached[key] = (block, next(self._prefix_numbers))
-            self._keys[block] = key
-        return self._cached[key][1]
-
-    def match(self, tokens: Sequence[int], length: int) -> tuple[list[int], int]:
-        """The cached blocks that the first `length` tokens begin with, and the number of that prefix."""
-        blocks, prefix = [], EMPTY_PREFIX
-        for start in range(0, length - BLOCK_SIZE + 1, BLOCK_SIZE):
-            found = self._cached.get((prefix, tuple(tokens[start : start + BLOCK_SIZE])))
-            if found is None:
-                break
-            block, prefix = found
-            blocks.append(block)
-        return blocks, prefix
+    def publish(self, block: int, prefix: Prefix) -> None:
+        """Offers a full block for reuse."""
+        if self.cached.setdefault(prefix, block) == block:
+            self._prefixes[block] = prefix
 
     def count_idle(self, blocks: Iterable[int]) -> int:
-        return sum(block in self._idle for block in blocks)
+        return sum(not self._references[block] for block in blocks)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import CpuDecoder, block_bytes
+from trtkit.kernels.cpu.sampler import sampler
 from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
-from trtkit.runtime.sampling import logprobs_of, sample
+from trtkit.runtime.pages import Pool, common_window
+from trtkit.runtime.sampling import draw_step
 from trtkit.runtime.step import Chunk, StepOutput, pack
 
 # A longer step is no faster a token on a CPU, and makes the requests that are decoding wait.
 MAX_STEP_TOKENS = 512
+_BUSY_ROWS = 16  # for each matrix that is read: from here on, a step's time goes to arithmetic
 _MAX_IDLE_BYTES = 512 * 2**20  # kept for prefix reuse alone
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -33,27 +37,40 @@ class CpuExecutor:
         kv_cache_tokens: int | None = None,
         threads: int | None = None,
     ) -> None:
-        self.num_blocks = _pool_size(block_bytes(spec, kv_format), weights, limits, kv_cache_tokens)
-        self.max_idle_blocks = _MAX_IDLE_BYTES // block_bytes(spec, kv_format)
+        size = block_bytes(spec, kv_format)
+        whole = Pool(_pool_size(size, weights, limits, kv_cache_tokens), common_window(spec), _MAX_IDLE_BYTES // size)
+        self.pools = [whole]
+        self.num_blocks = self.pools[0].num_blocks
+        window_blocks = sum(pool.num_blocks for pool in self.pools[1:])
         self._decoder = CpuDecoder(spec, weights, limits, self.num_blocks, threads, kv_format=kv_format)
+        sampler.prepare(spec.vocab_size)
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
-        logits = self._decoder.run(pack(chunks))
-        output, row = StepOutput([]), 0
-        for chunk in chunks:
-            if draw := chunk.draw:
-                token = sample(logits[row], draw)
-                if draw.params.logprobs is not None:
-                    output.logprobs[len(output.tokens)] = logprobs_of(logits[row], token, draw.params.logprobs)
-                output.tokens.append(token)
-                row += 1
-            elif chunk.wants_logits:
-                output.logits.append(logits[row : row + len(chunk.tokens)])
-                row += len(chunk.tokens)
+        output = draw_step(self._decoder.run(pack(chunks)), chunks)
         return lambda: output
 
     def close(self) -> None:
         self._decoder.close()
+
+
+def prompt_share(spec: ModelSpec, position: int) -> int:
+    """Prompt tokens that take about as long as 64 at the start, but enough of them to keep the cores busy."""
+    least = _BUSY_ROWS * (spec.experts.count // spec.experts.top_k if spec.experts else 1)
+    doubling = 4 * spec.hidden_size  # the position at which attention costs as much as the products
+    return max(least, _BUSY_ROWS * round(4 * doubling / (doubling + position)))
+
+
+def _divided(whole: Pool, spec: ModelSpec, limits: Limits) -> list[Pool]:
+    """Where only some layers have a window, they get a pool of their own."""
+    window = max(spec.windows, default=0)
+    if whole.window or not 0 < window < limits.max_seq_len:
+        return [whole]
+    windowed, blocks = sum(map(bool, spec.windows)), whole.num_blocks
+    full, second = spec.layers - windowed, replace(whole, window=window)
+    # If a request of the greatest length would not fit, the windowed layers give up some of their memory to the others.
+    wanted = -(-max(0, limits.blocks_per_request - blocks) * full // windowed)
+    given = max(0, min(wanted, blocks // 2, blocks - second.blocks_to_hold(limits.max_seq_len)))
+    return [replace(whole, num_blocks=blocks + given * windowed // full), replace(second, num_blocks=blocks - given)]
 
 
 def _pool_size(size: int, weights: Mapping[str, Weight], limits: Limits, tokens: int | None) -> int:

@@ -22,6 +22,7 @@ from trtkit.model.weights import Weight
 from trtkit.progress import progress
 from trtkit.runtime.cuda_check import check_once
 from trtkit.runtime.cuda_sampling import start_draws
+from trtkit.runtime.pages import Pool, common_window
 from trtkit.runtime.step import PENDING, Chunk, StepOutput, pack
 
 _KV_SHARE_OF_FREE_MEMORY = 0.9
@@ -52,6 +53,8 @@ class CudaExecutor:
             else:
                 blocks = _blocks_that_fit(spec, weights, limits, kv_format)
             self.num_blocks = min(blocks, limits.usable_blocks)
+            # Attention's tiles of keys are up to two blocks long, so one may begin a block before the window.
+            self.pools = [Pool(self.num_blocks, common_window(spec) and common_window(spec) + BLOCK_SIZE)]
             self._state = DeviceState(spec, weights, limits, self.num_blocks, kv_format)
             self._decoder = CudaDecoder(self._state, limits)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from trtkit import machine
 from trtkit.errors import TrtkitError
-from trtkit.model.engine import PYTORCH_BACKEND, EngineFolder, check_backend, choose_limits
+from trtkit.model.engine import ANY_ON_CPU, GRAPH_BACKENDS, PYTORCH_BACKEND, EngineFolder, check_backend, choose_limits
 from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
@@ -24,12 +25,16 @@ def backend_for(backend: str, device: str) -> str:
     check_backend(backend)
     if device == "auto":
         return backend
-    if choose_device(device) == "cpu" and backend == "trtllm":
-        raise TrtkitError("TensorRT-LLM runs only on a GPU. Leave out --device cpu, or use --backend native.")
-    return "native" if device == "cpu" else backend
+    if choose_device(device) == "cpu" and backend in ("trtllm", "tensorrt"):
+        raise TrtkitError(f"The {backend} backend runs only on a GPU. Leave out --device cpu, or use --backend native.")
+    return ANY_ON_CPU if device == "cpu" and backend == "auto" else backend
 
 
 def device_for(stored: EngineFolder, asked: str) -> str:
+    if stored.backend == "onnx":
+        if asked == "cuda":
+            raise TrtkitError("trtkit runs an ONNX graph on the CPU only. For a GPU, build with --backend tensorrt.")
+        return "cpu"
     return choose_device(asked) if stored.backend == "native" else "cuda"
 
 
@@ -54,6 +59,8 @@ def kv_format_for(stored: EngineFolder, asked: str) -> KvFormat:
     own, wanted = stored.manifest.recipe.kv_cache, KvFormat(asked)
     if asked in ("auto", own.dtype):
         return own
+    if stored.backend in GRAPH_BACKENDS:
+        raise TrtkitError(f"The {stored.backend} backend has no 8-bit KV cache. Use --backend native.")
     if stored.backend != "native":
         raise TrtkitError(
             f"This {stored.backend} engine was built for --kv-cache {own.dtype}, and {asked} is asked for. "
@@ -79,6 +86,12 @@ def open_stored(
     options: dict[str, Any] = {"end_tokens": end_tokens, "kv_cache_tokens": kv_cache_tokens}
     if stored.backend == "native":
         return open_engine(stored.spec, stored.weights, limits, device, kv_format=kv_format, threads=threads, **options)
+
+    if stored.backend in GRAPH_BACKENDS:
+        from trtkit.runtime.graph_executor import open_graph_executor
+
+        executor = open_graph_executor(stored, limits, kv_cache_tokens=kv_cache_tokens, threads=threads)
+        return Engine(executor, limits, vocab_size=stored.spec.vocab_size, end_tokens=end_tokens)
 
     from trtkit.runtime.trtllm_engine import TrtllmEngine
 
@@ -113,13 +126,14 @@ def open_engine(
         from trtkit.runtime.cuda_executor import CudaExecutor
 
         gpu = CudaExecutor(spec, weights, limits, kv_format=kv_format, kv_cache_tokens=kv_cache_tokens)
-        return Engine(gpu, limits, vocab_size=spec.vocab_size, end_tokens=end_tokens)
+        return Engine(gpu, limits, vocab_size=spec.vocab_size, end_tokens=end_tokens, pools=gpu.pools)
 
-    from trtkit.runtime.cpu_executor import MAX_STEP_TOKENS, CpuExecutor
+    from trtkit.runtime.cpu_executor import MAX_STEP_TOKENS, CpuExecutor, prompt_share
 
     limits = replace(limits, max_num_tokens=min(limits.max_num_tokens, MAX_STEP_TOKENS))
     cpu = CpuExecutor(spec, weights, limits, kv_format=kv_format, kv_cache_tokens=kv_cache_tokens, threads=threads)
-    return Engine(cpu, limits, vocab_size=spec.vocab_size, end_tokens=end_tokens, max_idle_blocks=cpu.max_idle_blocks)
+    share = partial(prompt_share, spec)
+    return Engine(cpu, limits, vocab_size=spec.vocab_size, end_tokens=end_tokens, pools=cpu.pools, prompt_share=share)
 
 
 def cuda_obstacle() -> str | None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trtkit.model.limits import BLOCK_SIZE, Limits
+from trtkit.model.limits import Limits
 from trtkit.runtime.base import BaseEngine
-from trtkit.runtime.blocks import BlockAllocator
+from trtkit.runtime.pages import Pool
 from trtkit.runtime.request import NO_SLOT, Request
-from trtkit.runtime.scheduler import Scheduler, Step
-from trtkit.runtime.step import PENDING, Executor, StepOutput
+from trtkit.runtime.scheduler import PromptShare, Scheduler, Step
+from trtkit.runtime.speculation import Speculator
+from trtkit.runtime.step import PENDING, Chunk, Executor, StepOutput
+from trtkit.runtime.verify import verified
 
 
 class Engine(BaseEngine):
@@ -22,11 +25,14 @@ class Engine(BaseEngine):
         *,
         vocab_size: int,
         end_tokens: Iterable[int] = (),
-        max_idle_blocks: int | None = None,
+        pools: Sequence[Pool] = (),
+        prompt_share: PromptShare | None = None,
     ) -> None:
-        super().__init__(limits, min(limits.max_seq_len, executor.num_blocks * BLOCK_SIZE), vocab_size, end_tokens)
-        self.executor = executor
-        self._max_idle_blocks = max_idle_blocks
+        """Without `pools`, the executor has one, from which no page is freed before its request ends."""
+        self.pools = pools or [Pool(executor.num_blocks)]
+        super().__init__(limits, min(pool.longest(limits.max_seq_len) for pool in self.pools), vocab_size, end_tokens)
+        self.executor, self.prompt_share = executor, prompt_share
+        self.speculator: Speculator | None = None  # set before the first step, and closed with the engine
         self._in_flight: tuple[Step, Callable[[], StepOutput]] | None = None
         self._restart()
 
@@ -37,13 +43,17 @@ class Engine(BaseEngine):
     def step(self) -> None:
         """Submits a step and takes in a result: that step's, or the one before where the executor overlaps."""
         try:
-            step = self.scheduler.schedule()
+            step, speculator = self.scheduler.schedule(), self.speculator
+            if speculator:
+                speculator.propose(step, self.scheduler.pages)
             due = (step, self.executor.submit(step.chunks)) if step.chunks else None
-            if self.executor.overlaps:
+            if self.executor.overlaps and not speculator:  # a guess has to know the token before it
                 due, self._in_flight = self._in_flight, due
             if due:
                 step, wait = due
                 self._update(step, wait())
+            if speculator:
+                speculator.learn()
         except BaseException:
             self._restart()
             raise
@@ -51,9 +61,13 @@ class Engine(BaseEngine):
     def release(self) -> None:
         self._in_flight = None
         self.executor.close()
+        if self.speculator:
+            self.speculator.close()
 
     def _remove(self, request: Request) -> None:
         self.scheduler.remove(request)
+        if self.speculator:
+            self.speculator.forget(request)
 
     def _update(self, step: Step, output: StepOutput) -> None:
         for index, logprobs in output.logprobs.items():
@@ -67,19 +81,29 @@ class Engine(BaseEngine):
                 request.tokens.pop()
             self._extend(request, token)
 
-        for (request, start), rows in zip(step.scoring, output.logits, strict=True):
+        for (request, chunk), rows in zip(step.scoring, output.logits, strict=True):
             if request.finish_reason:
                 continue
-            if request.logits is None:
-                request.logits = np.empty((request.prompt_length, rows.shape[1]), np.float32)
-            request.logits[start : start + len(rows)] = rows
-            if start + len(rows) == request.prompt_length:
-                self._finish(request, "length")
+            if request.draw and self.speculator:
+                for token in verified(request, chunk, rows):
+                    self._extend(request, token)
+                self.speculator.confirmed += request.computed - chunk.start - 1
+            else:
+                self._keep_logits(request, chunk, rows)
+
+    def _keep_logits(self, request: Request, chunk: Chunk, rows: NDArray[np.float32]) -> None:
+        if request.logits is None:
+            request.logits = np.empty((request.prompt_length, rows.shape[1]), np.float32)
+        request.logits[chunk.start : chunk.start + len(rows)] = rows
+        if chunk.start + len(rows) == request.prompt_length:
+            self._finish(request, "length")
 
     def _restart(self) -> None:
         """After a broken step, such as by Ctrl-C, nothing in the KV cache can be trusted: recompute it all."""
         self._in_flight = None
-        self.scheduler = Scheduler(self.limits, BlockAllocator(self.executor.num_blocks, self._max_idle_blocks))
+        self.scheduler = Scheduler(self.limits, self.pools, self.prompt_share)
+        if self.speculator:
+            self.speculator.restart()
         self._unfinished = {request: None for request in self._unfinished if request.finish_reason is None}
         for request in self._unfinished:
             if request.tokens[-1] == PENDING:

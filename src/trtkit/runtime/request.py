@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.runtime.blocks import EMPTY_PREFIX
+from trtkit.runtime.blocks import Prefix
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.step import Draw, Logprobs, TokenMask
 
@@ -59,12 +59,16 @@ class Request:
         self.cached_tokens = 0  # of the prompt, found in the KV cache when the request first ran
         self.preemptions = 0
 
-        # The scheduler's own, set at each admission.
+        # The scheduler's own.
+        self.arrival = 0  # in steps
+        self.prefixes: list[Prefix] = []  # of the first full blocks, as far as anything has asked
         self.slot = NO_SLOT
-        self.blocks: list[int] = []
+        self.is_long = False  # its prompt needs more than a whole step
+        self.tables: list[list[int]] = []  # of blocks, one for each pool
+        self.room = 0  # the positions that all of them cover
         self.computed = 0  # tokens in the KV cache once every submitted step has run
         self.published = 0  # blocks offered for reuse
-        self.prefix = EMPTY_PREFIX  # the allocator's number for those blocks
+        self.slid = 0  # blocks before the window of this position have been freed
 
     @property
     def reply(self) -> list[int]:

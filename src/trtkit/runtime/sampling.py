@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
-from trtkit.runtime.step import Draw, Logprobs
+from trtkit.runtime.step import Chunk, Draw, Logprobs, StepOutput
 
 Floats = NDArray[np.float32]
 
-_RUN = 512  # so few values are cheap to sort or to sum one by one
+
+def draw_step(logits: Floats, chunks: Sequence[Chunk]) -> StepOutput:
+    """`logits` has the rows that `pack(chunks)` asks for."""
+    output, row = StepOutput([]), 0
+    for chunk in chunks:
+        if draw := chunk.draw:
+            token = sample(logits[row], draw)
+            if draw.params.logprobs is not None:
+                output.logprobs[len(output.tokens)] = logprobs_of(logits[row], token, draw.params.logprobs)
+            output.tokens.append(token)
+            row += 1
+        elif chunk.wants_logits:
+            output.logits.append(logits[row : row + len(chunk.tokens)])
+            row += len(chunk.tokens)
+    return output
 
 
 def sample(logits: Floats, draw: Draw) -> int:
@@ -28,17 +43,13 @@ def sample(logits: Floats, draw: Draw) -> int:
     if not params.temperature:
         return best
 
+    from trtkit.kernels.cpu.sampler import sampler
+
     peak, kept = logits[best], None
     if 0 < params.top_k < len(logits):
         kept = _largest(logits, params.top_k)
         logits = logits[kept]
-    weights = logits - peak
-    weights /= np.float32(params.temperature)
-    np.exp(weights, out=weights)
-    floor = max(params.min_p, _nucleus_floor(weights, params.top_p) if params.top_p < 1 else 0)
-    if floor:
-        weights *= weights >= floor
-    index = _passing(weights, draw.uniform)
+    index = sampler.draw(logits, peak, params.temperature, params.top_p, params.min_p, draw.uniform)
     return index if kept is None else int(kept[index])
 
 
@@ -67,33 +78,3 @@ def _largest(values: Floats, count: int) -> NDArray[np.intp]:
     candidates = np.flatnonzero(values >= np.partition(some, -count)[-count])
     values = values[candidates]
     return candidates[np.flatnonzero(values >= np.partition(values, -count)[-count])]
-
-
-def _nucleus_floor(weights: Floats, share: float) -> float:
-    """The least of the fewest weights that together reach `share` of the total."""
-    total = float(weights.sum())
-    wanted = share * total
-    # Even all of the weights below this could not make up the rest of the total.
-    weights = weights[weights >= min(1, (total - wanted) / len(weights))]
-    while len(weights) > _RUN:
-        middle = len(weights) // 2
-        weights.partition(middle)
-        upper = float(weights[middle:].sum())
-        weights, wanted = (weights[middle:], wanted) if upper >= wanted else (weights[:middle], wanted - upper)
-    descending = np.sort(weights)[::-1]
-    last = int(descending.cumsum(dtype=np.float64).searchsorted(wanted))
-    return float(descending[min(last, len(descending) - 1)])
-
-
-def _passing(weights: Floats, share: float) -> int:
-    """The first index at which the running sum passes `share` of the total; never one of weight 0."""
-    ends = np.add.reduceat(weights, np.arange(0, len(weights), _RUN)).cumsum(dtype=np.float64)
-    target = share * ends[-1]
-    run = _first_above(ends, target)
-    within = weights[run * _RUN : (run + 1) * _RUN].cumsum(dtype=np.float64)
-    return run * _RUN + _first_above(within, target - (ends[run - 1] if run else 0))
-
-
-def _first_above(sums: NDArray[np.float64], target: float) -> int:
-    # Rounding can leave the target just past the end.
-    return int(sums.searchsorted(min(target, math.nextafter(sums[-1], 0)), side="right"))

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from trtkit.model.limits import BLOCK_SIZE, Limits
-from trtkit.runtime.blocks import BlockAllocator
+from trtkit.model.limits import Limits
+from trtkit.runtime.blocks import Prefix
+from trtkit.runtime.pages import Pages, Pool, chunk_of
 from trtkit.runtime.request import NO_SLOT, Request
 from trtkit.runtime.step import PENDING, Chunk
+
+# How many tokens of a prompt, from a given position, may join a step that others are waiting for.
+PromptShare = Callable[[int], int]
 
 
 @dataclass(slots=True)
 class Step:
     budget: int  # tokens that may still join
+    decoding: int = 0  # the first so many chunks are each one token that draws the next
     chunks: list[Chunk] = field(default_factory=list)
     drawing: list[Request] = field(default_factory=list)  # the owners of the chunks that draw
-    scoring: list[tuple[Request, int]] = field(default_factory=list)  # of those that want logits, with their starts
-    filling: set[int] = field(default_factory=set)  # published blocks that hold nothing until this step has run
+    scoring: list[tuple[Request, Chunk]] = field(default_factory=list)  # those that want logits, with their owners
+    filling: set[Prefix] = field(default_factory=set)  # published blocks that hold nothing until this step has run
 
 
 class Scheduler:
@@ -30,27 +36,34 @@ class Scheduler:
     can be handed on at once.
     """
 
-    def __init__(self, limits: Limits, allocator: BlockAllocator) -> None:
-        self.allocator = allocator
+    def __init__(self, limits: Limits, pools: Sequence[Pool], prompt_share: PromptShare | None = None) -> None:
+        self.pages = Pages(pools)
+        self.allocator = self.pages.pools[0][1]
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}  # oldest first
         self._max_num_tokens = limits.max_num_tokens
+        self.prompt_share = prompt_share
         self._free_slots = list(reversed(range(limits.max_batch_size)))
+        self._steps = 0
 
     def add(self, request: Request) -> None:
+        request.arrival = self._steps
         self.waiting[request] = None
 
     def remove(self, request: Request) -> None:
         self.waiting.pop(request, None)
         if request.slot == NO_SLOT:
             return
-        self._publish(request)
-        self.allocator.release(request.blocks)
+        self.pages.close(request)
         self._free_slots.append(request.slot)
-        request.slot, request.blocks = NO_SLOT, []
+        request.slot = NO_SLOT
         del self.running[request]
 
     def schedule(self) -> Step:
+        self._steps += 1
+        if self.pages.slides:
+            for request in self.running:
+                self.pages.slide(request)
         step = Step(self._max_num_tokens)
         waiting_before = len(self.waiting)
         self._continue_running(step)
@@ -69,51 +82,49 @@ class Scheduler:
             left = len(tokens) - start
             if not left and start + 1 >= request.max_length:
                 self.remove(request)  # its last result is in flight
+            elif not left and draw and draw.allowed is not None:
+                step.budget -= 1  # its next mask depends on the token in flight, and no newcomer may take its place
+            elif start >= request.room and not self._grow(request):
+                break
             elif left > 1 or draw is None:
                 self._prefill(request, step)
-            elif not left and draw.allowed is not None:
-                step.budget -= 1  # its next mask depends on the token in flight, and no newcomer may take its place
-            elif start < len(request.blocks) * BLOCK_SIZE or self._grow(request):
+            else:
                 if not left:
                     tokens.append(PENDING)
                 if request.is_random:
                     draw.uniform = request.uniform(start + 1)
                 request.computed = start + 1
-                chunks.append(Chunk(request.slot, start, [tokens[start]], request.blocks, draw))
+                chunks.append(chunk_of(request, start, start + 1, draw))
                 drawing.append(request)
                 step.budget -= 1
+                step.decoding += 1
 
     def _grow(self, request: Request) -> bool:
-        """Adds a block, unless the request is itself the youngest and has to give way."""
-        while not self.allocator.free_blocks:
+        """Makes room for a token, unless the request is itself the youngest and has to give way."""
+        self.pages.publish(request)
+        while self.pages.extend(request, request.computed + 1) == request.computed:
             youngest = next(reversed(self.running))
             self.remove(youngest)
             youngest.preemptions += 1
-            self.add(youngest)
+            self.waiting[youngest] = None
             self.waiting.move_to_end(youngest, last=False)
             if youngest is request:
                 return False
-        self._publish(request)
-        request.blocks.append(self.allocator.allocate())
         return True
 
     def _admit(self, step: Step) -> None:
-        allocator, admitted, deferred = self.allocator, [], 0
+        admitted, deferred = [], 0
         for request in self.waiting:
             if not step.budget or len(self._free_slots) <= deferred:
                 break
             # The last token is always computed, since its logits are wanted.
-            reusable = len(request.tokens) - 1 if request.draw else 0
-            shared, prefix = allocator.match(request.tokens, reusable)
-            if not step.filling.isdisjoint(shared):
+            matched = self.pages.match(request, len(request.tokens) - 1 if request.draw else 0)
+            if not step.filling.isdisjoint(matched):
                 deferred += 1  # by the next step, its prefix will have been computed for it
                 continue
-            missing = -(-len(request.tokens) // BLOCK_SIZE) - len(shared)
-            if not self._leaves_room(allocator.free_blocks - allocator.count_idle(shared) - missing):
+            if not self.pages.open(request, matched, self.running):
                 break
-            allocator.share(shared)
-            request.blocks = shared + [allocator.allocate() for _ in range(missing)]
-            request.published, request.prefix, request.computed = len(shared), prefix, len(shared) * BLOCK_SIZE
+            request.is_long = len(request.tokens) - request.computed > self._max_num_tokens
             if not request.preemptions:
                 request.cached_tokens = request.computed
             request.slot = self._free_slots.pop()
@@ -123,31 +134,21 @@ class Scheduler:
         for request in admitted:
             del self.waiting[request]
 
-    def _leaves_room(self, spare_blocks: int) -> bool:
-        """Whether each running request could take its next block. If not, a newcomer would soon be preempted."""
-        if spare_blocks >= len(self.running):
-            return True
-        return spare_blocks >= sum(len(other.blocks) * BLOCK_SIZE < other.max_length - 1 for other in self.running)
-
     def _prefill(self, request: Request, step: Step) -> None:
-        start = request.computed
-        end = request.computed = min(len(request.tokens), start + step.budget)
-        chunk = Chunk(request.slot, start, request.tokens[start:end], request.blocks)
+        start, published = request.computed, request.published
+        # Short prompts that arrive together go at full speed, since all of them are waiting for the same thing.
+        if self.prompt_share and step.decoding and (request.is_long or request.arrival > step.drawing[0].arrival):
+            step.budget = min(step.budget, max(self.prompt_share(start), step.decoding))
+        end = request.computed = self.pages.extend(request, min(len(request.tokens), start + step.budget))
+        chunk = chunk_of(request, start, end)
         if request.draw is None:
             chunk.wants_logits = True
-            step.scoring.append((request, start))
+            step.scoring.append((request, chunk))
         elif end == len(request.tokens):
             chunk.draw = request.draw
             chunk.draw.uniform = request.uniform(end) if request.is_random else 0.0
             step.drawing.append(request)
         step.chunks.append(chunk)
-        step.budget -= end - start
-        step.filling.update(request.blocks[request.published : end // BLOCK_SIZE])
-        self._publish(request)
-
-    def _publish(self, request: Request) -> None:
-        """Never called between a request's PENDING token and the update that replaces it."""
-        for index in range(request.published, request.computed // BLOCK_SIZE):
-            tokens = request.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]
-            request.prefix = self.allocator.publish(request.blocks[index], request.prefix, tokens)
-            request.published = index + 1
+        step.budget = step.budget - (end - start) if end == len(request.tokens) else 0
+        self.pages.publish(request)
+        step.filling.update(request.prefixes[published : request.published])

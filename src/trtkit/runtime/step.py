@@ -38,9 +38,10 @@ class Chunk:
     slot: int  # below max_batch_size, and the request's own for as long as it runs
     start: int  # position of the first token
     tokens: list[int]  # PENDING only ever comes alone
-    blocks: list[int]  # the request's block table, covering these tokens
+    blocks: list[int]  # the request's block table, covering these tokens; entries before its window are stale
     draw: Draw | None = None
     wants_logits: bool = False  # of every position; such a chunk has no draw
+    window_blocks: list[int] | None = None  # its table in the second pool, where the windowed layers have one
 
 
 @dataclass(slots=True)
@@ -77,10 +78,18 @@ def pack(chunks: Sequence[Chunk]) -> Batch:
     owners = np.repeat(np.arange(len(chunks)), counts)
     positions = np.arange(len(owners), dtype=np.int32) + (lengths - query_starts[1:])[owners]
 
-    block_tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
+    pools = [[chunk.blocks for chunk in chunks]]
+    if chunks[0].window_blocks is not None:
+        pools.append([chunk.window_blocks or [] for chunk in chunks])
+    width = -(-max(chunk.start + len(chunk.tokens) for chunk in chunks) // BLOCK_SIZE)
+    tables = np.zeros((len(pools), len(chunks), width), np.int32)
+    for number, pool in enumerate(pools):
+        for owner, blocks in enumerate(pool):
+            tables[number, owner, : len(blocks)] = blocks[:width]
+    slots = np.ascontiguousarray(tables[:, owners, positions // BLOCK_SIZE]) * BLOCK_SIZE + positions % BLOCK_SIZE
+
     logit_rows: list[int] = []
-    for chunk, table, end in zip(chunks, block_tables, query_starts[1:].tolist(), strict=True):
-        table[: len(chunk.blocks)] = chunk.blocks
+    for chunk, end in zip(chunks, query_starts[1:].tolist(), strict=True):
         if chunk.draw:
             logit_rows.append(end - 1)
         elif chunk.wants_logits:
@@ -89,9 +98,11 @@ def pack(chunks: Sequence[Chunk]) -> Batch:
     return Batch(
         tokens=np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32, len(owners)),
         positions=positions,
-        cache_slots=block_tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
+        cache_slots=slots[0],
         query_starts=query_starts,
         lengths=lengths,
-        block_tables=block_tables,
+        block_tables=tables[0],
         logit_rows=np.array(logit_rows, np.int32),
+        window_slots=slots[1] if len(pools) > 1 else None,
+        window_tables=tables[1] if len(pools) > 1 else None,
     )

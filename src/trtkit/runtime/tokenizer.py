@@ -90,6 +90,9 @@ class Tokenizer:
     def size(self) -> int:
         return int(self._backend.get_vocab_size())
 
+    def spellings(self) -> dict[int, str]:
+        return {token: spelled for spelled, token in self._backend.get_vocab().items()}
+
     def as_json(self) -> str:
         return str(self._backend.to_str())
 

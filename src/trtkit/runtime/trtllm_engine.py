@@ -22,6 +22,7 @@ from trtkit.errors import TrtkitError
 from trtkit.model.engine import EngineFolder
 from trtkit.model.layout import Layout
 from trtkit.model.limits import Limits
+from trtkit.model.manifest import check_contents
 from trtkit.progress import progress
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.params import SamplingParams
@@ -63,6 +64,7 @@ class TrtllmEngine(BaseEngine):
         self._abilities = abilities = Abilities.of(stored, logits)
         layout = Layout.stored_in(stored.manifest.details, stored.folder)
         _check_machine(stored, layout, engines=not abilities.is_pytorch)
+        check_contents(stored.folder, stored.manifest)
         max_length = min(limits.max_seq_len, kv_cache_tokens or limits.max_seq_len)
         super().__init__(limits, max_length, stored.spec.vocab_size, end_tokens)
 

@@ -1,0 +1,52 @@
+"""What speculation learns as it goes: how often guesses are right, and what they cost."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from statistics import median
+
+_PRIOR_TRIALS = 4.0  # a prior counts as so many
+_MEMORY = 0.96  # of the trials before, at each new one
+_SAMPLES = 7
+_PATIENCE = 64
+
+
+class Odds:
+    """The share of recent guesses that were right, for each of some kinds of guess."""
+
+    def __init__(self, priors: Sequence[float]) -> None:
+        self._priors = priors
+        self._right = [0.0] * len(priors)
+        self._tried = [0.0] * len(priors)
+
+    def chance(self, kind: int) -> float:
+        return (self._right[kind] + self._priors[kind] * _PRIOR_TRIALS) / (self._tried[kind] + _PRIOR_TRIALS)
+
+    def note(self, kind: int, is_right: bool) -> None:
+        self._right[kind] = self._right[kind] * _MEMORY + is_right
+        self._tried[kind] = self._tried[kind] * _MEMORY + 1
+
+    def fade(self, kind: int) -> None:
+        """Moves back towards the prior, so that what was given up is tried again some day."""
+        self._right[kind] *= _MEMORY
+        self._tried[kind] *= _MEMORY
+
+
+class Cost:
+    """The median of recent timings, which one step that the machine held up does not move."""
+
+    def __init__(self, prior: float) -> None:
+        self.value = self._prior = prior
+        self._samples = deque([prior] * (_SAMPLES // 2), _SAMPLES)
+        self._unused = 0
+
+    def note(self, sample: float) -> None:
+        self._samples.append(sample)
+        self.value, self._unused = median(self._samples), 0
+
+    def fade(self) -> None:
+        """As for `Odds`: a cost that keeps a thing from being tried would never be measured again."""
+        self._unused += 1
+        if self._unused == _PATIENCE:
+            self.note((self.value + self._prior) / 2)
