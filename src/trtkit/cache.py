@@ -47,12 +47,16 @@ def engine_for(
         return source.folder
 
     limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len, "max_num_tokens": max_num_tokens}
-    backend, reason = _backend(source, recipe, backend)
+    tied_to: tuple[object, ...] = ()
+    if backend == "tensorrt":
+        reason, tied_to = "asked for", (_local_target(source, recipe, kv_cache),)
+    else:
+        backend, reason = _backend(source, recipe, backend)
     if backend == "trtllm" and recipe != (stored_recipe(source) or Recipe()):
         recipe = replace(recipe, kv_cache=KvFormat(kv_cache))
-    key: tuple[object, ...] = (source.name, recipe, None if backend == PYTORCH_BACKEND else limits, FORMAT_VERSION)
     if backend == "trtllm":
-        key += (logits, machine.trtllm_target())
+        tied_to = (logits, machine.trtllm_target())
+    key = (source.name, recipe, None if backend == PYTORCH_BACKEND else limits, FORMAT_VERSION, *tied_to)
     label = re.sub(r"[^\w.-]", "_", Path(source.name).name, flags=re.ASCII)[:60]
     family = f"{label}-{recipe.quant}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}"
     folder = home() / "engines" / f"{family}-{source.fingerprint}"
@@ -101,6 +105,22 @@ def _backend(source: Source, recipe: Recipe, asked: str) -> tuple[str, str]:
             raise TrtkitError(f"{obstacle}.")
         return "native", obstacle.partition(";")[0]
     return backend, reason
+
+
+def _local_target(source: Source, recipe: Recipe, kv_cache: str) -> object:
+    """What a plan for this machine is tied to."""
+    from trtkit.build.stage import plan_target
+    from trtkit.build.subject import Subject
+    from trtkit.model.graph_support import check_graph_support
+
+    subject = Subject.of(source, recipe)
+    check_graph_support(subject.spec, recipe if kv_cache == "auto" else replace(recipe, kv_cache=KvFormat(kv_cache)))
+    if obstacle := machine.driver().obstacle:
+        raise TrtkitError(
+            f"The tensorrt backend runs on a GPU, and {obstacle}. Use --backend native, or build for another "
+            "machine: trtkit build --backend tensorrt --gpu rtx4090"
+        )
+    return plan_target(subject, None)
 
 
 def _make(source: Source, recipe: Recipe, backend: str, limits: dict[str, Any], logits: bool, folder: Path) -> None:

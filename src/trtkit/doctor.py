@@ -12,13 +12,16 @@ from importlib.metadata import distributions
 from packaging.requirements import InvalidRequirement, Requirement
 
 from trtkit import machine
+from trtkit.build.tensorrt import target
 from trtkit.build.trtllm.checks import machine_obstacle
+from trtkit.errors import TrtkitError
 from trtkit.model.recipe import CODE_DTYPES, Recipe
 from trtkit.progress import progress
 from trtkit.runtime.device import cuda_obstacle
 
 _LIBRARIES = (
     "trtkit", "torch", "transformers", "nvidia-modelopt", "numpy", "numba", "triton", "tensorrt", "tensorrt_llm",
+    "tensorrt_rtx", "onnx", "onnxruntime",
 )  # fmt: skip
 _DEMANDING = ("trtkit", "tensorrt_llm", "numba")  # those whose requirements are checked
 _TRTLLM_CUDA = 13
@@ -53,6 +56,7 @@ def diagnose() -> Diagnosis:
             "native on a GPU": cuda_obstacle(),
             "trtllm engines": machine.trtllm_obstacle(engines=True) or pytorch,
             "trtllm on PyTorch": pytorch,
+            **_tensorrt_backends(driver),
         }
     formats = {} if pytorch else {quant: machine_obstacle(Recipe(quant), engines=False) for quant in CODE_DTYPES}
     libraries = {name: machine.installed_version(name) for name in _LIBRARIES}
@@ -77,6 +81,23 @@ def render(found: Diagnosis) -> str:
     }
     rows = ((title * (index == 0), line) for title, lines in sections.items() for index, line in enumerate(lines))
     return "\n".join(f"{title:<11}{line}" for title, line in rows)
+
+
+def _tensorrt_backends(driver: machine.Driver) -> dict[str, str | None]:
+    def builder_obstacle(library: str) -> str | None:
+        missing = target.library_obstacle(library) or target.onnx_obstacle()
+        return missing or _import_failure(library, f"install {library} again")
+
+    rtx = builder_obstacle(target.RTX)
+    try:
+        here = driver.obstacle or target.choose_target(None)
+    except TrtkitError as error:
+        here = str(error).rstrip(".")
+    if isinstance(here, str):
+        local: str | None = here
+    else:
+        local = (rtx if here.library == target.RTX else builder_obstacle(here.library)) or target.torch_obstacle()
+    return {"tensorrt, built for a named GPU": rtx, "tensorrt, built and run here": local}
 
 
 def _driver_age(driver: machine.Driver) -> str | None:

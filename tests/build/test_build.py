@@ -70,7 +70,7 @@ def test_a_dry_run_gives_the_limits_and_writes_nothing(name, settings, asked, ex
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"backend": "tensorrt"}, "no tensorrt backend"),
+        ({"gpu": "rtx4090"}, "Add --backend tensorrt"),
         ({"backend": "onnx"}, "Unknown backend"),
         ({"max_batch_size": 0}, "max_batch_size must"),
         ({"max_num_tokens": 0}, "max_num_tokens must"),

@@ -75,7 +75,11 @@ def test_deepseek_v3_has_its_published_sizes(tmp_path):
     assert found.kv_bytes_per_token == 61 * 576 * 2
     assert [(group.first, group.last) for group in found.layers] == [(0, 2), (3, 60)]
     assert [fit.fits for fit in found.fits.values()] == [False, True, True]
-    assert found.obstacles == {"native": None, "trtllm": "it lacks this architecture"}
+    assert found.obstacles == {
+        "native": None,
+        "trtllm": "it lacks this architecture",
+        "tensorrt": "its graph has no latent attention or experts",
+    }
 
 
 def test_fit_on_a_gpu(llama_7b):
@@ -115,7 +119,11 @@ def test_each_gpu_holds_what_the_first_rank_file_does(tmp_path):
 
 def test_obstacles_depend_on_the_config(llama_7b):
     edit_config(llama_7b, model_type="qwen3")
-    assert inspect(llama_7b).obstacles == {"native": None, "trtllm": "not with as many KV heads as query heads"}
+    assert inspect(llama_7b).obstacles == {
+        "native": None,
+        "trtllm": "not with as many KV heads as query heads",
+        "tensorrt": None,
+    }
     edit_config(llama_7b, quantization_config={"quant_method": "awq"})
     assert "already quantized" in inspect(llama_7b).obstacles["native"]
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support.tiny_models import TINY_MODELS
 from trtkit.errors import TrtkitError
 from trtkit.model.families import FAMILIES, describe
+from trtkit.model.graph_support import graph_obstacle
 from trtkit.model.spec import ModelSpec
 
 
@@ -98,13 +99,24 @@ def test_chatglm_does_not_guess_what_rope_ratio_means():
     assert spec_of(fields | {"_name_or_path": "THUDM/chatglm3-6b-32k"}).rope.base == 500000
 
 
+def usual_spec(model_type):
+    name = next((name for name, (kind, _) in TINY_MODELS.items() if kind == model_type), None)
+    if name:
+        return spec_of(written(name))
+    golden = Path(__file__).parents[1] / "convert/golden" / f"{model_type.replace('deepseek', 'deepseek_v1')}.json"
+    return spec_of(json.loads(golden.read_text())["hf_config"] | {"chatglm_version": "chatglm3"})
+
+
 def support_table():
-    rows = ["| Family | `model_type` | TensorRT-LLM's engine backend |", "|---|---|---|"]
+    rows = ["| Family | `model_type` | TensorRT-LLM's engine backend | `tensorrt` |", "|---|---|---|---|"]
     for family in FAMILIES.values():
         trtllm = family.trtllm
         limits = ["not with " + " or ".join(trtllm.gaps)] * bool(trtllm.gaps) + ["no `--pp`"] * (not trtllm.pipelines)
         status = f"no: {trtllm.never}" if trtllm.never else "; ".join([f"as `{trtllm.architecture}`", *limits])
-        rows.append(f"| {family.title} | `{family.model_type}` | {status} |")
+        obstacle = graph_obstacle(usual_spec(family.model_type))
+        rows.append(
+            f"| {family.title} | `{family.model_type}` | {status} | {f'no: {obstacle}' if obstacle else 'yes'} |"
+        )
     return "\n".join(rows)
 
 

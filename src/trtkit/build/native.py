@@ -12,7 +12,7 @@ import numpy as np
 
 from trtkit.kernels.panels import PANEL, pack, packed_shape
 from trtkit.model.checkpoint import ONE_SCALE, Checkpoint
-from trtkit.model.engine import INPUT_SCALE, SCALES, WEIGHTS_FILE, engine_details, weights_checksum
+from trtkit.model.engine import INPUT_SCALE, SCALES, WEIGHTS_FILE, engine_details
 from trtkit.model.limits import Limits
 from trtkit.model.manifest import write_manifest
 from trtkit.model.output import staged_folder
@@ -57,7 +57,6 @@ def write_engine(checkpoint: Checkpoint, output: Path, limits: Limits, fused: li
         for name, scale in checkpoint.input_scales.items():
             writer.write(name + INPUT_SCALE, np.array([scale], np.float32))
         details = engine_details("native", checkpoint.spec, limits, fused)
-        details["weights_checksum"] = weights_checksum(writer.path)
         write_manifest(folder, replace(checkpoint.manifest, kind="engine", details=details))
 
 

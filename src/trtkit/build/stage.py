@@ -5,15 +5,18 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trtkit.build import native
 from trtkit.build.subject import Subject
+from trtkit.build.tensorrt.target import Target, build_obstacle, check_format, choose_target
 from trtkit.build.trtllm import checks, command, fusions
 from trtkit.errors import TrtkitError
+from trtkit.kernels.onnx.passes import profiles
 from trtkit.model.checkpoint import Checkpoint
 from trtkit.model.engine import check_backend, choose_limits
+from trtkit.model.graph_support import check_graph_support
 from trtkit.model.limits import Limits
 from trtkit.model.output import check_output, scratch_beside
 from trtkit.model.source import Source, locate
@@ -34,6 +37,8 @@ class BuildResult:
     fusions_off: dict[str, str] = field(default_factory=dict)  # with the reason for each
     notes: list[str] = field(default_factory=list)
     command: str | None = None  # the trtllm-build command that makes the same engine files
+    target: str | None = None  # the GPU and the TensorRT that a plan is tied to
+    profiles: list[str] = field(default_factory=list)  # a plan's
 
 
 def build(
@@ -41,6 +46,7 @@ def build(
     output: str | Path,
     *,
     backend: str = "auto",
+    gpu: str | None = None,
     max_batch_size: int | None = None,
     max_seq_len: int | None = None,
     max_num_tokens: int | None = None,
@@ -51,19 +57,38 @@ def build(
     """Builds an engine from a checkpoint, or from a Hugging Face model as it is, without quantizing it.
 
     `logits` makes a `trtllm` engine return logits, as a `native` one always does. `flags` go to `trtllm-build`.
+    `gpu` names the card that a `tensorrt` engine is for, where that is not this machine's.
     """
     check_backend(backend)
     command.check_flags(flags)
+    if gpu is not None and backend != "tensorrt":
+        raise TrtkitError("Only a TensorRT plan can be built for a named GPU. Add --backend tensorrt, or drop --gpu.")
     source = locate(model, weights=False)
     subject = Subject.of(source)
     limits = choose_limits(subject.spec, max_batch_size, max_seq_len, max_num_tokens)
     folder = Path(output).expanduser().resolve()
     check_output(folder, source=source.folder)
     backend, reason = choose_backend(subject, backend, dry_run=dry_run)
+    if flags and backend != "trtllm":
+        raise TrtkitError(f"The flags after -- are for trtllm-build, and the backend is {backend} ({reason}).")
+
+    if backend == "tensorrt":
+        target = plan_target(subject, gpu, dry_run=dry_run)
+        sizes = [str(size) for size in profiles(subject.spec, limits)]
+        planned = BuildResult(folder, backend, reason, limits, [], target=str(target), profiles=sizes)
+        if dry_run:
+            notes = [f"This machine cannot build it: {obstacle}."] if (obstacle := build_obstacle(target)) else []
+            return replace(planned, notes=[*notes, "TensorRT chooses the fusions, so only a build can list them."])
+        from trtkit.build.tensorrt.engine import write_engine as write_plan_engine
+
+        with _checkpoint(model, source, folder) as checkpoint:
+            written = write_plan_engine(checkpoint, folder, limits, source.folder, target)
+        off = {name: why for name, why in written.fusions.items() if why}
+        return replace(
+            planned, fusions=[x for x in written.fusions if x not in off], fusions_off=off, notes=written.notes
+        )
 
     if backend == "native":
-        if flags:
-            raise TrtkitError(f"The flags after -- are for trtllm-build, and the backend is native ({reason}).")
         fused = native.fusions(subject.spec, subject.recipe.quant != "none")
         if not dry_run:
             with _checkpoint(model, source, folder) as checkpoint:
@@ -93,6 +118,9 @@ def choose_backend(subject: Subject, asked: str, *, dry_run: bool = False) -> tu
     """The backend, and why. One that is asked for by name never turns into another, and a dry run needs no GPU."""
     if asked == "native":
         return asked, "asked for by name"
+    if asked == "tensorrt":
+        check_graph_support(subject.spec, subject.recipe)
+        return asked, "asked for by name"
     if asked == "trtllm":
         if obstacle := checks.model_obstacle(subject):
             raise TrtkitError(f"{obstacle}. --backend native runs it on a CPU or one GPU.")
@@ -105,6 +133,14 @@ def choose_backend(subject: Subject, asked: str, *, dry_run: bool = False) -> tu
     if obstacle:
         return "native", obstacle.partition(";")[0]  # the rest is a remedy, which nobody asked for
     return "trtllm", "TensorRT-LLM is installed, and can build this model and format"
+
+
+def plan_target(subject: Subject, gpu: str | None, *, dry_run: bool = False) -> Target:
+    target = choose_target(gpu)
+    check_format(target, subject.recipe)
+    if not dry_run and (obstacle := build_obstacle(target)):
+        raise TrtkitError(f"Cannot build the plan: {obstacle}.")
+    return target
 
 
 def _trtllm_notes(subject: Subject, source: Source, logits: bool, dry_run: bool) -> Iterator[str]:

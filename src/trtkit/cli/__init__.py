@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Option
 
-from trtkit.cli import examining, generating, serving, stages
+from trtkit.cli import caching, examining, generating, serving, stages
 from trtkit.cli.printing import BAD_INPUT, MISSED_LIMIT
 from trtkit.errors import AccuracyError, TrtkitError
 from trtkit.progress import note
@@ -31,8 +31,14 @@ for command in (
 
 export = typer.Typer(no_args_is_help=True, help="Write a model in a form that another program loads.")
 export.command("hf")(stages.export_hf)
+export.command("onnx")(stages.export_onnx)
 export.command("triton")(serving.export_triton)
 app.add_typer(export, name="export")
+
+cache = typer.Typer(no_args_is_help=True, help="List or remove what trtkit has kept under TRTKIT_HOME.")
+cache.command("list")(caching.list_cache)
+cache.command("clean")(caching.clean_cache)
+app.add_typer(cache, name="cache")
 
 
 def _print_version(wanted: bool) -> None:

@@ -79,6 +79,9 @@ def build(
     output: Output,
     flags: Annotated[list[str] | None, Argument(metavar="[-- FLAGS]", help="More flags for trtllm-build.")] = None,
     backend: Backend = "auto",
+    gpu: Annotated[
+        str | None, Option(metavar="NAME", help="The GPU of a tensorrt engine, such as rtx4090. By default, this one.")
+    ] = None,
     max_batch_size: MaxBatchSize = None,
     max_seq_len: MaxSeqLen = None,
     max_num_tokens: MaxNumTokens = None,
@@ -95,6 +98,7 @@ def build(
         model,
         output,
         backend=backend,
+        gpu=gpu,
         max_batch_size=max_batch_size,
         max_seq_len=max_seq_len,
         max_num_tokens=max_num_tokens,
@@ -112,3 +116,20 @@ def export_hf(
     from trtkit.export import export_hf
 
     print_checkpoint(export_hf(model, output, quant=quant, layers=layers), as_json)
+
+
+def export_onnx(
+    model: Model,
+    output: Output,
+    quant: Quant = None,
+    layers: Layers = None,
+    max_batch_size: MaxBatchSize = None,
+    max_seq_len: MaxSeqLen = None,
+    max_num_tokens: MaxNumTokens = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the ONNX graph that TensorRT is given. trtkit runs the folder on the CPU, through onnxruntime."""
+    from trtkit.export import export_onnx
+
+    limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len, "max_num_tokens": max_num_tokens}
+    print_checkpoint(export_onnx(model, output, quant=quant, layers=layers, **limits), as_json)

@@ -21,27 +21,28 @@ class Gpu:
     name: str
     memory_gib: int
     bandwidth_gb_per_s: int
+    sm: int  # the compute capability, with 8.9 as 89
 
 
 # Nominal figures. A name without a suffix is the SXM card.
 GPUS = (
-    Gpu("T4", 16, 320),
-    Gpu("L4", 24, 300),
-    Gpu("A10", 24, 600),
-    Gpu("A10G", 24, 600),
-    Gpu("L40S", 48, 864),
-    Gpu("A100-40GB", 40, 1555),
-    Gpu("A100-80GB", 80, 2039),
-    Gpu("H100", 80, 3350),
-    Gpu("H100-PCIe", 80, 2000),
-    Gpu("H100-NVL", 94, 3900),
-    Gpu("H200", 141, 4800),
-    Gpu("B200", 180, 8000),
-    Gpu("RTX-3090", 24, 936),
-    Gpu("RTX-4090", 24, 1008),
-    Gpu("RTX-5090", 32, 1792),
-    Gpu("RTX-A6000", 48, 768),
-    Gpu("RTX-6000-Ada", 48, 960),
+    Gpu("T4", 16, 320, 75),
+    Gpu("L4", 24, 300, 89),
+    Gpu("A10", 24, 600, 86),
+    Gpu("A10G", 24, 600, 86),
+    Gpu("L40S", 48, 864, 89),
+    Gpu("A100-40GB", 40, 1555, 80),
+    Gpu("A100-80GB", 80, 2039, 80),
+    Gpu("H100", 80, 3350, 90),
+    Gpu("H100-PCIe", 80, 2000, 90),
+    Gpu("H100-NVL", 94, 3900, 90),
+    Gpu("H200", 141, 4800, 90),
+    Gpu("B200", 180, 8000, 100),
+    Gpu("RTX-3090", 24, 936, 86),
+    Gpu("RTX-4090", 24, 1008, 89),
+    Gpu("RTX-5090", 32, 1792, 120),
+    Gpu("RTX-A6000", 48, 768, 86),
+    Gpu("RTX-6000-Ada", 48, 960, 89),
 )
 _ALIASES = {"a100": "a10080gb", "h10080gb": "h100"}
 
@@ -55,6 +56,10 @@ class Fit:
     fits: bool
     kv_tokens: int  # how many tokens of cache fit beside the weights
     decode_tokens_per_s: float  # for the whole batch, if memory bandwidth were the only limit
+
+
+def kv_bits(recipe: Recipe | None) -> int:
+    return 8 if recipe and recipe.kv_cache.quantized else 16
 
 
 def find_gpu(name: str) -> Gpu:
@@ -88,7 +93,7 @@ class Planner:
             size = stored_bytes(weight, dtype, recipe) * self._shares[name]
             held += 0 if name == "head" and self._layout.tp == 1 and recipe.keeps_tied_head(spec) else size
             read += size * share_read(spec, weight, self._batch_size)
-        layer_bytes = kv_bytes_per_layer(spec, self._layout.tp)
+        layer_bytes = kv_bytes_per_layer(spec, self._layout.tp) * kv_bits(recipe) // 16
         read += self._batch_size * cached_tokens_seen(spec, self._seq_len) * layer_bytes
         token_bytes, tokens = layer_bytes * spec.layers, self._batch_size * self._seq_len
         room = max(int(self._gpu.memory_gib * 2**30 * USABLE_SHARE - held) // token_bytes, 0)

@@ -9,9 +9,10 @@ from pathlib import Path
 from trtkit.convert.source_tensors import fp8_block
 from trtkit.errors import TrtkitError
 from trtkit.inspection.costs import Cost, attention_flops, costs, kv_bytes_per_layer, model_bytes
-from trtkit.inspection.fit import Fit, Gpu, Planner, find_gpu
+from trtkit.inspection.fit import Fit, Gpu, Planner, find_gpu, kv_bits
 from trtkit.model.families import FAMILIES, describe
 from trtkit.model.files import read_json
+from trtkit.model.graph_support import graph_obstacle
 from trtkit.model.manifest import Manifest, read_manifest
 from trtkit.model.recipe import Recipe
 from trtkit.model.source import CONFIG, locate
@@ -48,6 +49,7 @@ class Stored:
     file_bytes: int
     layout: dict[str, int] | None  # a checkpoint's tp, pp and ep
     backend: str | None
+    target: dict[str, object] | None  # the GPU and libraries that an engine is tied to
     limits: dict[str, int] | None
     fusions: list[str] | None
 
@@ -120,9 +122,13 @@ def inspect(
         parts=parts,
         layers=_layer_groups(spec),
         weight_bytes={name: model_bytes(spec, *form) for name, form in formats.items()},
-        kv_bytes_per_token=kv_bytes_per_layer(spec) * spec.layers,
+        kv_bytes_per_token=kv_bytes_per_layer(spec) * spec.layers * kv_bits(stored.recipe if stored else None) // 16,
         tp_sizes=layout.working_tp_sizes(spec),
-        obstacles={"native": unreadable, "trtllm": unreadable or family.trtllm.obstacle(spec)},
+        obstacles={
+            "native": unreadable,
+            "trtllm": unreadable or family.trtllm.obstacle(spec),
+            "tensorrt": unreadable or graph_obstacle(spec, stored.recipe if stored else None),
+        },
         stored=stored,
         batch_size=batch_size,
         seq_len=seq_len,
@@ -155,6 +161,7 @@ def _stored(manifest: Manifest) -> Stored:
         file_bytes=sum(file["size"] for file in manifest.files.values()),
         layout={size: layout[size] for size in ("tp", "pp", "ep")} if layout else None,
         backend=details.get("backend"),
+        target=details.get("target") or None,
         limits=details.get("limits"),
         fusions=details.get("fusions"),
     )

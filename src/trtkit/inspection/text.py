@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from trtkit.inspection.costs import Cost
-from trtkit.inspection.fit import USABLE_SHARE
+from trtkit.inspection.fit import USABLE_SHARE, kv_bits
 from trtkit.inspection.summary import Inspection, Stored
 from trtkit.model.spec import ModelSpec
 
@@ -34,9 +34,10 @@ def _facts(inspection: Inspection) -> Iterator[tuple[str, str]]:
     yield "Attention", f"{inspection.attention}: {spec.heads} heads of size {spec.head_size}, {cache}"
     yield "Positions", _positions(spec)
     yield "FFN", _ffn(spec)
-    yield "KV cache", f"{_size(inspection.kv_bytes_per_token)} a token, in 16 bits"
+    bits = kv_bits(inspection.stored.recipe if inspection.stored else None)
+    yield "KV cache", f"{_size(inspection.kv_bytes_per_token)} a token, in {bits} bits"
     yield "tp sizes", ", ".join(map(str, inspection.tp_sizes))
-    for label, backend in (("Native backend", "native"), ("TensorRT-LLM", "trtllm")):
+    for label, backend in (("Native backend", "native"), ("TensorRT-LLM", "trtllm"), ("TensorRT", "tensorrt")):
         obstacle = inspection.obstacles[backend]
         yield label, f"cannot build it: {obstacle}" if obstacle else "supports this architecture"
 
@@ -65,9 +66,9 @@ def _stored(stored: Stored) -> Iterator[tuple[str, str]]:
     yield "On disk", _size(stored.file_bytes)
     if stored.backend:
         yield "Backend", stored.backend
-    for label, sizes in (("Split", stored.layout), ("Limits", stored.limits)):
+    for label, sizes in (("Built for", stored.target), ("Split", stored.layout), ("Limits", stored.limits)):
         if sizes:
-            yield label, ", ".join(f"{name} {size}" for name, size in sizes.items())
+            yield label, ", ".join(f"{name} {size}" for name, size in sizes.items() if size)
     for index, fusion in enumerate(stored.fusions or ()):
         yield "" if index else "Fusions", fusion
 

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trtkit.errors import TrtkitError
 from trtkit.model.checkpoint import read_input_scale
-from trtkit.model.files import read_json
 from trtkit.model.limits import Limits
-from trtkit.model.manifest import MANIFEST, read_manifest
+from trtkit.model.manifest import MANIFEST, check_contents, read_manifest
 from trtkit.model.spec import ModelSpec
 from trtkit.model.tensorfile import TensorFile
 from trtkit.model.weights import Weight, inventory
-from trtkit.progress import counted
 
 PYTORCH_BACKEND = (
     "trtllm-pytorch"  # the output of `export hf`, which is to that backend what an engine is to the others
@@ -34,14 +27,13 @@ DEFAULT_NUM_TOKENS = 8192
 WEIGHTS_FILE = "weights.safetensors"  # a native engine's, in the kernels' layout
 SCALES = ".scales"  # after a quantized matrix's name: one for each row, flat
 INPUT_SCALE = ".input_scale"
-_CHECKSUM_PIECE = 16 * 2**20
-_QUIET_PIECES = 256  # a file this small is checked before anyone would wonder
 
 
 class EngineFolder:
     """The manifest's details hold those of `engine_details`, and the backend's own.
 
-    A `native` engine adds a checksum of its weights. TensorRT-LLM's add `layout`, and a built one its `target`.
+    TensorRT-LLM's add `layout`, and a built one its `target`.
+    A plan or graph adds both, and `profiles` and `max_blocks`.
     """
 
     def __init__(self, folder: str | Path) -> None:
@@ -50,17 +42,13 @@ class EngineFolder:
         self.spec, details = self.manifest.spec, self.manifest.details
         try:
             self.backend: str = details["backend"]
-            if self.backend not in ("native", "trtllm", PYTORCH_BACKEND):
+            if self.backend not in ("native", "trtllm", PYTORCH_BACKEND, *GRAPH_BACKENDS):
                 raise TrtkitError(
                     f"{self.folder} is a {self.backend} engine, which this trtkit cannot run. "
                     "Upgrade trtkit, or build the engine again."
                 )
             self.limits = Limits(**details["limits"])
             self.fusions: list[str] = list(details["fusions"])
-            self._checksum = details["weights_checksum"] if self.backend == "native" else None
-            # Of the fields as stored, which stay the same when a later release gives the spec more.
-            if spec_checksum(read_json(self.folder / MANIFEST)["spec"]) != details["spec_checksum"]:
-                raise TrtkitError(f"The spec in {self.folder / MANIFEST} has changed. Copy or build the engine again.")
         except (KeyError, TypeError) as error:
             raise TrtkitError(f"{self.folder / MANIFEST} is damaged ({error!r}). Build the engine again.") from error
         check_limits(self.spec, self.limits)
@@ -68,9 +56,8 @@ class EngineFolder:
     @cached_property
     def weights(self) -> dict[str, Weight]:
         """A native engine's, as stored (see `trtkit.kernels.panels`) and mapped. A tied float head is the embedding."""
+        check_contents(self.folder, self.manifest)
         file = TensorFile(self.folder / WEIGHTS_FILE)
-        if weights_checksum(file.path) != self._checksum:
-            raise TrtkitError(f"{file.path} has changed since it was built. Copy or build the engine again.")
         weights: dict[str, Weight] = {}
         for name, info in inventory(self.spec).items():
             stored = "embedding" if name == "head" and self.spec.tied_head and name not in file.tensors else name
@@ -87,15 +74,12 @@ class EngineFolder:
 
 
 def engine_details(backend: str, spec: ModelSpec, limits: Limits, fusions: list[str]) -> dict[str, Any]:
-    checksum = spec_checksum(asdict(spec))
-    return {"backend": backend, "limits": asdict(limits), "fusions": fusions, "spec_checksum": checksum}
+    return {"backend": backend, "limits": asdict(limits), "fusions": fusions}
 
 
 def check_backend(backend: str) -> None:
-    if backend == "tensorrt":
-        raise TrtkitError("This release has no tensorrt backend. Choose auto, trtllm or native.")
-    if backend not in ("auto", "trtllm", "native"):
-        raise TrtkitError(f"Unknown backend {backend!r}. Choose auto, trtllm or native.")
+    if backend not in ("auto", "trtllm", "tensorrt", "native"):
+        raise TrtkitError(f"Unknown backend {backend!r}. Choose auto, trtllm, tensorrt or native.")
 
 
 def choose_limits(
@@ -134,24 +118,3 @@ def check_limits(spec: ModelSpec, limits: Limits) -> None:
             f"max_num_tokens ({limits.max_num_tokens:,}) is below max_batch_size ({limits.max_batch_size:,}), "
             "so a full batch could not take a step. Raise the first or lower the second."
         )
-
-
-def spec_checksum(fields: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
-
-
-def weights_checksum(path: Path) -> str:
-    """SHA-256 of the sums of 64-bit words in each 4 KiB, which notices damage at the speed of memory."""
-    size = path.stat().st_size
-
-    def sums(start: int) -> bytes:
-        piece = np.memmap(path, np.uint8, "r", start, min(_CHECKSUM_PIECE, size - start))
-        whole = len(piece) // 4096 * 4096
-        return bytes(piece[:whole].view("<u8").reshape(-1, 512).sum(axis=1).tobytes() + piece[whole:].tobytes())
-
-    starts, digest = range(0, size, _CHECKSUM_PIECE), hashlib.sha256()
-    with ThreadPoolExecutor(8) as pool:
-        pieces = pool.map(sums, starts)
-        for piece in pieces if len(starts) <= _QUIET_PIECES else counted(pieces, "Reading the engine", len(starts)):
-            digest.update(piece)
-    return digest.hexdigest()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from trtkit.build.tensorrt.target import Target
 from trtkit.errors import TrtkitError
 from trtkit.machine import TRTLLM_RELEASE
 from trtkit.model.engine import EngineFolder
@@ -22,8 +23,13 @@ _ONLY_FOR_CONVERTING = ("nvidia-modelopt", "transformers")
 _PORTS = (8000, 8001, 8002)  # HTTP, gRPC and metrics
 
 
+def needs_own_image(stored: EngineFolder) -> bool:
+    """The image with TensorRT-LLM already has all that its backends import."""
+    return not stored.backend.startswith("trtllm")
+
+
 def default_image(stored: EngineFolder) -> str:
-    if stored.backend == "native":
+    if needs_own_image(stored):
         return f"{_IMAGE}-py3"
     if (built := stored.manifest.details.get("target", {}).get("TensorRT-LLM", TRTLLM_RELEASE)) != TRTLLM_RELEASE:
         raise TrtkitError(
@@ -33,13 +39,16 @@ def default_image(stored: EngineFolder) -> str:
     return f"{_IMAGE}-trtllm-python-py3"
 
 
-def dockerfile(image: str) -> str:
-    """For native engines. The image with TensorRT-LLM already has all that the other backends import."""
+def dockerfile(image: str, stored: EngineFolder) -> str:
     wanted = [
         f"{requirement.name}{requirement.specifier}"
         for requirement in map(Requirement, requires("trtkit") or ())
         if requirement.name not in _ONLY_FOR_CONVERTING and not requirement.marker
     ]
+    if stored.backend == "tensorrt":
+        wanted.append(Target(**stored.manifest.details["target"]).requirement)
+    elif stored.backend == "onnx":
+        wanted.append("onnxruntime")
     return (
         "# Triton, with the libraries that trtkit's kernels need. trtkit itself is in the repository.\n"
         f"FROM {image}\n"
@@ -49,7 +58,7 @@ def dockerfile(image: str) -> str:
 
 def start_commands(folder: Path, stored: EngineFolder, image: str, uses_gpu: bool) -> list[str]:
     commands = []
-    if stored.backend == "native":
+    if needs_own_image(stored):
         # From the standard input, so that the weights are not sent as the build's context.
         commands.append(f"docker build -t {_NATIVE_IMAGE} - < {shlex.quote(str(folder / 'Dockerfile'))}")
         image = _NATIVE_IMAGE

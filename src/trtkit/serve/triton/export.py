@@ -15,11 +15,11 @@ import trtkit
 from trtkit import machine
 from trtkit.cache import engine_for
 from trtkit.errors import TrtkitError
-from trtkit.model.engine import EngineFolder
-from trtkit.model.manifest import MANIFEST, write_manifest
+from trtkit.model.engine import ANY_ON_CPU, EngineFolder
+from trtkit.model.manifest import MANIFEST, check_contents, write_manifest
 from trtkit.model.output import check_output, staged_folder
 from trtkit.progress import progress
-from trtkit.runtime.device import limits_for
+from trtkit.runtime.device import device_for, kv_format_for, limits_for
 from trtkit.serve.service import DEFAULT_MAX_QUEUE
 from trtkit.serve.triton import container
 from trtkit.serve.triton.configs import backend_config, front_config
@@ -56,37 +56,43 @@ def export_triton(
     max_batch_size: int | None = None,
     max_seq_len: int | None = None,
     max_num_tokens: int | None = None,
+    kv_cache: str = "auto",
     kv_cache_tokens: int | None = None,
+    prompt_lookup: bool | None = None,
     threads: int | None = None,
     max_queue: int = DEFAULT_MAX_QUEUE,
 ) -> Repository:
-    """Builds an engine first if `model` is not one. `device`, `threads` and `kv_cache_tokens` apply in the server."""
+    """Builds an engine first if `model` is not one. The options that an engine does not fix apply in the server."""
     _check_words(name, image, device)
     check_output(output)
     limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len, "max_num_tokens": max_num_tokens}
-    wanted = "native" if device == "cpu" and backend == "auto" else backend
-    stored = EngineFolder(engine_for(model, quant=quant, layers=layers, backend=wanted, logits=False, **limits))
+    wanted = ANY_ON_CPU if device == "cpu" and backend == "auto" else backend
+    engine = engine_for(model, quant=quant, layers=layers, backend=wanted, logits=False, kv_cache=kv_cache, **limits)
+    stored = EngineFolder(engine)
+    kv_format_for(stored, kv_cache)
     _check_engine(stored, device, limits)
     image = image or container.default_image(stored)
-    options = limits | {"kv_cache_tokens": kv_cache_tokens, "threads": threads, "max_queue": max_queue}
+    options: dict[str, object] = {**limits, "kv_cache_tokens": kv_cache_tokens, "threads": threads}
+    options |= {"kv_cache": None if kv_cache == "auto" else kv_cache, "prompt_lookup": prompt_lookup}
 
     size = sum(file["size"] for file in stored.manifest.files.values())
     with staged_folder(output, source=stored.folder, size=size) as folder:
-        version = _add_model(folder, front_config(name, options | {"device": device}))
+        version = _add_model(folder, front_config(name, options | {"max_queue": max_queue, "device": device}))
         (version / "model.py").write_text(_ENTRY, encoding="utf-8")
         shutil.copytree(trtkit.__path__[0], version / "trtkit", ignore=shutil.ignore_patterns("__pycache__"))
         if stored.backend == "trtllm":
             version = _add_model(folder, backend_config(stored, kv_cache_tokens))
-        elif stored.backend == "native":
-            (folder / "Dockerfile").write_text(container.dockerfile(image), encoding="utf-8")
+        elif container.needs_own_image(stored):
+            (folder / "Dockerfile").write_text(container.dockerfile(image, stored), encoding="utf-8")
         _copy_engine(stored, version / ENGINE, size)
         details = {"backend": stored.backend, "engine": (version / ENGINE).relative_to(folder).as_posix()}
         write_manifest(folder, replace(stored.manifest, kind="repository", details=details))
 
-    folder, is_native = Path(output).expanduser().resolve(), stored.backend == "native"
-    uses_gpu = not is_native or device == "cuda" or (device == "auto" and not machine.driver().obstacle)
+    folder, uses_gpu = Path(output).expanduser().resolve(), stored.backend != "onnx"
+    if stored.backend == "native":
+        uses_gpu = device == "cuda" or (device == "auto" and not machine.driver().obstacle)
     start = container.start_commands(folder, stored, image, uses_gpu)
-    local = shlex.join(["trtkit", "triton", str(folder)]) if is_native else None
+    local = shlex.join(["trtkit", "triton", str(folder)]) if container.needs_own_image(stored) else None
     return Repository(folder, name, stored.backend, start, local, container.trial_request(name))
 
 
@@ -105,9 +111,12 @@ def _check_engine(stored: EngineFolder, device: str, limits: dict[str, int | Non
     """Finds now what would otherwise stop the server from starting."""
     if not (stored.folder / "tokenizer.json").exists():
         raise TrtkitError(f"{stored.manifest.source} has no tokenizer, and Triton's clients send text. Add its own.")
-    if device == "cpu" and stored.backend != "native":
-        raise TrtkitError("TensorRT-LLM runs only on a GPU. Leave out --device cpu, or use --backend native.")
+    if device == "cpu" and stored.backend not in ("native", "onnx"):
+        raise TrtkitError(f"A {stored.backend} engine runs only on a GPU. Drop --device cpu, or use --backend native.")
+    if stored.backend == "onnx":
+        device_for(stored, device)
     limits_for(stored, {name: limit for name, limit in limits.items() if limit is not None})
+    check_contents(stored.folder, stored.manifest)
 
 
 def _add_model(repository: Path, config: ModelConfig) -> Path:

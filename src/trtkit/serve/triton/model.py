@@ -26,6 +26,7 @@ from trtkit.serve.triton.inputs import read_inputs
 _LAST = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _POLL_SECONDS = 0.1  # Triton does not announce a cancellation, and each question is a trip to its process
 _STREAM_SECONDS = 0.02  # so is each response, and one for every token takes a tenth of a small machine
+_WORDS = {"true": True, "false": False}
 _UPDATES = {"counter": "increment", "gauge": "set", "histogram": "observe"}
 
 
@@ -35,7 +36,9 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         parameters = json.loads(args["model_config"])["parameters"]
         options: dict[str, Any] = {name: entry["string_value"] for name, entry in parameters.items()}
-        options = {name: int(value) if value.isdecimal() else value for name, value in options.items()}
+        options = {
+            name: int(value) if value.isdecimal() else _WORDS.get(value, value) for name, value in options.items()
+        }
         max_queue = options.pop("max_queue", DEFAULT_MAX_QUEUE)
         self._name, folder = args["model_name"], Path(args["model_repository"])
         self._families: list[Any] = []  # a metric must not outlive its family

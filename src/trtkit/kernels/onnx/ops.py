@@ -1,0 +1,153 @@
+"""The decoder's operations as ONNX nodes, on values of [requests, tokens, width].
+
+Products and attention are in FP16. The residual and the norms are in FP32, where real models keep their outliers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from onnx import ModelProto, TensorProto
+
+from trtkit.kernels.onnx.attention import PagedAttention
+from trtkit.kernels.onnx.graph import Graph
+from trtkit.kernels.onnx.passes import DATA_FILE, GRAPH_FILE, LOGITS, padded_vocabulary
+from trtkit.kernels.onnx.weights import GraphWeights
+from trtkit.model.checkpoint import Checkpoint
+from trtkit.model.decoder import forward
+from trtkit.progress import progress
+
+
+def write_graph(checkpoint: Checkpoint, folder: Path, max_seq_len: int) -> ModelProto:
+    """For a model that `trtkit.model.graph_support` passes."""
+    values = sum(math.prod(info.shape) for info in checkpoint.inventory.values())
+    with (folder / DATA_FILE).open("wb") as data, progress("Writing the graph", values) as advance:
+        graph = Graph(data)
+        ops = GraphOps(graph, checkpoint, max_seq_len, advance)
+        logits = forward(checkpoint.spec, ops)
+        graph.output(LOGITS, logits.name, TensorProto.FLOAT, ["logit_rows", checkpoint.spec.vocab_size])
+        ops.attention.output_new_kv()
+    (folder / GRAPH_FILE).write_bytes(graph.model.SerializeToString())
+    return graph.model
+
+
+class Rows(NamedTuple):
+    name: str
+    is_half: bool
+
+
+class GraphOps:
+    def __init__(
+        self, graph: Graph, checkpoint: Checkpoint, max_seq_len: int, advance: Callable[[float], None]
+    ) -> None:
+        self.graph, self.spec = graph, checkpoint.spec
+        self._weights = GraphWeights(graph, checkpoint, advance)
+        self._halves: dict[str, str] = {}
+        self._tokens, positions = (
+            graph.input(name, TensorProto.INT32, ["requests", "tokens"]) for name in ("tokens", "positions")
+        )
+        self._logit_rows = graph.input("logit_rows", TensorProto.INT32, ["logit_rows"])
+        graph.scope = "positions"
+        # Padding may run past the end of a table.
+        self._table_rows = graph.op("Min", positions, graph.constant(max_seq_len - 1, np.int32))
+        self.attention = PagedAttention(graph, self.spec, positions, self._table_rows, max_seq_len)
+
+    def embed(self) -> Rows:
+        graph = self.graph
+        graph.scope = "embedding"
+        rows = graph.single(graph.op("Gather", self._weights.matrix("embedding"), self._tokens))
+        rows = self._scaled(rows, self.spec.embedding_scale)
+        if self.spec.positions == "learned":
+            learned = graph.op("Gather", self._weights.matrix("positions"), self._table_rows)
+            rows = graph.op("Add", rows, graph.single(learned))
+        return Rows(rows, False)
+
+    def add_norm(self, residual: Rows, updates: Sequence[Rows], norm: str) -> tuple[Rows, Rows]:
+        self.graph.scope = norm
+        for update in updates:
+            scaled = self._scaled(self._single(update), self.spec.residual_scale)
+            residual = Rows(self.graph.op("Add", residual.name, scaled), False)
+        return residual, self.norm(residual, norm, self.spec.norm_eps)
+
+    def norm(self, rows: Rows, norm: str, eps: float) -> Rows:
+        self.graph.scope = norm
+        gain, bias = (self._weights.vector(name, TensorProto.FLOAT) for name in (norm, f"{norm}.bias"))
+        assert gain
+        if bias:
+            return Rows(self.graph.op("LayerNormalization", self._single(rows), gain, bias, epsilon=eps), False)
+        return Rows(self.graph.op("RMSNormalization", self._single(rows), gain, epsilon=eps), False)
+
+    def linear(self, rows: Rows, matrix: str) -> Rows:
+        graph, source = self.graph, self._half(rows)
+        graph.scope = matrix
+        weight = graph.op("Transpose", self._weights.matrix(matrix), perm=[1, 0])
+        # TensorRT reads these three casts as a request to sum in FP32, and keeps the operands as they are.
+        product = graph.half(graph.op("MatMul", graph.single(source), graph.single(weight)))
+        bias = self._weights.vector(f"{matrix}.bias", TensorProto.FLOAT16)
+        return Rows(graph.op("Add", product, bias) if bias else product, True)
+
+    def attend(self, qkv: Rows, layer: int) -> Rows:
+        spec, graph, prefix = self.spec, self.graph, f"layers.{layer}"
+        graph.scope = f"{prefix}.attention"
+        heads = graph.reshape(qkv.name, 0, 0, spec.heads + 2 * spec.kv_heads, spec.head_size)
+        edges = [0, spec.heads, spec.heads + spec.kv_heads, spec.heads + 2 * spec.kv_heads]
+        queries, keys, values = (graph.slice(heads, 2, *edges[part : part + 2]) for part in range(3))
+        if spec.qk_norm:
+            queries = self._half(self.norm(Rows(queries, True), f"{prefix}.query_norm", spec.norm_eps))
+            keys = self._half(self.norm(Rows(keys, True), f"{prefix}.key_norm", spec.norm_eps))
+        graph.scope = f"{prefix}.attention"
+        return Rows(self.attention.attend(queries, keys, values, layer), True)
+
+    def attend_latent(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
+        raise AssertionError("latent attention is refused before a graph is begun")
+
+    def ffn(self, rows: Rows, name: str, gate: Rows | None = None) -> Rows:
+        assert gate is None  # it comes only with experts
+        hidden = self.linear(rows, f"{name}.up").name
+        if self.spec.gated:
+            hidden = self.graph.op("Mul", self._activated(self.linear(rows, f"{name}.gate").name), hidden)
+        else:
+            hidden = self._activated(hidden)
+        return self.linear(Rows(hidden, True), f"{name}.down")
+
+    def experts(self, rows: Rows, router_logits: Rows, layer: int) -> Rows:
+        raise AssertionError("experts are refused before a graph is begun")
+
+    def logits(self, rows: Rows) -> Rows:
+        spec, graph = self.spec, self.graph
+        chosen = graph.op("Gather", graph.reshape(self._half(rows), -1, spec.hidden_size), self._logit_rows)
+        logits = self._single(self.linear(Rows(chosen, True), "head"))
+        if padded_vocabulary(spec) > spec.vocab_size:
+            logits = graph.slice(logits, 1, 0, spec.vocab_size)
+        logits = self._scaled(logits, spec.logit_scale)
+        if spec.logit_cap:
+            logits = self._scaled(graph.op("Tanh", self._scaled(logits, 1 / spec.logit_cap)), spec.logit_cap)
+        return Rows(logits, False)
+
+    def _activated(self, value: str) -> str:
+        match self.spec.activation:
+            case "silu":
+                return self.graph.op("Mul", value, self.graph.op("Sigmoid", value))
+            case "relu":
+                return self.graph.op("Relu", value)
+            case "gelu":
+                return self.graph.op("Gelu", value)
+            case "gelu_tanh":  # its cube would leave FP16 from 41 on
+                return self.graph.half(self.graph.op("Gelu", self.graph.single(value), approximate="tanh"))
+
+    def _scaled(self, value: str, factor: float) -> str:
+        return value if factor == 1 else self.graph.op("Mul", value, self.graph.constant(factor, np.float32))
+
+    def _single(self, rows: Rows) -> str:
+        return self.graph.single(rows.name) if rows.is_half else rows.name
+
+    def _half(self, rows: Rows) -> str:
+        if rows.is_half:
+            return rows.name
+        if rows.name not in self._halves:
+            self._halves[rows.name] = self.graph.half(rows.name)
+        return self._halves[rows.name]
