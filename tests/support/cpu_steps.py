@@ -10,9 +10,9 @@ from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.runtime.step import Chunk, pack
 
 
-def decoder_for(spec, weights, threads=2, num_blocks=128):
+def decoder_for(spec, weights, threads=2, num_blocks=128, **options):
     packed = {name: pack_weight(weight) for name, weight in weights.items()}
-    return CpuDecoder(spec, packed, Limits(16, spec.max_positions, 1024), num_blocks, threads)
+    return CpuDecoder(spec, packed, Limits(16, spec.max_positions, 1024), num_blocks, threads, **options)
 
 
 def run_sequences(decoder, sequences, chunks, seed=0):

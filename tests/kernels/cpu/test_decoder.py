@@ -10,13 +10,15 @@ from support.plain_ops import plain_logits
 from support.specs import BASE, SPECS, random_weights
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import block_bytes
+from trtkit.model.kv_cache import KvFormat
+from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import Experts, Latent, Rope
 from trtkit.model.weights import Weight, float8_table
 from trtkit.runtime.step import Chunk, pack
 
 # The KV cache and the inputs of INT8 products are rounded to 16 bits.
 TOLERANCE = 5e-4
-ONE_IN_FP8 = 0x38
+ONE_IN_FP8, ONE_IN_BFLOAT16 = 0x38, 0x3F80
 FORMATS = {
     "bfloat16": {},
     "float16": {"float_format": "float16"},
@@ -30,6 +32,7 @@ ODD_SPECS = {
     "wide_heads": replace(SPECS["sandwich"], heads=2, kv_heads=1, head_size=272),
     "many_heads": replace(BASE, heads=37, kv_heads=1, head_size=10, rope=Rope(6)),
     "wide_latent": replace(SPECS["latent"], latent=Latent(0, 300, 24, 21)),
+    "odd_latent": replace(SPECS["latent"], latent=Latent(0, 37, 24, 21), experts=None),
     "dense_latent": replace(SPECS["latent"], experts=None),
     "softmax_groups": replace(BASE, experts=Experts(21, 4, 9, groups=7, top_groups=2)),
 }
@@ -103,6 +106,54 @@ def test_the_largest_codes_do_not_overflow_their_sums():
     check(spec, weights, lengths=[9], chunks=[8])
 
 
+@pytest.mark.parametrize("weight_format", ["bfloat16", "fp8"])
+def test_the_largest_float_codes_do_not_overflow_their_sums(weight_format):
+    spec = replace(BASE, hidden_size=1200, layers=0)
+    weights = random_weights(spec, **FORMATS[weight_format])
+    weights["embedding"].values[:] = weights["final_norm"].values[:] = ONE_IN_BFLOAT16
+    weights["head"].values[:] = 126 if weight_format == "fp8" else ONE_IN_BFLOAT16 - 1
+    check(spec, weights, lengths=[18], chunks=[17])
+
+
+def test_fp8_weights_far_below_their_range_keep_their_precision():
+    weights = random_weights(BASE, **FORMATS["fp8"])
+    weights["head"].values[:] &= 0x9F
+    check(BASE, weights, lengths=[9], chunks=[8])
+
+
+@pytest.mark.parametrize("scales", [(), (0.02, 0.004)], ids=["dynamic", "calibrated"])
+@pytest.mark.parametrize("dtype", ["int8", "fp8"])
+@pytest.mark.parametrize("name", ["sandwich", "alibi", "latent", "odd", "odd_latent"])
+def test_an_8_bit_cache_rounds_as_specified(name, dtype, scales):
+    spec, kv_format = (LONG_SPECS | ODD_SPECS)[name], KvFormat(dtype, scales)
+    weights, (tokens,) = random_weights(spec, "float32"), random_sequences(spec, [min(300, spec.max_positions)])
+    (found,) = run_sequences(decoder_for(spec, weights, kv_format=kv_format), [tokens], [37, 1, 2])
+    (whole,) = run_sequences(decoder_for(spec, weights, 1, kv_format=kv_format), [tokens], [300], seed=1)
+    np.testing.assert_array_equal(found, whole)
+    # A value near a tie may round the other way, so the bound is a share of what the rounding itself does.
+    expected, unrounded = plain_logits(spec, weights, tokens, kv_format=kv_format), plain_logits(spec, weights, tokens)
+    assert np.median(np.abs(found - expected)) < 0.2 * np.median(np.abs(unrounded - expected))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "fp8"])
+def test_an_8_bit_cache_is_about_half_the_size(dtype):
+    spec = replace(BASE, head_size=64)
+    assert 0.5 < block_bytes(spec, KvFormat(dtype)) / block_bytes(spec) < 0.52
+
+
+def test_layers_with_a_window_can_cycle_through_a_small_pool_of_their_own():
+    spec = replace(SPECS["sandwich"], windows=(24, 0))
+    weights, (tokens,) = random_weights(spec), random_sequences(spec, [200])
+    decoder, table, found = decoder_for(spec, weights, window_blocks=3), list(range(7)), []
+    for start in range(0, len(tokens), 20):
+        batch = pack([Chunk(0, start, tokens[start : start + 20], table, wants_logits=True)])
+        slots, tables = batch.cache_slots % (3 * BLOCK_SIZE), batch.block_tables % 3
+        found.append(decoder.run(replace(batch, window_slots=slots, window_tables=tables)))
+    np.testing.assert_array_equal(np.concatenate(found), run_sequences(decoder_for(spec, weights), [tokens], [200])[0])
+    with pytest.raises(ValueError, match="window's block"):
+        decoder.run(replace(batch, window_slots=slots, window_tables=batch.block_tables))
+
+
 def test_rows_of_zeros():
     weights = random_weights(BASE, **FORMATS["int8"])
     weights["embedding"].values[:] = 0
@@ -110,16 +161,21 @@ def test_rows_of_zeros():
     assert not logits.any()
 
 
-@pytest.mark.parametrize("name", ["grouped", "experts", "latent"])
-def test_a_nan_reaches_its_own_logits_and_no_others(name):
+@pytest.mark.parametrize(
+    ("name", "kv_format"),
+    [("grouped", KvFormat()), ("experts", KvFormat()), ("latent", KvFormat()), ("grouped", KvFormat("fp8", (1, 1)))],
+)
+def test_a_nan_reaches_its_own_logits_and_no_others(name, kv_format):
     spec = SPECS[name]
     weights = random_weights(spec, "float32", "int8", ("ffn", "attention", "head"))
     weights["embedding"].values[7, 5] = np.nan
-    decoder = decoder_for(spec, weights)
+    decoder = decoder_for(spec, weights, kv_format=kv_format)
     poisoned, beside = run_sequences(decoder, [[7] * 32, [1, 2, 3]], [32])
     (after,) = run_sequences(decoder, [[1, 2, 3]], [1])  # on the poisoned page
     assert np.isnan(poisoned).all()
-    assert relative_error(beside, plain_logits(spec, weights, [1, 2, 3])) < TOLERANCE
+    np.testing.assert_array_equal(
+        beside, run_sequences(decoder_for(spec, weights, kv_format=kv_format), [[1, 2, 3]], [3])[0]
+    )
     np.testing.assert_array_equal(after, beside)
 
 

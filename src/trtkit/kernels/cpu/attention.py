@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from numpy import float32
 
+from trtkit.kernels.cpu.coding import SMALLEST_PEAK, scale_for, stage, write_codes
 from trtkit.kernels.cpu.layout import (
     LANES,
     QUERY_ROWS,
+    ROW_STRIDE,
     SPAN,
-    SPAN_STRIDE,
+    STRETCH,
     Cache,
     Code,
+    Coding,
     Floats,
     Ints,
     QueryTiles,
@@ -22,7 +25,7 @@ from trtkit.kernels.cpu.layout import (
     Stored,
     Workspace,
 )
-from trtkit.kernels.cpu.rows import capped, clear
+from trtkit.kernels.cpu.rows import capped
 from trtkit.kernels.cpu.vectors import (
     as_floats,
     as_ints,
@@ -103,6 +106,8 @@ def _page(cache: Cache, table: Ints, head: int, position: int) -> Stored:
 
 @kernel
 def _softmax(
+    staged: Stored,
+    coding: Coding,
     shares: Floats,
     scores: Floats,
     page_stride: int,
@@ -113,9 +118,10 @@ def _softmax(
     cap: float,
     slope: float,
 ) -> tuple[float, float]:
-    """One query's shares of `count` positions, of which it sees `low` to `high`. Also their peak and their sum.
+    """Stages one query's shares of `count` positions, of which it sees `low` to `high`.
 
-    `scales` holds the keys' scales and, SPAN further on, the values'. The latter are multiplied into the shares.
+    Returns their peak and their sum. `scales` holds the keys' scales and, SPAN further on, the values'. The latter are
+    multiplied into the shares.
     """
     peaks = full(HIDDEN)
     for at in range(0, count, LANES):
@@ -128,7 +134,7 @@ def _softmax(
             score = where_less(lane_numbers(), low - at, HIDDEN, where_less(lane_numbers(), high - at, score, HIDDEN))
         store(shares + at, score, LANES)
         peaks = maximum(peaks, score)
-    peak, totals = lane_maximum(peaks), full(0.0)
+    peak, totals, scaled_peaks, scaled_totals = lane_maximum(peaks), full(0.0), full(SMALLEST_PEAK), full(0.0)
     for at in range(0, count, LANES):
         score = load(shares + at, LANES)
         share = exp(score - peak)
@@ -137,7 +143,10 @@ def _softmax(
             # What a page held before may be anything, so it is left out rather than multiplied by zero.
             share, scaled = where_less(score, HIDDEN / 2, 0.0, share), where_less(score, HIDDEN / 2, 0.0, scaled)
         store(shares + at, scaled, LANES)
-        totals += share
+        totals, scaled_peaks, scaled_totals = totals + share, maximum(scaled_peaks, scaled), scaled_totals + scaled
+    scale = scale_for(lane_maximum(scaled_peaks), lane_sum(scaled_totals), coding)
+    write_codes(staged, shares, count, scale, coding)
+    as_floats(staged + STRETCH)[0] = scale
     return peak, lane_sum(totals)
 
 
@@ -152,45 +161,68 @@ def attend(
     slopes: Floats,
     cache: Cache,
     tile_code: Code,
+    unit: float,
+    query_coding: Coding,
+    share_coding: Coding,
     tiles: QueryTiles,
     step: Step,
     workspace: Workspace,
     partials: Floats,
 ) -> None:
-    """One tile of queries against one key head: every span, or one if the step is split."""
+    """One tile of queries against one key head: every span, or one if the step is split. `unit` is the tile code's."""
     splits, group, own = tiles.splits[0], tiles.group, thread * workspace.stride
     split, head, tile = task % splits, task // splits % cache.heads, task // splits // cache.heads
     rows, low, high = _extent(tiles, tile, step)
-    table = step.block_tables + tiles.requests[tile] * step.table_width[0]
-    staged, scores, shares = workspace.queries + own, workspace.scores + own, workspace.shares + own
-    scales, sums = workspace.scales + own, workspace.sums + own
+    staged = cast_like(as_floats(workspace.queries) + own, workspace.queries)
+    shares = cast_like(as_floats(workspace.shares) + own, workspace.shares)
+    square = cast_like(workspace.square + own, cache.pages)
+    scores, scales, sums = workspace.scores + own, workspace.scales + own, workspace.sums + own
     peaks, totals = workspace.peaks + own, workspace.totals + own
     # For each row, its place among all the step's query heads, and its position.
     places, positions = as_ints(workspace.places + own), as_ints(workspace.places + own) + QUERY_ROWS
     states = partials + split * workspace.state_size if splits > 1 else workspace.states + own
+    table = step.block_tables + tiles.requests[tile] * step.table_width[0]
+    next_table = step.block_tables + tiles.requests[tile + (head + 1) // cache.heads] * step.table_width[0]
 
     for row in range(rows):
         token, member = divmod(tiles.starts[tile] + row, group)
         places[row], positions[row] = token * tiles.heads + head * group + member, step.positions[token]
         states[(places[row] * splits if splits > 1 else row) * workspace.state_size + 1] = 0.0
-        for at in range(0, cache.key_dims, LANES):
-            query = load(queries + (places[row] * cache.key_dims + at), cache.key_dims - at) * scale
-            store(staged + ((at // SPAN * QUERY_ROWS + row) * SPAN_STRIDE + at % SPAN), query, LANES)
+        query, inputs, end = queries + places[row] * cache.key_dims, staged + row * ROW_STRIDE, cache.key_dims
+        while end:
+            start = _stretch_before(cache, end)
+            stage(inputs, query + start, end - start, query_coding)
+            as_floats(inputs + STRETCH)[0] *= scale * unit
+            inputs, end = inputs + QUERY_ROWS * ROW_STRIDE, start
 
-    begin = (low // SPAN + split) * SPAN
+    begin, lowest = (low // SPAN + split) * SPAN, low // BLOCK_SIZE * BLOCK_SIZE
     for span in range(begin, min(high, begin + SPAN) if splits > 1 else high, SPAN):
-        first, end = max(span, low // BLOCK_SIZE * BLOCK_SIZE), min(high, span + SPAN)
+        first, end = max(span, lowest), min(high, span + SPAN)
+        for position in range(first, end, BLOCK_SIZE):
+            page, at = _page(cache, table, head, position), position - first
+            _score(scores + at * rows, workspace.zeros, staged, rows, cache, page, tile_code)
+            stored = as_floats(page + cache.scales_at)
+            for lane in range(0, BLOCK_SIZE, LANES):
+                store(scales + (at + lane), load(stored + lane, LANES), LANES)
+                of_values = load(stored + (lane if cache.latent else BLOCK_SIZE + lane), LANES)
+                store(scales + (SPAN + at + lane), of_values * unit, LANES)
         count = (end - first + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE
-        _score(scores, scales, staged, rows, cache, table, head, first, end, tile_code)
         for row in range(rows):
             seen = positions[row] + 1 - first
             slope = slopes[places[row] % tiles.heads] if slopes else float32(0)
             peaks[row], totals[row] = _softmax(
-                shares + row * SPAN_STRIDE, scores + row * BLOCK_SIZE, rows * BLOCK_SIZE, scales, count,
-                seen - tiles.window, seen, cap, slope,
+                shares + row * ROW_STRIDE, share_coding, workspace.row + own, scores + row * BLOCK_SIZE,
+                rows * BLOCK_SIZE, scales, count, seen - tiles.window, seen, cap, slope,
             )  # fmt: skip
-        square = cast_like(workspace.square + own, cache.pages)
-        _weigh(sums, shares, rows, cache, table, head, first, end, high, tile_code, square)
+        for position in range(first, end, BLOCK_SIZE):
+            # The keys that are read a span from now: this head's, or else the next task's.
+            if position + SPAN < high:
+                ahead = _page(cache, table, head, position + SPAN)
+            else:
+                ahead = _page(cache, next_table, (head + 1) % cache.heads, lowest + position - first)
+            at, page = position - first, _page(cache, table, head, position)
+            steps = (min(BLOCK_SIZE, end - position) + 1) // 2
+            _weigh(sums, workspace.zeros, shares, at, steps, rows, cache, page, ahead, tile_code, square)
         for row in range(rows):
             state = states + (places[row] * splits if splits > 1 else row) * workspace.state_size
             _fold(state, peaks[row], totals[row], sums + row * PANEL, rows * PANEL, cache.value_dims)
@@ -201,64 +233,52 @@ def attend(
 
 
 @kernel
-def _score(
-    scores: Floats,
-    scales: Floats,
-    queries: Floats,
-    rows: int,
-    cache: Cache,
-    table: Ints,
-    head: int,
-    first: int,
-    end: int,
-    tile: Code,
-) -> None:
-    """Queries times the keys' codes from `first` to `end`. Also gathers those pages' scales."""
-    for position in range(first, end, BLOCK_SIZE):
-        page, sums = _page(cache, table, head, position), scores + (position - first) * rows
-        last = position + BLOCK_SIZE >= end
-        ahead = _page(cache, table, head, first if last else position + BLOCK_SIZE) + (cache.values_at if last else 0)
-        stored = as_floats(page + cache.scales_at)
-        for at in range(0, 2 * BLOCK_SIZE, LANES):
-            prefetch(stored + at)
-        clear(sums, rows * BLOCK_SIZE)
-        for at in range(0, cache.key_dims, SPAN):
-            inputs, steps = queries + at // SPAN * QUERY_ROWS * SPAN_STRIDE, min(SPAN, cache.key_dims - at)
-            invoke(tile, (sums, inputs, sums, page + at * BLOCK_SIZE, ahead + at * BLOCK_SIZE, rows, steps))
-        for at in range(0, BLOCK_SIZE, LANES):
-            place = scales + (position - first + at)
-            store(place, load(stored + at, LANES), LANES)
-            store(place + SPAN, load(stored + (at if cache.latent else BLOCK_SIZE + at), LANES), LANES)
+def _stretch_before(cache: Cache, end: int) -> int:
+    """Where the stretch of a key that ends at `end` begins. Latent attention's rotary channels begin one."""
+    part = cache.value_dims if end > cache.value_dims else 0
+    return part + (end - 1 - part) // STRETCH * STRETCH
+
+
+@kernel
+def _score(sums: Floats, zeros: Floats, queries: Stored, rows: int, cache: Cache, page: Stored, tile: Code) -> None:
+    """Queries times one page's keys, in units of its first scales. Meanwhile its values arrive."""
+    earlier, end = zeros, cache.key_dims
+    while end:
+        start = _stretch_before(cache, end)
+        keys, steps = page + (start + start % 2) * BLOCK_SIZE, (end - start + 1) // 2
+        ahead = keys if cache.latent else keys + cache.values_at
+        invoke(tile, (sums, earlier, queries, queries + STRETCH, keys, zeros, ahead, rows, steps))
+        if start == cache.value_dims:
+            ratios = as_floats(page + cache.scales_at) + BLOCK_SIZE
+            for at in range(0, rows * BLOCK_SIZE, LANES):
+                store(sums + at, load(sums + at, LANES) * load(ratios + at % BLOCK_SIZE, LANES), LANES)
+        earlier, queries, end = sums, queries + QUERY_ROWS * ROW_STRIDE, start
 
 
 @kernel
 def _weigh(
     sums: Floats,
-    shares: Floats,
+    zeros: Floats,
+    shares: Stored,
+    first: int,
+    steps: int,
     rows: int,
     cache: Cache,
-    table: Ints,
-    head: int,
-    first: int,
-    end: int,
-    high: int,
+    page: Stored,
+    ahead: Stored,
     tile: Code,
     square: Stored,
 ) -> None:
-    """Shares times the values' codes from `first` to `end`."""
-    clear(sums, (cache.value_dims + PANEL - 1) // PANEL * PANEL * rows)
-    for position in range(first, end, BLOCK_SIZE):
-        page, following = _page(cache, table, head, position), position + BLOCK_SIZE
-        # What is read next: values, the next span's keys, or the keys of the next head, which is the next task.
-        ahead = _page(cache, table, head, following) if following < high else _page(cache, table, head + 1, first)
-        ahead = ahead + (cache.values_at if following < end else 0)
-        inputs, steps = shares + (position - first), min(BLOCK_SIZE, end - position)
-        for at in range(0, cache.value_dims, PANEL):
-            values = page + (cache.values_at + at * BLOCK_SIZE)
-            if cache.latent:
-                transpose(square, page + at * BLOCK_SIZE)
-                values = square
-            invoke(tile, (sums + at * rows, inputs, sums, values, ahead + at * BLOCK_SIZE, rows, steps))
+    """Adds the shares from `first` on times one page's values. Meanwhile the keys of the page `ahead` arrive."""
+    for at in range(0, 2 * BLOCK_SIZE, LANES):
+        prefetch(as_floats(ahead + cache.scales_at) + at)
+    for at in range(0, cache.value_dims, PANEL):
+        values, target = page + (cache.values_at + at * BLOCK_SIZE), sums + at * rows
+        if cache.latent:
+            transpose(square, page + at * BLOCK_SIZE)
+            values = square
+        earlier, keys = target if first else zeros, ahead + at * BLOCK_SIZE
+        invoke(tile, (target, earlier, shares + first, shares + STRETCH, values, zeros, keys, rows, steps))
 
 
 @kernel

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from trtkit.kernels.cpu.layout import LANES, Cache, Floats, Norm, Rotation, Step, Stored, Workspace
-from trtkit.kernels.cpu.rows import encode, normalize
+from trtkit.kernels.cpu.coding import encode
+from trtkit.kernels.cpu.layout import LANES, Cache, Coding, Floats, Norm, Rotation, Step, Stored, Workspace
+from trtkit.kernels.cpu.rows import normalize
 from trtkit.kernels.cpu.vectors import as_floats, cast_like, copy, fma, kernel, load, prefetch_for_writing, store
 from trtkit.kernels.panels import PANEL
 from trtkit.model.limits import BLOCK_SIZE
@@ -29,15 +30,19 @@ def _rotate(target: Floats, source: Floats, width: int, rotation: Rotation, posi
 
 
 @kernel
-def _write_key(cache: Cache, slot: int, head: int, key: Floats, codes: Stored) -> Stored:
-    """Returns the page."""
-    page, token = cache.pages + (slot // BLOCK_SIZE * cache.block_stride + head * cache.page_stride), slot % BLOCK_SIZE
-    for at in range(cache.key_dims):
-        prefetch_for_writing(page + at * BLOCK_SIZE)
-    as_floats(page + cache.scales_at)[token] = encode(codes, key, cache.key_dims)
-    for at in range(cache.key_dims):
-        copy(page + (at * BLOCK_SIZE + token), codes + at, 1)
-    return page
+def _page(cache: Cache, slot: int, head: int) -> Stored:
+    return cache.pages + (slot // BLOCK_SIZE * cache.block_stride + head * cache.page_stride)
+
+
+@kernel
+def _write_key(keys: Stored, token: int, key: Floats, dims: int, coding: Coding, codes: Stored) -> float:
+    """Returns the scale."""
+    for at in range(0, dims, 2):
+        prefetch_for_writing(keys + (at * BLOCK_SIZE + 2 * token))
+    scale: float = encode(codes, key, dims, coding)
+    for at in range(0, dims, 2):
+        copy(keys + (at * BLOCK_SIZE + 2 * token), codes + at, 2)
+    return scale
 
 
 @kernel
@@ -51,13 +56,15 @@ def cache_heads(
     key_norm: Norm,
     rotation: Rotation,
     cache: Cache,
+    key_coding: Coding,
+    value_coding: Coding,
     step: Step,
     workspace: Workspace,
 ) -> None:
     """One token's key head, its value head and the `group` query heads that read them."""
     row, head, size = task // cache.heads, task % cache.heads, cache.key_dims
     qkv = qkv + row * (group + 2) * cache.heads * size
-    key = workspace.queries + thread * workspace.stride
+    key = workspace.row + thread * workspace.stride
     normed = key + (size + LANES)
     for member in range(group + 1):
         is_key = member == group
@@ -70,11 +77,16 @@ def cache_heads(
         )
 
     codes, token = cast_like(normed, cache.pages), step.cache_slots[row] % BLOCK_SIZE
-    page = _write_key(cache, step.cache_slots[row], head, key, codes)
-    scale = encode(codes, qkv + ((group + 1) * cache.heads + head) * size, size)
-    as_floats(page + cache.scales_at)[BLOCK_SIZE + token] = scale
+    page = _page(cache, step.cache_slots[row], head)
+    scales, values = (
+        as_floats(page + cache.scales_at) + token,
+        page + (cache.values_at + token // 2 * 2 * PANEL + token % 2),
+    )
+    scales[0] = _write_key(page, token, key, size, key_coding, codes)
+    scales[BLOCK_SIZE] = encode(codes, qkv + ((group + 1) * cache.heads + head) * size, size, value_coding)
     for at in range(0, size, PANEL):
-        copy(page + (cache.values_at + at * BLOCK_SIZE + token * PANEL), codes + at, PANEL)
+        for channel in range(PANEL):
+            copy(values + (at * BLOCK_SIZE + 2 * channel), codes + (at + channel), 1)
 
 
 @kernel
@@ -89,6 +101,8 @@ def cache_latent(
     norm: Norm,
     rotation: Rotation,
     cache: Cache,
+    key_coding: Coding,
+    value_coding: Coding,
     step: Step,
     workspace: Workspace,
 ) -> None:
@@ -97,7 +111,11 @@ def cache_latent(
     for head in range(row * heads, (row + 1) * heads):
         target, source = absorbed + (head * cache.key_dims + rank), queries + ((head + 1) * head_size - dims)
         _rotate(target, source, dims, rotation, position)
-    key, compressed = workspace.queries + thread * workspace.stride, compressed + row * cache.key_dims
+    key, compressed = workspace.row + thread * workspace.stride, compressed + row * cache.key_dims
     normalize(key, compressed, rank, norm)
     _rotate(key + rank, compressed + rank, dims, rotation, position)
-    _write_key(cache, step.cache_slots[row], 0, key, cast_like(key + cache.key_dims, cache.pages))
+    page, token = _page(cache, step.cache_slots[row], 0), step.cache_slots[row] % BLOCK_SIZE
+    codes, scales = cast_like(key + cache.key_dims, page), as_floats(page + cache.scales_at) + token
+    scales[0] = _write_key(page, token, key, rank, value_coding, codes)
+    rotary = page + (rank + rank % 2) * BLOCK_SIZE
+    scales[BLOCK_SIZE] = _write_key(rotary, token, key + rank, dims, key_coding, codes) / scales[0]

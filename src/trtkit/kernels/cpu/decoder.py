@@ -23,7 +23,11 @@ from trtkit.model.weights import Weight
 
 
 class CpuDecoder:
-    """A model with its KV cache and threads. `weights` are as an engine stores them, and are read in place."""
+    """A model with its KV cache and threads. `weights` are as an engine stores them, and are read in place.
+
+    With `window_blocks`, the layers that have a window keep their pages in a second pool of that size, and a batch
+    addresses it by its `window_slots` and `window_tables`.
+    """
 
     def __init__(
         self,
@@ -33,19 +37,23 @@ class CpuDecoder:
         num_blocks: int,
         threads: int | None = None,
         kv_format: KvFormat = AUTO_KV,
+        window_blocks: int = 0,
     ) -> None:
         if threads is not None and threads < 1:
             raise TrtkitError(f"The number of threads must be at least 1, not {threads}.")
         check_packed(spec, weights)
-        self.spec, self.limits, self.num_blocks, self.kv_format = spec, limits, num_blocks, kv_format
+        if len(kv_format.scales) not in (0, spec.layers):
+            raise TrtkitError("The engine does not hold one KV cache scale for each layer. Quantize the model again.")
+        self.spec, self.limits, self.num_blocks, self.window_blocks = spec, limits, num_blocks, window_blocks
         self.threads = threads or default_threads()
         self._positions = (
             min(limits.max_seq_len, spec.max_positions) if spec.positions == "learned" else limits.max_seq_len
         )
 
-        ops = CpuOps(spec, weights, limits, num_blocks, self.threads)
+        ops = CpuOps(spec, weights, limits, num_blocks, self.threads, kv_format, window_blocks)
         forward(spec, ops)
-        self._step, self._head_arguments = ops.step, ops.program.stages[-1][0].words
+        self._step, self._window_step = ops.step, ops.window_step
+        self._head_arguments = ops.program.stages[-1][0].words
         self._pool: Pool | None = Pool(ops.program, self.threads)
         self._stop_threads = weakref.finalize(self, self._pool.close)
         self._lock = threading.Lock()
@@ -69,6 +77,10 @@ class CpuDecoder:
             )
             for place, values in zip(step, arrays, strict=False):
                 place[: len(values)] = values
+            if self.window_blocks:
+                assert batch.window_slots is not None and batch.window_tables is not None
+                self._window_step.cache_slots[: len(batch.tokens)] = batch.window_slots
+                self._window_step.block_tables[: tables.size] = batch.window_tables[:, : tables.shape[1]].ravel()
             step.token_count[0], step.logit_count[0] = len(batch.tokens), len(logits)
             step.request_count[0], step.table_width[0] = tables.shape
             self._head_arguments[0] = logits.ctypes.data
@@ -97,6 +109,12 @@ class CpuDecoder:
         _check_range("cache slot", batch.cache_slots, self.num_blocks * BLOCK_SIZE)
         _check_range("block", batch.block_tables, self.num_blocks)
         _check_range("logit row", batch.logit_rows, tokens)
+        if self.window_blocks:
+            slots, tables = batch.window_slots, batch.window_tables
+            if slots is None or tables is None or len(slots) != tokens or tables.shape != batch.block_tables.shape:
+                raise ValueError("The batch's arrays disagree about the pages of its windows.")
+            _check_range("window's cache slot", slots, self.window_blocks * BLOCK_SIZE)
+            _check_range("window's block", tables, self.window_blocks)
 
 
 def _check_range(what: str, values: NDArray[Any], limit: int) -> None:

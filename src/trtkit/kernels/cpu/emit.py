@@ -8,6 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from trtkit.kernels.cpu.layout import ROUNDER
 from trtkit.kernels.cpu.target import host
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -66,14 +67,28 @@ def multiply_add(builder: Any, first: Any, second: Any, addend: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{first.type.count}f32", first.type, first, second, addend)
 
 
+def rounded(builder: Any, values: Any) -> Any:
+    """Words whose low halves hold the nearest integers."""
+    return builder.bitcast(builder.fadd(values, constant(values.type, ROUNDER)), like(values, I32))
+
+
+def fp8_bits(builder: Any, values: Any) -> Any:
+    """Words whose low bytes hold `values`, each of which e4m3 can hold."""
+    floats, words = values.type, like(values, I32)
+    bits = builder.bitcast(values, words)
+    size = builder.and_(bits, constant(words, 0x7FFFFFFF))
+    normal = builder.sub(builder.lshr(size, constant(words, 20)), constant(words, (127 - 7) << 3))
+    subnormal = rounded(builder, builder.fmul(builder.bitcast(size, floats), constant(floats, 2.0**9)))
+    code = builder.select(builder.icmp_signed("<", normal, constant(words, 8)), subnormal, normal)
+    return builder.or_(code, builder.and_(builder.lshr(bits, constant(words, 24)), constant(words, 128)))
+
+
 def widen(builder: Any, values: Any, dtype: str) -> Any:
     """Items of `dtype`, or a vector of them, as float32."""
     floats, words = like(values, F32), like(values, I32)
     match dtype:
         case "float32":
             return values
-        case "int8" | "int16":
-            return builder.sitofp(values, floats)
         case "uint16":
             return builder.bitcast(builder.shl(builder.zext(values, words), constant(words, 16)), floats)
         case "float16" if host().has("f16c") or not host().is_x86:

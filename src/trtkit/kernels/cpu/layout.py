@@ -6,6 +6,7 @@ empty array as null.
 
 from __future__ import annotations
 
+import math
 import mmap
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
@@ -14,13 +15,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from trtkit.errors import TrtkitError
-from trtkit.kernels.panels import PANEL
-from trtkit.model.kv_cache import AUTO_KV, KvFormat
-from trtkit.model.limits import BLOCK_SIZE
-from trtkit.model.spec import ModelSpec
 
 Floats: TypeAlias = Any  # float32
-Stored: TypeAlias = Any  # int16 codes, or float32 in the KV cache of a model that `needs_float32`
+Stored: TypeAlias = Any  # codes or float32, as `formats` chooses
 Ints: TypeAlias = Any  # int32
 Longs: TypeAlias = Any  # int64
 Bytes: TypeAlias = Any
@@ -28,15 +25,18 @@ Code: TypeAlias = Any  # a routine on the Python side, its address in a kernel
 
 LANES = 16  # float32 values in a kernel's vector, which LLVM spreads over as many registers as it takes
 CACHE_LINE = 64
-LARGEST_CODE = 32767
+ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
 
-# Inputs of a row that share one scale when rounded to 16 bits. With INT8 weights a 32-bit sum holds 512 such products.
+# A staged row is a stretch of inputs, and then its trailer: their float32 scale and their int32 excess.
 STRETCH = 256
+ROW_STRIDE = STRETCH + 32
+CROSSING_UNIT = LANES  # the thirds of a stretch that a tile crosses are multiples of this many inputs
+LARGEST_WEIGHT = 2**13  # as a code: of a 16-bit weight, or of a value in a 16-bit KV cache
+WEIGHT_NORM = 2**15  # the most that the codes of a stretch of 16-bit weights have
 GROUP_ROWS = 64  # rows that pass over a panel while it is in the cache
 
 QUERY_ROWS = 32  # queries that pass over a page while it is in the cache
-SPAN = 256  # positions under one softmax. Spans begin at multiples of this, so no result depends on the batch.
-SPAN_STRIDE = SPAN + LANES  # a power of two would crowd the rows into a few cache sets
+SPAN = STRETCH  # positions under one softmax. Spans begin at multiples of this, so no result depends on the batch.
 
 ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh", "relu")
 NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(len(ACTIVATIONS))
@@ -69,24 +69,33 @@ class Groups(NamedTuple):
     each: int  # rows for each token
 
 
+class Coding(NamedTuple):
+    """How values become codes. Their scale is the least that keeps the codes within `peak` and `size`."""
+
+    peak: float
+    size: float = math.inf  # of the sum of their magnitudes, or of their Euclidean norm
+    by_norm: bool = False
+    scale: float = 0.0  # unless 0, this is the scale, and codes saturate at `peak`
+    to_fp8: bool = False
+
+
 class Matrix(NamedTuple):
     """A stack of matrices in panels."""
 
     values: Bytes
     scales: Floats
+    factor: float  # multiplies the scales
     bias: Floats
     item_size: int
     tile: Code
+    factors: Floats  # [panels, PANEL]: what turns the weights into codes, for a tile that needs it
 
 
 class Staged(NamedTuple):
-    """The inputs of a product, as [group, stretch, row, STRETCH]."""
+    """The inputs of a product, as [group, stretch, row, ROW_STRIDE]."""
 
-    values: Bytes
-    scales: Floats  # [group, stretch, row], where the values are 16-bit codes
-    item_size: int
+    rows: Stored
     width: int
-    fp8_scale: float  # unless 0, the inputs are rounded to e4m3 in units of this
 
 
 class Router(NamedTuple):
@@ -116,8 +125,11 @@ class Rotation(NamedTuple):
 class Cache(NamedTuple):
     """One layer's pages. A page is one head's share of a block, with a scale for each token.
 
-    It holds keys [key_dims, BLOCK_SIZE], values [panels, BLOCK_SIZE, PANEL], and then the float32 scales of each.
-    Latent attention has no values of its own: they are the first channels of the keys.
+    It holds keys [pairs of channels, BLOCK_SIZE, 2], values [panels, pairs of tokens, PANEL, 2], and then the float32
+    scales of each, so a tile reads both as it reads weights. Every code is finite, whatever the page held before.
+
+    Latent attention's values are the compressed channels of its keys. The rotary channels follow from an even place,
+    and the second scale is theirs, as a multiple of the first.
     """
 
     pages: Stored
@@ -147,46 +159,20 @@ class QueryTiles(NamedTuple):
 class Workspace(NamedTuple):
     """Attention's scratch memory. The arrays begin in thread 0's share, and each thread's lies `stride` further on."""
 
-    queries: Floats  # [stretches of SPAN channels, QUERY_ROWS, SPAN_STRIDE]
+    queries: Stored  # staged: [stretches, QUERY_ROWS, ROW_STRIDE]
+    shares: Stored  # staged: [rows, ROW_STRIDE]
     scores: Floats  # [pages of a span, rows, BLOCK_SIZE]
-    shares: Floats  # [rows, SPAN_STRIDE]
+    row: Floats  # one query's shares, or one token's key and its codes
     scales: Floats  # [2, SPAN]
     places: Floats  # [2, QUERY_ROWS] of int32
     peaks: Floats  # [rows]
     totals: Floats  # [rows]
     sums: Floats  # [panels, rows, PANEL]
-    states: (
-        Floats  # [rows, state_size]: the highest score, the softmax's divisor, and from LANES on the weighted values
-    )
+    states: Floats  # [rows, state_size]: the highest score, the softmax's divisor, and from LANES on the values
     square: Floats  # [PANEL, PANEL] of the cache's type
-    stride: int
+    zeros: Floats  # [QUERY_ROWS, PANEL], for all threads
+    stride: int  # in float32 values
     state_size: int
-
-
-def needs_float32(spec: ModelSpec) -> bool:
-    """Rounding to 16 bits tips a router's near ties, and another expert moves the logits far more than the rounding."""
-    return spec.experts is not None
-
-
-def cache_dtype(spec: ModelSpec) -> np.dtype[Any]:
-    return np.dtype(np.float32 if needs_float32(spec) else np.int16)
-
-
-def cache_layout(spec: ModelSpec) -> Cache:
-    heads, key_dims, value_dims = spec.kv_heads, spec.head_size, spec.head_size
-    stored_value_dims = rounded_up(value_dims, PANEL)
-    if spec.latent:
-        heads, key_dims, value_dims, stored_value_dims = 1, spec.kv_values_per_token, spec.latent.kv_rank, 0
-    values_at, scales_at = key_dims * BLOCK_SIZE, (key_dims + stored_value_dims) * BLOCK_SIZE
-    page = scales_at + 2 * BLOCK_SIZE * 4 // cache_dtype(spec).itemsize
-    return Cache(
-        None, spec.layers * heads * page, page, values_at, scales_at, heads, key_dims, value_dims, bool(spec.latent)
-    )
-
-
-def block_bytes(spec: ModelSpec, kv_format: KvFormat = AUTO_KV) -> int:
-    """The memory of one KV block, over all layers."""
-    return cache_dtype(spec).itemsize * cache_layout(spec).block_stride
 
 
 def rounded_up(value: int, multiple: int) -> int:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtkit.kernels.cpu.formats import CacheFormat, product_arithmetic
 from trtkit.kernels.cpu.layout import (
     ACTIVATIONS,
     GROUP_ROWS,
     LANES,
     QUERY_ROWS,
+    ROW_STRIDE,
     SPAN,
-    SPAN_STRIDE,
     STRETCH,
-    Cache,
     Floats,
     Groups,
     Ints,
@@ -32,21 +33,18 @@ from trtkit.kernels.cpu.layout import (
     Router,
     Staged,
     Step,
-    Workspace,
-    cache_dtype,
-    cache_layout,
-    needs_float32,
     reserve,
     rounded_up,
 )
+from trtkit.kernels.cpu.paging import reserve_pool, reserve_workspace
 from trtkit.kernels.cpu.pool import Call, Program
-from trtkit.kernels.cpu.routines import FP8_SHORTFALL, Tile
-from trtkit.kernels.cpu.target import host
+from trtkit.kernels.cpu.routines import Tile
 from trtkit.kernels.panels import PANEL
+from trtkit.model.kv_cache import KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.positions import alibi_slopes, rope_table
 from trtkit.model.spec import Experts, ModelSpec, Rope
-from trtkit.model.weights import FLOAT8, Weight, inventory, to_float32
+from trtkit.model.weights import Weight, inventory, to_float32
 
 SPLIT_TOKENS = 64  # steps up to this size may split their attention by span
 TASKS_PER_THREAD = 8  # fewer than this cannot be shared out evenly
@@ -64,7 +62,14 @@ class CpuOps:
     """Implements `Ops`. The last stage that it adds writes the logits to the address in its first argument."""
 
     def __init__(
-        self, spec: ModelSpec, weights: Mapping[str, Weight], limits: Limits, num_blocks: int, threads: int
+        self,
+        spec: ModelSpec,
+        weights: Mapping[str, Weight],
+        limits: Limits,
+        num_blocks: int,
+        threads: int,
+        kv_format: KvFormat,
+        window_blocks: int,
     ) -> None:
         self.spec, self.weights, self.limits, self.threads = spec, weights, limits, threads
         self.shapes = {name: info.shape for name, info in inventory(spec).items()}
@@ -72,16 +77,25 @@ class CpuOps:
         self.capacity = tokens = limits.max_num_tokens
         sizes = [tokens] * 3 + [limits.max_batch_size + 1, limits.max_batch_size * limits.blocks_per_request, tokens]
         self.step = Step(*(reserve(size, np.int32) for size in sizes), *(program.counter() for _ in range(4)))
+        self.window_step = self.step._replace(
+            cache_slots=reserve(tokens, np.int32), block_tables=reserve(sizes[4], np.int32)
+        )
 
         self._spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
         self._tiles_by_window: dict[int, QueryTiles] = {}
         ropes = {spec.rope_of(layer) for layer in range(spec.layers)}
         self._rotations = {rope: _rotation(rope, limits.max_seq_len) for rope in ropes}
         self._sums = reserve(threads * 2 * GROUP_ROWS * PANEL)
-        self._cache = cache = cache_layout(spec)
-        # Latent attention reads whole squares, of which the last may end past its page.
-        self._pages = reserve(num_blocks * cache.block_stride + PANEL * PANEL, cache_dtype(spec), huge_pages=True)
-        self._workspace = _workspace(cache, threads)
+        self._zeros = reserve(GROUP_ROWS * PANEL)
+        self._cache_format = cache_format = CacheFormat(spec, kv_format)
+        self._cache = cache_format.layout(spec.layers)
+        self._windowed = [layer for layer in range(spec.layers) if window_blocks and spec.window(layer)]
+        others = [layer for layer in range(spec.layers) if layer not in self._windowed]
+        self._caches = reserve_pool(cache_format, others, num_blocks) | reserve_pool(
+            cache_format, self._windowed, window_blocks
+        )
+        self._scoring, self._weighing = cache_format.arithmetic()
+        self._workspace = reserve_workspace(self._cache, self._scoring.input_dtype, threads)
         spans = limits.max_seq_len // SPAN + 1
         self._partials = reserve(SPLIT_TOKENS * spec.heads * spans * self._workspace.state_size)
         self._slopes = alibi_slopes(spec) if spec.positions == "alibi" else None
@@ -113,8 +127,7 @@ class CpuOps:
             "caching.cache_heads", queries=queries.values, qkv=qkv.values, group=spec.heads // spec.kv_heads,
             query_norm=self._norm(f"layers.{layer}.query_norm", spec.norm_eps),
             key_norm=self._norm(f"layers.{layer}.key_norm", spec.norm_eps),
-            rotation=self._rotations[spec.rope_of(layer)], cache=self._layer_cache(layer), step=self.step,
-            workspace=self._workspace,
+            rotation=self._rotations[spec.rope_of(layer)], **self._caching(layer),
         )  # fmt: skip
         self.program.add(call, self.step.token_count, spec.kv_heads)
         result = self._attention(queries, layer)
@@ -130,8 +143,7 @@ class CpuOps:
         self._each_token(
             "caching.cache_latent", absorbed=absorbed.values, queries=queries.values, compressed=compressed.values,
             heads=spec.heads, head_size=spec.head_size, norm=self._norm(f"{prefix}.kv_norm", spec.latent.norm_eps),
-            rotation=self._rotations[spec.rope_of(layer)], cache=self._layer_cache(layer), step=self.step,
-            workspace=self._workspace,
+            rotation=self._rotations[spec.rope_of(layer)], **self._caching(layer),
         )  # fmt: skip
         result = self._product(self._attention(absorbed, layer), f"{prefix}.value_up", by_head)
         result.width *= spec.heads
@@ -222,12 +234,18 @@ class CpuOps:
         hidden = self._product(rows, first, groups, copies=copies, activation=self.spec.activation, up=up)
         return self._product(hidden, f"{name}.down", groups)
 
-    def _matrix(self, name: str) -> Matrix:
-        weight = self.weights[name]
-        values = weight.values
-        takes_codes = values.dtype == np.int8 and host().multiplies_pairs and not needs_float32(self.spec)
-        tile = Tile(values.dtype.name, takes_codes)
-        return Matrix(values.view(np.uint8), weight.scales, self._vector(f"{name}.bias"), values.itemsize, tile)
+    def _matrix(self, name: str, tile: Tile, factor: float) -> Matrix:
+        weight, (*stack, outputs, inputs) = self.weights[name], self.shapes[name]
+        values, scales, factors = weight.values, weight.scales, None
+        if tile.needs_factors:
+            panels = math.prod(values.shape[:-3])
+            factors, scales = np.empty(panels * PANEL, np.float32), np.empty((*stack, outputs), np.float32)
+            call = Call(
+                "coding.survey", factors=factors, scales=scales, weights=values, outputs=outputs, pairs=-(-inputs // 2)
+            )
+            self.program.add(call, self.program.at_start, panels)
+        bias = self._vector(f"{name}.bias")
+        return Matrix(values.view(np.uint8), scales, float(factor * tile.unit), bias, values.itemsize, tile, factors)
 
     def _product(
         self,
@@ -245,36 +263,45 @@ class CpuOps:
     ) -> Rows:
         """Adds `stage_row` and `multiply`, which explain the options."""
         outputs, inputs = self.shapes[name][-2:]
-        weight, matrix = self.weights[name], self._matrix(name)
-        stretches = -(-inputs // STRETCH)
-        values, scales = self._rows(stretches * STRETCH, groups.each), self._rows(stretches, groups.each)
-        item_size = 2 if matrix.tile.takes_codes else 4
-        staged = Staged(values.values.view(np.uint8), scales.values, item_size, inputs, float(weight.input_scale or 0))
+        arithmetic = product_arithmetic(self.spec, *(self.weights[part] for part in (name, up) if part))
+        memory = self._rows(-(-inputs // STRETCH) * ROW_STRIDE, groups.each)
+        staged = Staged(memory.values.view(arithmetic.input_dtype), inputs)
         call = Call(
-            "products.stage_row", staged=staged, groups=groups, source=rows.values, stride=rows.width,
-            picks=picks, copies=copies,
+            "products.stage_row", staged=staged, coding=arithmetic.coding, groups=groups, source=rows.values,
+            stride=rows.width, picks=picks, copies=copies,
         )  # fmt: skip
         self.program.add(call, groups.row_count)
 
         result = result or self._rows(outputs, groups.each)
-        if weight.values.dtype == FLOAT8:
-            factor *= FP8_SHORTFALL
+        matrix = self._matrix(name, arithmetic.tile, factor)
+        second = (
+            self._matrix(up, replace(arithmetic.tile, dtype=self.weights[up].values.dtype.name), factor)
+            if up
+            else matrix
+        )
         call = Call(
             "products.multiply", target=result.values, stride=result.width, outputs=outputs, groups=groups,
-            staged=staged, matrix=matrix, factor=float(factor),
-            activation=ACTIVATIONS.index(activation), up=self._matrix(up or name), gated=bool(up), cap=float(cap),
-            scratch=self._sums,
+            staged=staged, matrix=matrix, activation=ACTIVATIONS.index(activation), up=second, gated=bool(up),
+            cap=float(cap), scratch=self._sums, zeros=self._zeros,
         )  # fmt: skip
         self.program.add(call, groups.group_count, -(-outputs // PANEL))
         return result
 
-    def _layer_cache(self, layer: int) -> Cache:
-        return self._cache._replace(pages=self._pages[layer * self._cache.heads * self._cache.page_stride :])
+    def _step_of(self, layer: int) -> Step:
+        return self.window_step if layer in self._windowed else self.step
+
+    def _caching(self, layer: int) -> dict[str, Any]:
+        """The arguments with which a kernel writes to a layer's cache."""
+        keys, values = self._cache_format.codings(layer)
+        return {
+            "cache": self._caches[layer], "key_coding": keys, "value_coding": values, "step": self._step_of(layer),
+            "workspace": self._workspace,
+        }  # fmt: skip
 
     def _query_tiles(self, window: int) -> QueryTiles:
         if window not in self._tiles_by_window:
             group, counter = self.spec.heads // self._cache.heads, self.program.counter
-            most = self.capacity * group // QUERY_ROWS + self.limits.max_batch_size
+            most = self.capacity * group // QUERY_ROWS + self.limits.max_batch_size + 1
             self._tiles_by_window[window] = tiles = QueryTiles(
                 requests=reserve(most, np.int32), starts=reserve(most, np.int32), splits=counter(),
                 task_count=counter(), merge_count=counter(), heads=self.spec.heads, group=group, window=window,
@@ -285,13 +312,14 @@ class CpuOps:
         return self._tiles_by_window[window]
 
     def _attention(self, queries: Rows, layer: int) -> Rows:
-        spec, cache = self.spec, self._layer_cache(layer)
+        spec, cache = self.spec, self._caches[layer]
         tiles = self._query_tiles(spec.window(layer) or self.limits.max_seq_len)
-        result, tile = self._rows(cache.value_dims, spec.heads), Tile(self._pages.dtype.name, paged=True)
+        result, tile = self._rows(cache.value_dims, spec.heads), self._scoring.tile
         call = Call(
             "attention.attend", target=result.values, queries=queries.values, scale=float(spec.attention_scale),
-            cap=float(spec.attention_cap), slopes=self._slopes, cache=cache, tile_code=tile, tiles=tiles,
-            step=self.step, workspace=self._workspace, partials=self._partials,
+            cap=float(spec.attention_cap), slopes=self._slopes, cache=cache, tile_code=tile, unit=tile.unit,
+            query_coding=self._scoring.coding, share_coding=self._weighing.coding, tiles=tiles,
+            step=self._step_of(layer), workspace=self._workspace, partials=self._partials,
         )  # fmt: skip
         self.program.add(call, tiles.task_count)
         call = Call(
@@ -309,23 +337,3 @@ def _rotation(rope: Rope | None, max_seq_len: int) -> Rotation:
 def _routing_floats(experts: Experts) -> int:
     """A thread's scratch: scores, ranks and the groups' ranks."""
     return rounded_up(3 * experts.count, LANES)
-
-
-def _workspace(cache: Cache, threads: int) -> Workspace:
-    value_dims = rounded_up(cache.value_dims, PANEL)
-    sizes = {
-        "queries": -(-cache.key_dims // SPAN) * QUERY_ROWS * SPAN_STRIDE,
-        "scores": QUERY_ROWS * SPAN,
-        "shares": QUERY_ROWS * SPAN_STRIDE,
-        "scales": 2 * SPAN,
-        "places": 2 * QUERY_ROWS,
-        "peaks": QUERY_ROWS,
-        "totals": QUERY_ROWS,
-        "sums": QUERY_ROWS * value_dims,
-        "states": QUERY_ROWS * (LANES + value_dims),
-        "square": PANEL * PANEL,
-    }
-    *starts, stride = accumulate(sizes.values(), initial=0)
-    memory = reserve(threads * stride)
-    parts = {name: memory[start:] for name, start in zip(sizes, starts, strict=True)}
-    return Workspace(**parts, stride=stride, state_size=LANES + value_dims)

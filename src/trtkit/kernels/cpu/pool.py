@@ -59,7 +59,8 @@ class Program:
         self.counts = reserve(COUNTERS, np.int64)
         self._unused = iter(self.counts.reshape(-1, 1))
         self.once = self.counter()
-        self.once[0] = 1
+        self.at_start = self.counter()  # 1 in the first step, and then 0
+        self.once[0] = self.at_start[0] = 1
 
     def counter(self) -> NDArray[np.int64]:
         counter: NDArray[np.int64] = next(self._unused)
@@ -95,6 +96,7 @@ class Pool:
             self._board[IN_STEP] = 1
             self._wake()
             self._lead(len(self._program.stages), 0)
+            self._program.at_start[0] = 0
         finally:
             self._board[IN_STEP] = 0
 

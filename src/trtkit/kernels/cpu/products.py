@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 
+from trtkit.kernels.cpu.coding import note_excess, stage
 from trtkit.kernels.cpu.layout import (
     GELU,
     GELU_TANH,
     GROUP_ROWS,
     LANES,
     RELU,
+    ROW_STRIDE,
     SILU,
     STRETCH,
+    Coding,
     Floats,
     Groups,
     Ints,
@@ -19,21 +22,17 @@ from trtkit.kernels.cpu.layout import (
     Matrix,
     Staged,
 )
-from trtkit.kernels.cpu.rows import capped, clear, encode
+from trtkit.kernels.cpu.rows import capped
 from trtkit.kernels.cpu.vectors import (
-    ROUNDER,
     Vector,
-    as_floats,
-    as_shorts,
     exp,
     fma,
     full,
     invoke,
     kernel,
-    leading_power,
     load,
+    magnitude,
     maximum,
-    peak_with,
     prefetch,
     prefetch_for_writing,
     store,
@@ -43,7 +42,6 @@ from trtkit.kernels.panels import PANEL
 
 PREFETCH_BYTES = 4096
 FEW_ROWS = 4
-LARGEST_FP8 = 448.0
 TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -75,18 +73,11 @@ def group_rows(_: int, thread: int, groups: Groups, choices: Ints, kinds: int, p
 
 
 @kernel
-def _nearest_fp8(x: Vector) -> Vector:
-    x = maximum(-LARGEST_FP8, where_less(LARGEST_FP8, x, LARGEST_FP8, x))
-    # e4m3 has three bits after the leading one, and its least exponent is -6.
-    rounder = maximum(leading_power(x), 2.0**-6) * (ROUNDER / 8)
-    return (x + rounder) - rounder
-
-
-@kernel
 def stage_row(
     place: int,
     thread: int,
     staged: Staged,
+    coding: Coding,
     groups: Groups,
     source: Floats,
     stride: int,
@@ -99,15 +90,9 @@ def stage_row(
     first, rows = groups.starts[group], groups.starts[group + 1] - groups.starts[group]
     slot = first * ((staged.width + STRETCH - 1) // STRETCH) + place - first
     for start in range(0, staged.width, STRETCH):
-        count = min(STRETCH, staged.width - start)
-        if staged.item_size == 2:
-            staged.scales[slot] = encode(as_shorts(staged.values) + slot * STRETCH, source + start, count)
-        else:
-            for at in range(0, count, LANES):
-                values = load(source + (start + at), count - at)
-                if staged.fp8_scale:
-                    values = _nearest_fp8(values / staged.fp8_scale) * staged.fp8_scale
-                store(as_floats(staged.values) + (slot * STRETCH + at), values, LANES)
+        target, count = staged.rows + slot * ROW_STRIDE, min(STRETCH, staged.width - start)
+        stage(target, source + start, count, coding)
+        note_excess(target, count)
         slot += rows
 
 
@@ -118,7 +103,7 @@ def _activate(x: Vector, activation: int) -> Vector:
         return x / (1.0 + exp(0.0 - slope))
     if activation == GELU:
         # Abramowitz and Stegun's 7.1.26, which gives erfc to 1.5e-7.
-        t = 1.0 / fma(peak_with(0.0, x), 0.3275911 / math.sqrt(2.0), 1.0)
+        t = 1.0 / fma(magnitude(x), 0.3275911 / math.sqrt(2.0), 1.0)
         series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
         tail = 0.5 * t * series * exp(-0.5 * x * x)
         return x * where_less(x, 0.0, tail, 1.0 - tail)
@@ -127,39 +112,28 @@ def _activate(x: Vector, activation: int) -> Vector:
 
 @kernel
 def _panel_product(
-    sums: Floats,
-    staged: Staged,
-    first: int,
-    rows: int,
-    matrix: Matrix,
-    index: int,
-    panel: int,
-    outputs: int,
-    factor: float,
+    sums: Floats, zeros: Floats, staged: Staged, first: int, rows: int, matrix: Matrix, panel: int
 ) -> None:
-    """Leaves [rows, PANEL] results in `sums`, with the weights' scales, `factor` and the bias applied."""
+    """Leaves [rows, PANEL] sums. `panel` is counted through the whole stack."""
     pairs, pair_bytes = (staged.width + 1) // 2, 2 * PANEL * matrix.item_size
-    weights = matrix.values + (index * ((outputs + PANEL - 1) // PANEL) + panel) * pairs * pair_bytes
-    slot = first * ((staged.width + STRETCH - 1) // STRETCH)
-    if matrix.scales:
-        for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):
-            prefetch(matrix.scales + (index * outputs + column))
+    weights, factors = matrix.values + panel * pairs * pair_bytes, matrix.factors + panel * PANEL
+    inputs = staged.rows + first * ((staged.width + STRETCH - 1) // STRETCH) * ROW_STRIDE
     # Many rows cross a stretch several times, so all of the next must arrive meanwhile.
     lead = PREFETCH_BYTES if rows <= FEW_ROWS else STRETCH // 2 * pair_bytes
-    clear(sums, rows * PANEL)
+    if matrix.factors:
+        prefetch(factors + PANEL)
+        prefetch(factors + (PANEL + LANES))
     for pair in range(0, pairs, STRETCH // 2):
-        inputs, stretch = staged.values + slot * STRETCH * staged.item_size, weights + pair * pair_bytes
-        steps = min(STRETCH // 2, pairs - pair)
-        invoke(matrix.tile, (sums, inputs, staged.scales + slot, stretch, stretch + lead, rows, steps))
-        slot += rows
+        stretch, steps = weights + pair * pair_bytes, min(STRETCH // 2, pairs - pair)
+        earlier = sums if pair else zeros
+        invoke(matrix.tile, (sums, earlier, inputs, inputs + STRETCH, stretch, factors, stretch + lead, rows, steps))
+        inputs = inputs + rows * ROW_STRIDE
 
-    for column in range(panel * PANEL, min(outputs, (panel + 1) * PANEL), LANES):
-        at, left = index * outputs + column, outputs - column
-        scales = load(matrix.scales + at, left) * factor if matrix.scales else full(factor)
-        bias = load(matrix.bias + at, left) if matrix.bias else full(0.0)
-        for row in range(rows):
-            place = sums + (row * PANEL + column % PANEL)
-            store(place, fma(load(place, LANES), scales, bias), LANES)
+
+@kernel
+def _scales_and_bias(matrix: Matrix, at: int, count: int) -> tuple[Vector, Vector]:
+    scales = load(matrix.scales + at, count) * matrix.factor if matrix.scales else full(matrix.factor)
+    return scales, load(matrix.bias + at, count) if matrix.bias else full(0.0)
 
 
 @kernel
@@ -172,12 +146,12 @@ def multiply(
     groups: Groups,
     staged: Staged,
     matrix: Matrix,
-    factor: float,
     activation: int,
     up: Matrix,
     gated: bool,
     cap: float,
     scratch: Floats,
+    zeros: Floats,
 ) -> None:
     """One panel for one group of rows: `activation(matrix x)`, times `up x` if `gated`, under `cap` if there is one."""
     panels = (outputs + PANEL - 1) // PANEL
@@ -185,26 +159,23 @@ def multiply(
     first, rows = groups.starts[group], groups.starts[group + 1] - groups.starts[group]
     sums = scratch + thread * 2 * GROUP_ROWS * PANEL
     up_sums = sums + GROUP_ROWS * PANEL
-    for row in range(rows):
-        for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):
-            prefetch_for_writing(target + (groups.order[first + row] * stride + column))
+    index, order = groups.matrices[group], groups.order + first
+    for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):
+        if matrix.scales:
+            prefetch(matrix.scales + (index * outputs + column))
+            prefetch(up.scales + (index * outputs + column))
+        for row in range(rows):
+            prefetch_for_writing(target + (order[row] * stride + column))
     for part in range(1 + gated):
         _panel_product(
-            up_sums if part else sums,
-            staged,
-            first,
-            rows,
-            up if part else matrix,
-            groups.matrices[group],
-            panel,
-            outputs,
-            factor,
+            up_sums if part else sums, zeros, staged, first, rows, up if part else matrix, index * panels + panel
         )
-    for row in range(rows):
-        results = target + groups.order[first + row] * stride
-        for column in range(panel * PANEL, min(outputs, (panel + 1) * PANEL), LANES):
+    for column in range(panel * PANEL, min(outputs, (panel + 1) * PANEL), LANES):
+        scales, bias = _scales_and_bias(matrix, index * outputs + column, outputs - column)
+        up_scales, up_bias = _scales_and_bias(up, index * outputs + column, outputs - column)
+        for row in range(rows):
             at = row * PANEL + column % PANEL
-            value = _activate(load(sums + at, LANES), activation)
+            value = _activate(fma(load(sums + at, LANES), scales, bias), activation)
             if gated:
-                value *= load(up_sums + at, LANES)
-            store(results + column, capped(value, cap) if cap else value, outputs - column)
+                value *= fma(load(up_sums + at, LANES), up_scales, up_bias)
+            store(target + (order[row] * stride + column), capped(value, cap) if cap else value, outputs - column)

@@ -27,8 +27,6 @@ from trtkit.kernels.panels import PANEL
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.progress import note, progress
 
-FP8_SHORTFALL = 256  # the FP8 tile's sums are this many times too small
-
 
 @dataclass(frozen=True)
 class Tile:
@@ -36,7 +34,17 @@ class Tile:
 
     dtype: str
     takes_codes: bool = False  # its inputs are 16-bit codes rather than float32
-    paged: bool = False  # the panel is part of a KV page, whose inputs are not in pairs
+    widens_once: bool = False  # many rows share the work of turning the weights into codes
+
+    @property
+    def needs_factors(self) -> bool:
+        """Whether the weights become codes by a factor for each channel."""
+        return self.takes_codes and self.dtype in ("uint16", "float16")
+
+    @property
+    def unit(self) -> float:
+        """What its sums must be multiplied by."""
+        return 1.0 if self.dtype != "uint8" else 1 / 16 if self.takes_codes else 256.0
 
 
 @dataclass(frozen=True)

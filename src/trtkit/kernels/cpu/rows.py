@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from trtkit.kernels.cpu.layout import LANES, LARGEST_CODE, Floats, Norm, Step, Stored
+from trtkit.kernels.cpu.layout import LANES, Floats, Norm, Step
 from trtkit.kernels.cpu.vectors import (
     Vector,
     exp,
@@ -13,17 +13,12 @@ from trtkit.kernels.cpu.vectors import (
     full,
     kernel,
     lane_numbers,
-    lane_peak,
     lane_sum,
     load,
-    peak_with,
     store,
-    store_codes,
     where_less,
 )
 from trtkit.kernels.panels import PANEL
-
-SMALLEST_PEAK = 1e-25  # keeps the inverse of a scale finite
 
 
 @kernel
@@ -35,26 +30,6 @@ def sigmoid(x: Vector) -> Vector:
 def capped(x: Vector, cap: float) -> Vector:
     """cap * tanh(x / cap)."""
     return cap - 2.0 * cap / (1.0 + exp(x * (2.0 / cap)))
-
-
-@kernel
-def clear(target: Floats, count: int) -> None:
-    """`count` is a multiple of LANES."""
-    for at in range(0, count, LANES):
-        store(target + at, full(0.0), LANES)
-
-
-@kernel
-def encode(target: Stored, source: Floats, count: int) -> float:
-    """Writes codes, with zeros up to a multiple of LANES, and returns their scale."""
-    peak = full(SMALLEST_PEAK)
-    for at in range(0, count, LANES):
-        peak = peak_with(peak, load(source + at, count - at))
-    largest: float = lane_peak(peak)
-    factor = LARGEST_CODE / full(largest)
-    for at in range(0, count, LANES):
-        store_codes(target + at, load(source + at, count - at) * factor)
-    return largest * (1 / LARGEST_CODE)
 
 
 @kernel

@@ -33,6 +33,11 @@ class Target:
         """Whether one instruction multiplies and adds pairs of 16-bit integers, at twice the rate of float32."""
         return self.has("avx2")
 
+    @property
+    def crosses(self) -> bool:
+        """Whether vector adders stand idle beside the multipliers, so that it pays to trade products for sums."""
+        return self.cpu == "znver5" and self.lanes == 16
+
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()

@@ -1,7 +1,7 @@
 """The inner loop of every product: rows times one panel, with the sums held in registers.
 
-It is written as LLVM IR because its shape depends on the host's registers and on the number of rows. Every shape adds a
-row's terms in the same order, so a row's result does not depend on its neighbours.
+It is written as LLVM IR because its shape depends on the host's registers and on the number of rows. Integer sums are
+exact, and every shape adds a row's float terms in the same order, so a row's result does not depend on its neighbours.
 """
 
 from __future__ import annotations
@@ -12,22 +12,22 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from trtkit.kernels.cpu import emit
+from trtkit.kernels.cpu import emit, widening
 from trtkit.kernels.cpu.emit import ADDRESS, F32, I8, I16, I32, I64, ITEMS, VOID
-from trtkit.kernels.cpu.layout import CACHE_LINE, SPAN_STRIDE, STRETCH
+from trtkit.kernels.cpu.layout import CACHE_LINE, CROSSING_UNIT, ROW_STRIDE, STRETCH
 from trtkit.kernels.cpu.routines import Tile
 from trtkit.kernels.cpu.target import host
 from trtkit.kernels.panels import PANEL
 
 
 def tile_module(symbol: str, tile: Tile) -> ir.Module:
-    """Defines `symbol(sums, inputs, input_scales, weights, ahead, rows, steps)`.
+    """Defines `symbol(sums, earlier, inputs, trailers, weights, factors, ahead, rows, steps)`.
 
-    It adds to `sums`, [rows, PANEL]. A step is a pair of inputs, or one input for a KV page's panels. As much
-    memory as the panel's is prefetched from `ahead`.
+    It writes `earlier` plus the product to `sums`, both [rows, PANEL]. `inputs` and their `trailers` are staged rows,
+    and a step is a pair of inputs. As much memory as the panel's is prefetched from `ahead`.
     """
     module = ir.Module()
-    _Tile(ir.Function(module, ir.FunctionType(VOID, [ADDRESS] * 5 + [I64] * 2), symbol), tile).emit()
+    _Tile(ir.Function(module, ir.FunctionType(VOID, [ADDRESS] * 7 + [I64] * 2), symbol), tile).emit()
     return module
 
 
@@ -37,139 +37,231 @@ def _divided_up(builder: Any, value: Any, divisor: Any) -> Any:
 
 class _Tile:
     def __init__(self, function: ir.Function, tile: Tile) -> None:
-        self.function, self.dtype = function, tile.dtype
+        self.function, self.tile = function, tile
         self.builder = ir.IRBuilder(function.append_basic_block())
-        self.sums, self.inputs, self.input_scales, self.weights, self.ahead, self.rows, self.steps = function.args
-        self.integer = tile.takes_codes
-        self.step_inputs, self.input_stride = (1, SPAN_STRIDE) if tile.paged else (2, STRETCH)
-        self.step_bytes = self.step_inputs * PANEL * np.dtype(tile.dtype).itemsize
+        self.sums, self.earlier, self.inputs, self.trailers, self.weights, self.factors = function.args[:6]
+        self.ahead, self.rows, self.steps = function.args[6:]
+        self.step_bytes = 2 * PANEL * np.dtype(tile.dtype).itemsize
         self.lanes = host().lanes
         self.registers = 32 if self.lanes == 16 or not host().is_x86 else 16
+        self.most_rows = 8 if self.registers == 32 else 6
+        self.item, self.word = (I16, I32) if tile.takes_codes else (F32, F32)
+        self.floats, self.words = ir.VectorType(F32, self.lanes), ir.VectorType(self.word, self.lanes)
+        self.shorts = ir.VectorType(I16, 2 * self.lanes)
         self.prefetched = cgutils.alloca_once(self.builder, ADDRESS)
 
     def emit(self) -> None:
-        builder, most = self.builder, 8 if self.registers == 32 else 6
+        builder, most = self.builder, self.most_rows
         # Each tile prefetches its share, so that memory is busy all the time instead of during the first.
         tiles = _divided_up(builder, self.rows, I64(most))
-        pace = _divided_up(builder, I64(self.step_bytes), tiles)
-        with cgutils.for_range(builder, tiles) as tile:
-            first_row, share = builder.mul(tile.index, I64(most)), builder.mul(pace, self.steps)
-            builder.store(emit.offset(builder, self.ahead, I8, builder.mul(tile.index, share)), self.prefetched)
+        self.pace = _divided_up(builder, I64(self.step_bytes), tiles)
+        finished = cgutils.alloca_once_value(builder, I64(0))
+        if self.tile.widens_once:
+            with builder.if_then(builder.icmp_signed(">=", self.rows, I64(2 * most))):
+                builder.store(self._whole_tiles(), finished)
+        with cgutils.for_range(builder, tiles, start=builder.load(finished)) as tile:
+            first_row = self._begin(tile.index)
             full, done = self.function.append_basic_block(), self.function.append_basic_block()
             switch = builder.switch(builder.sub(self.rows, first_row), full)
             for rows in range(1, most + 1):
                 block = full if rows == most else self.function.append_basic_block()
                 switch.add_case(I64(rows), block)
                 builder.position_at_end(block)
-                self._tile(first_row, rows, pace)
+                self._tile(first_row, rows)
                 builder.branch(done)
             builder.position_at_end(done)
         builder.ret_void()
 
-    def _tile(self, first_row: Any, rows: int, pace: Any) -> None:
+    def _begin(self, tile: Any) -> Any:
+        """Returns the tile's first row."""
+        builder = self.builder
+        share = builder.mul(self.pace, self.steps)
+        builder.store(emit.offset(builder, self.ahead, I8, builder.mul(tile, share)), self.prefetched)
+        return builder.mul(tile, I64(self.most_rows))
+
+    def _prefetch(self, pace: Any, most_bytes: int) -> None:
+        builder = self.builder
+        ahead = builder.load(self.prefetched)
+        for line in range(0, most_bytes, CACHE_LINE):
+            emit.prefetch(builder, emit.offset(builder, ahead, I8, line))
+        builder.store(emit.offset(builder, ahead, I8, pace), self.prefetched)
+
+    def _tile(self, first_row: Any, rows: int) -> None:
         """Crosses the panel in strips, each as wide as half the registers allow and at least two of them.
 
         In floating point the halves of the pairs have sums of their own. Few rows take both at once, since one chain
         of additions could not keep up with memory.
         """
-        vectors = PANEL // self.lanes
+        builder, vectors = self.builder, PANEL // self.lanes
         while vectors > 2 and vectors * rows > self.registers // 2:
             vectors //= 2
-        halves = range(1 if self.integer else self.step_inputs)
+        halves = range(1 if self.tile.takes_codes else 2)
         passes = [halves] if 2 * vectors * rows <= self.registers // 2 else [range(half, half + 1) for half in halves]
         width = vectors * self.lanes
-        pace = _divided_up(self.builder, pace, I64(len(passes) * PANEL // width))
-        with cgutils.for_range_slice(self.builder, I64(0), I64(PANEL), I64(width)) as (column, _):
+        pace = _divided_up(builder, self.pace, I64(len(passes) * PANEL // width))
+        with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
+            factors = self._factors(column, vectors)
             for taken in passes:
-                for totals in self._strip(first_row, rows, column, vectors, taken, pace):
-                    self._add_to_sums(totals, first_row, column)
+                totals = {half: self._totals(rows, vectors) for half in taken}
+                with cgutils.for_range(builder, self.steps) as step:
+                    self._prefetch(pace, self.step_bytes)
+                    for half in taken:
+                        weights = self._stored(step.index, column, factors, half)
+                        self._step(totals[half], first_row, step.index, weights, half)
+                for half in taken:
+                    self._write(totals[half], first_row, column, self.sums if half else self.earlier)
 
-    def _strip(self, first_row: Any, rows: int, column: Any, vectors: int, halves: range, pace: Any) -> list[Any]:
-        """Returns the variables that hold the totals, by half, row and vector."""
+    def _whole_tiles(self) -> Any:
+        """Widens the weights once, for all the tiles that are full. Returns how many those are."""
+        builder, vectors = self.builder, 2
+        tiles = builder.udiv(self.rows, I64(self.most_rows))
+        with builder.goto_entry_block():
+            wide = builder.alloca(ir.ArrayType(self.shorts, STRETCH // 2 * vectors))
+        wide.align = CACHE_LINE
+        strips = PANEL // (vectors * self.lanes)
+        unit = I64(CROSSING_UNIT // 2)
+        third = builder.mul(builder.udiv(self.steps, builder.mul(unit, I64(3))), unit) if host().crosses else I64(0)
+
+        def places(step: Any) -> list[Any]:
+            first = emit.offset(builder, wide, self.shorts, builder.mul(step, I64(vectors)))
+            return [emit.offset(builder, first, self.shorts, vector) for vector in range(vectors)]
+
+        def widened(step: Any) -> list[Any]:
+            return [emit.read(builder, place, self.shorts) for place in places(step)]
+
+        def widen(step: Any) -> list[Any]:
+            weights = self._stored(step, column, factors)
+            for place, weight in zip(places(step), weights, strict=True):
+                emit.write(builder, place, weight)
+            return weights
+
+        with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * self.lanes)) as (column, _):
+            factors, (excess,) = self._factors(column, vectors), self._totals(1, vectors)
+            with cgutils.for_range(builder, third) as step:
+                first, second, _ = (widen(index) for index in self._thirds(step.index, third))
+                for total, *weights in zip(excess, first, second, strict=True):
+                    self._accumulate(total, *weights)
+            rest = builder.mul(third, I64(3))
+            with cgutils.for_range(builder, self.steps, start=rest) as step:
+                widen(step.index)
+
+            pace = _divided_up(builder, self.pace, I64(strips))
+            with cgutils.for_range(builder, tiles) as tile:
+                first_row = self._begin(tile.index)
+                skipped = builder.mul(builder.udiv(column, I64(vectors * self.lanes)), builder.mul(pace, self.steps))
+                builder.store(emit.offset(builder, builder.load(self.prefetched), I8, skipped), self.prefetched)
+                totals = self._totals(self.most_rows, vectors)
+                if host().crosses:
+                    self._subtract_excess(totals, first_row, excess)
+                    with cgutils.for_range(builder, third) as step:
+                        self._prefetch(builder.mul(pace, I64(3)), 3 * self.step_bytes // 2)
+                        self._prefetch_inputs(first_row, step.index)
+                        *crossed, plain = self._thirds(step.index, third)
+                        self._cross(totals, first_row, crossed, [widened(index) for index in crossed])
+                        self._step(totals, first_row, plain, widened(plain))
+                with cgutils.for_range(builder, self.steps, start=rest) as step:
+                    self._prefetch(pace, CACHE_LINE)
+                    self._step(totals, first_row, step.index, widened(step.index))
+                self._write(totals, first_row, column, self.earlier)
+        return tiles
+
+    def _thirds(self, step: Any, third: Any) -> list[Any]:
+        return [self.builder.add(step, self.builder.mul(third, I64(part))) for part in range(3)]
+
+    def _prefetch_inputs(self, first_row: Any, step: Any) -> None:
+        """The next tile's, which lie in the second-level cache at best."""
         builder = self.builder
-        item, word = (I16, I32) if self.integer else (F32, F32)
-        zero = ir.VectorType(word, self.lanes)(None)
-        totals = [
-            [[cgutils.alloca_once_value(builder, zero) for _ in range(vectors)] for _ in range(rows)] for _ in halves
-        ]
-        inputs = emit.offset(builder, self.inputs, item, builder.mul(first_row, I64(self.input_stride)))
-        strip = emit.offset(builder, self.weights, ITEMS[self.dtype], builder.mul(column, I64(self.step_inputs)))
-        with cgutils.for_range(builder, self.steps) as step:
-            ahead = builder.load(self.prefetched)
-            for line in range(0, self.step_bytes, CACHE_LINE):
-                emit.prefetch(builder, emit.offset(builder, ahead, I8, line))
-            builder.store(emit.offset(builder, ahead, I8, pace), self.prefetched)
+        following = self._row(self.inputs, first_row, self.most_rows)
+        start = emit.offset(builder, following, I8, builder.mul(step, I64(2 * CACHE_LINE)))
+        for line in 0, CACHE_LINE:
+            emit.prefetch(builder, emit.offset(builder, start, I8, line))
 
-            stored = emit.offset(builder, strip, I8, builder.mul(step.index, I64(self.step_bytes)))
-            pair = emit.offset(builder, inputs, item, builder.mul(step.index, I64(self.step_inputs)))
-            for half, half_totals in zip(halves, totals, strict=True):
-                weights = self._weights(stored, vectors, half)
-                for row, row_totals in enumerate(half_totals):
-                    source = emit.offset(builder, pair, item, row * self.input_stride + half)
-                    value = emit.broadcast(builder, emit.read(builder, source, word), self.lanes)
-                    for weight, total in zip(weights, row_totals, strict=True):
-                        builder.store(self._accumulate(value, weight, builder.load(total)), total)
-        return totals
-
-    def _add_to_sums(self, totals: list[Any], first_row: Any, column: Any) -> None:
-        builder, floats = self.builder, ir.VectorType(F32, self.lanes)
-        corner = emit.offset(builder, self.sums, F32, builder.add(builder.mul(first_row, I64(PANEL)), column))
+    def _cross(self, totals: list[Any], first_row: Any, steps: list[Any], weights: list[Any]) -> None:
+        """Two steps in one multiplication, after Winograd: (x + v)(y + w) is xw + yv, and an excess of xy + vw."""
+        builder = self.builder
         for row, row_totals in enumerate(totals):
-            if self.integer:
-                source = emit.offset(builder, self.input_scales, F32, builder.add(first_row, I64(row)))
-                scale = emit.broadcast(builder, emit.read(builder, source, F32), self.lanes)
-            for vector, variable in enumerate(row_totals):
-                place = emit.offset(builder, corner, F32, row * PANEL + vector * self.lanes)
-                total, earlier = builder.load(variable), emit.read(builder, place, floats)
-                if self.integer:
-                    emit.write(
-                        builder, place, emit.multiply_add(builder, builder.sitofp(total, floats), scale, earlier)
-                    )
-                else:
-                    emit.write(builder, place, builder.fadd(total, earlier))
+            x, y = (self._input(first_row, row, step) for step in steps)
+            for total, w, v in zip(row_totals, *weights, strict=True):
+                self._accumulate(total, builder.add(x, v), builder.add(y, w))
 
-    def _accumulate(self, value: Any, weight: Any, total: Any) -> Any:
+    def _subtract_excess(self, totals: list[Any], first_row: Any, of_columns: list[Any]) -> None:
         builder = self.builder
-        if not self.integer:
-            return emit.multiply_add(builder, value, weight, total)
-        # LLVM joins the multiply and the add where the host has VNNI.
-        name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-        return builder.add(total, emit.call(builder, name, total.type, builder.bitcast(value, weight.type), weight))
+        for row, row_totals in enumerate(totals):
+            source = emit.offset(builder, self._row(self.trailers, first_row, row), I32, 1)
+            of_row = emit.broadcast(builder, emit.read(builder, source, I32), self.lanes)
+            for total, of_column in zip(row_totals, of_columns, strict=True):
+                builder.store(builder.sub(builder.neg(builder.load(of_column)), of_row), total)
 
-    def _weights(self, strip: Any, vectors: int, half: int) -> list[Any]:
-        """The strip's weights for one half of a pair as float32, or for both as int16."""
-        builder, lanes = self.builder, self.lanes
-        if self.dtype == "uint8":
+    def _totals(self, rows: int, vectors: int) -> list[list[Any]]:
+        zero = self.words(None)
+        return [[cgutils.alloca_once_value(self.builder, zero) for _ in range(vectors)] for _ in range(rows)]
+
+    def _row(self, staged: Any, first_row: Any, row: int) -> Any:
+        first = emit.offset(self.builder, staged, self.item, self.builder.mul(first_row, I64(ROW_STRIDE)))
+        return emit.offset(self.builder, first, self.item, row * ROW_STRIDE)
+
+    def _input(self, first_row: Any, row: int, step: Any, half: int = 0) -> Any:
+        """A vector full of one float, or of one pair of codes."""
+        builder = self.builder
+        pair = emit.offset(builder, self.inputs, self.item, builder.mul(step, I64(2)))
+        source = emit.offset(builder, self._row(pair, first_row, row), self.item, half)
+        value = emit.broadcast(builder, emit.read(builder, source, self.word), self.lanes)
+        return builder.bitcast(value, self.shorts) if self.tile.takes_codes else value
+
+    def _step(self, totals: list[Any], first_row: Any, step: Any, weights: list[Any], half: int = 0) -> None:
+        for row, row_totals in enumerate(totals):
+            value = self._input(first_row, row, step, half)
+            for total, weight in zip(row_totals, weights, strict=True):
+                self._accumulate(total, value, weight)
+
+    def _accumulate(self, total: Any, first: Any, second: Any) -> None:
+        builder, before = self.builder, self.builder.load(total)
+        if not self.tile.takes_codes:
+            after = emit.multiply_add(builder, first, second, before)
+        else:
+            # LLVM joins the multiply and the add where the host has VNNI.
+            name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+            after = builder.add(before, emit.call(builder, name, self.words, first, second))
+        builder.store(after, total)
+
+    def _write(self, totals: list[Any], first_row: Any, column: Any, earlier: Any) -> None:
+        builder = self.builder
+        corner = builder.add(builder.mul(first_row, I64(PANEL)), column)
+        source, target = (emit.offset(builder, sums, F32, corner) for sums in (earlier, self.sums))
+        for row, row_totals in enumerate(totals):
+            scale = emit.read(builder, self._row(self.trailers, first_row, row), F32)
+            scale = emit.broadcast(builder, scale, self.lanes)
+            for vector, variable in enumerate(row_totals):
+                at, total = row * PANEL + vector * self.lanes, builder.load(variable)
+                total = builder.sitofp(total, self.floats) if self.tile.takes_codes else total
+                before = emit.read(builder, emit.offset(builder, source, F32, at), self.floats)
+                emit.write(
+                    builder, emit.offset(builder, target, F32, at), emit.multiply_add(builder, total, scale, before)
+                )
+
+    def _factors(self, column: Any, vectors: int) -> list[Any]:
+        """One for each vector of a strip, or None where the weights need none."""
+        if not self.tile.needs_factors:
+            return [None] * vectors
+        builder, first = self.builder, emit.offset(self.builder, self.factors, F32, column)
+        return [emit.read(builder, emit.offset(builder, first, self.floats, v), self.floats) for v in range(vectors)]
+
+    def _stored(self, step: Any, column: Any, factors: list[Any], half: int = 0) -> list[Any]:
+        """A strip's weights for one half of a pair as float32, or for both as codes."""
+        builder, dtype, lanes = self.builder, self.tile.dtype, self.lanes
+        at = builder.mul(builder.add(builder.mul(step, I64(PANEL)), column), I64(2))
+        strip = emit.offset(builder, self.weights, ITEMS[dtype], at)
+
+        def read(count: int, vectors: int) -> list[Any]:
+            kind = ir.VectorType(ITEMS[dtype], 2 * count)
+            return [emit.read(builder, emit.offset(builder, strip, kind, v), kind) for v in range(vectors)]
+
+        if self.tile.takes_codes:
+            loaded = zip(read(lanes, len(factors)), factors, strict=True)
+            return [widening.as_codes(builder, pairs, dtype, factor) for pairs, factor in loaded]
+        if dtype == "uint8":
             # Two vectors of pairs fill one register.
-            wide = [self._fp8(emit.offset(builder, strip, I16, v * lanes), half) for v in range(0, vectors, 2)]
+            wide = [widening.fp8_half_as_float16(builder, pairs, half) for pairs in read(2 * lanes, len(factors) // 2)]
             parts = [emit.shuffle(builder, both, range(at, at + lanes)) for both in wide for at in (0, lanes)]
             return [emit.widen(builder, part, "float16") for part in parts]
-        stored = ir.VectorType(ITEMS[self.dtype], self.step_inputs * lanes)
-        loaded = [emit.read(builder, emit.offset(builder, strip, stored, v), stored) for v in range(vectors)]
-        return [self._widened(values, half) for values in loaded]
-
-    def _widened(self, values: Any, half: int) -> Any:
-        builder, words = self.builder, ir.VectorType(I32, self.lanes)
-        if self.integer:
-            return builder.sext(values, emit.like(values, I16))
-        if self.dtype == "int8":
-            pairs = builder.sext(builder.bitcast(values, ir.VectorType(I16, self.lanes)), words)
-            on_top, shift = (pairs, 8) if half else (builder.shl(pairs, emit.constant(words, 24)), 24)
-            return builder.sitofp(builder.ashr(on_top, emit.constant(words, shift)), emit.like(pairs, F32))
-        if self.dtype == "uint16":
-            pairs = builder.bitcast(values, words)
-            bits = (
-                builder.and_(pairs, emit.constant(words, -65536))
-                if half
-                else builder.shl(pairs, emit.constant(words, 16))
-            )
-            return builder.bitcast(bits, emit.like(bits, F32))
-        picked = emit.shuffle(builder, values, range(half, values.type.count, self.step_inputs))
-        return emit.widen(builder, picked, self.dtype)
-
-    def _fp8(self, address: Any, half: int) -> Any:
-        """The bits of float16 values that are FP8_SHORTFALL times too small: the exponents' biases differ."""
-        builder, shorts = self.builder, ir.VectorType(I16, 2 * self.lanes)
-        pairs = emit.read(builder, address, shorts)
-        on_top = pairs if half else builder.shl(pairs, emit.constant(shorts, 8))
-        return builder.and_(builder.ashr(on_top, emit.constant(shorts, 1)), emit.constant(shorts, 0xBF80))
+        return [widening.half_as_floats(builder, pairs, dtype, half) for pairs in read(lanes, len(factors))]

@@ -11,9 +11,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from trtkit.kernels.cpu import emit
+from trtkit.kernels.cpu import emit, widening
 from trtkit.kernels.cpu.emit import ADDRESS, F32, I16, I32, I64, ITEMS, VOID
-from trtkit.kernels.cpu.layout import LANES
+from trtkit.kernels.cpu.layout import LANES, ROUNDER
 from trtkit.kernels.cpu.target import host
 from trtkit.kernels.panels import PANEL
 
@@ -25,7 +25,6 @@ types, extending = _numba.types, _numba.extending
 intrinsic, models, register_model = extending.intrinsic, extending.models, extending.register_model
 
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
 
 # Compiled kernels use nothing of numba's or Python's at run time, so they load without either.
 kernel = _numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
@@ -116,7 +115,7 @@ def _cast(dtype: str) -> Any:
     return intrinsic(lambda typing, pointer: (PointerType(dtype)(pointer), _plain(lambda builder, address: address)))
 
 
-as_floats, as_ints, as_shorts = _cast("float32"), _cast("int32"), _cast("int16")
+as_floats, as_ints = _cast("float32"), _cast("int32")
 
 
 @intrinsic
@@ -157,16 +156,39 @@ def store(typing: Any, pointer: Any, vector: Any, count: Any) -> Any:
 
 
 @intrinsic
+def load_half(typing: Any, pointer: Any, half: Any) -> Any:
+    """The first or the second of each of LANES pairs."""
+
+    def generate(builder: Any, address: Any, half: Any) -> Any:
+        pairs = emit.read(builder, address, ir.VectorType(pointer.item, 2 * LANES))
+        first, second = (widening.half_as_floats(builder, pairs, pointer.item_name, part) for part in (0, 1))
+        return builder.select(builder.trunc(half, ir.IntType(1)), second, first)
+
+    return VECTOR(pointer, types.int64), _plain(generate)
+
+
+@intrinsic
 def store_codes(typing: Any, pointer: Any, vector: Any) -> Any:
-    """Writes a whole vector, rounded if the pointer is to int16."""
+    """Writes a whole vector, rounded if the pointer is to integers. FP8 values must be rounded already."""
 
     def generate(builder: Any, address: Any, vector: Any) -> None:
-        if pointer.item == I16:
-            bits = builder.bitcast(builder.fadd(vector, emit.constant(FLOATS, ROUNDER)), WORDS)
-            vector = builder.trunc(bits, emit.like(bits, I16))
+        if pointer.item != F32:
+            bits = emit.fp8_bits(builder, vector) if pointer.item_name == "uint8" else emit.rounded(builder, vector)
+            vector = builder.trunc(bits, emit.like(bits, pointer.item))
         emit.write(builder, address, vector)
 
     return types.none(pointer, VECTOR), _plain(generate)
+
+
+@intrinsic
+def dot_codes(typing: Any, first: Any, second: Any) -> Any:
+    """The sum of LANES products of int16, modulo 2 ** 32."""
+
+    def generate(builder: Any, *addresses: Any) -> Any:
+        factors = (builder.sext(emit.read(builder, at, ir.VectorType(I16, LANES)), WORDS) for at in addresses)
+        return emit.call(builder, f"llvm.vector.reduce.add.v{LANES}i32", I32, builder.mul(*factors))
+
+    return types.int32(first, second), _plain(generate)
 
 
 @intrinsic
@@ -220,17 +242,12 @@ def where_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) ->
     return VECTOR(left, right, then, otherwise), _on_vectors(generate)
 
 
-def _greater_magnitude(builder: Any, peak: Any, vector: Any) -> Any:
-    # As integers, so that NaN wins and reaches the logits instead of turning into some code.
-    bits = builder.and_(builder.bitcast(vector, WORDS), emit.constant(WORDS, 0x7FFFFFFF))
-    peak = builder.bitcast(peak, WORDS)
-    return builder.bitcast(builder.select(builder.icmp_signed(">", peak, bits), peak, bits), FLOATS)
+def _elementwise(name: str) -> Any:
+    generate = _plain(lambda builder, vector: emit.call(builder, f"llvm.{name}.v{LANES}f32", FLOATS, vector))
+    return intrinsic(lambda typing, vector: (VECTOR(VECTOR), generate))
 
 
-@intrinsic
-def peak_with(typing: Any, peak: Any, vector: Any) -> Any:
-    """The greater of `peak` and the magnitude of `vector`."""
-    return VECTOR(peak, vector), _on_vectors(_greater_magnitude)
+magnitude, square_root = _elementwise("fabs"), _elementwise("sqrt")
 
 
 def _reduction(combine: Callable[..., Any]) -> Any:
@@ -244,7 +261,6 @@ def _reduction(combine: Callable[..., Any]) -> Any:
 
 lane_sum = _reduction(ir.IRBuilder.fadd)
 lane_maximum = _reduction(_greater)
-lane_peak = _reduction(_greater_magnitude)
 
 
 @intrinsic
@@ -288,17 +304,21 @@ def exp(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def transpose(typing: Any, target: Any, source: Any) -> Any:
-    """Copies a PANEL by PANEL square, rows to columns."""
-    item = source.item
+    """Copies a PANEL by PANEL square that is stored in pairs, rows to columns."""
+    item, count = source.item, PANEL // 2
 
     def generate(builder: Any, target: Any, source: Any) -> None:
-        kind, half = ir.VectorType(item, PANEL), PANEL // 2
-        rows = [emit.read(builder, emit.offset(builder, source, kind, row), kind) for row in range(PANEL)]
-        zips = [[start + lane // 2 + lane % 2 * PANEL for lane in range(PANEL)] for start in (0, half)]
+        # Squares of 2 by 2 move as one, and are then transposed within.
+        kind, half = ir.VectorType(item, 2 * PANEL), count // 2
+        rows = [emit.read(builder, emit.offset(builder, source, kind, row), kind) for row in range(count)]
+        zips = [
+            [start + i // 8 * 4 + i % 4 + i // 4 % 2 * kind.count for i in range(kind.count)] for start in (0, PANEL)
+        ]
         for _ in range(half.bit_length()):
             rows = [emit.shuffle(builder, rows[row], lanes, rows[row + half]) for row in range(half) for lanes in zips]
+        within = [first + lane for first in range(0, kind.count, 4) for lane in (0, 2, 1, 3)]
         for row, values in enumerate(rows):
-            emit.write(builder, emit.offset(builder, target, kind, row), values)
+            emit.write(builder, emit.offset(builder, target, kind, row), emit.shuffle(builder, values, within))
 
     return types.none(target, source), _plain(generate)
 

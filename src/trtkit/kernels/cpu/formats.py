@@ -1,0 +1,125 @@
+"""Chooses how a model's products and KV cache are held and rounded.
+
+A tile multiplies 16-bit integers at twice the rate of float32 or more, but its sums have 32 bits. Each choice here
+pairs a bound on the weights with a bound on the inputs, so that no values can overflow a sum.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trtkit.kernels.cpu.layout import LARGEST_WEIGHT, STRETCH, WEIGHT_NORM, Cache, Coding, rounded_up
+from trtkit.kernels.cpu.routines import Tile
+from trtkit.kernels.cpu.target import host
+from trtkit.kernels.panels import PANEL
+from trtkit.model.kv_cache import AUTO_KV, LARGEST_CODE, KvFormat
+from trtkit.model.limits import BLOCK_SIZE
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import FLOAT8, Weight, float8_table
+
+LARGEST_SHORT = 2**15 - 1
+LARGEST_SUM = 0.995 * 2**31  # the rest is room for what rounding adds to either side
+KEY_NORM = 2.0**16
+LARGEST_FP8_CODE = 480 * 16  # the byte for NaN, which a tile takes for 480
+AS_FLOATS = Coding(float(np.finfo(np.float32).max), scale=1.0)
+
+
+class Arithmetic(NamedTuple):
+    """How inputs meet one kind of panel."""
+
+    tile: Tile
+    coding: Coding  # of the inputs
+
+    @property
+    def input_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int16 if self.tile.takes_codes else np.float32)
+
+
+def needs_float32(spec: ModelSpec) -> bool:
+    """Rounding to 16 bits tips a router's near ties, and another expert moves the logits far more than the rounding."""
+    return spec.experts is not None
+
+
+def product_arithmetic(spec: ModelSpec, *weights: Weight) -> Arithmetic:
+    """For matrices that share their inputs. The tile is the first one's."""
+    dtype, input_scale = weights[0].values.dtype, weights[0].input_scale
+    if input_scale:
+        return Arithmetic(Tile(dtype.name), Coding(LARGEST_CODE["fp8"], scale=float(input_scale), to_fp8=True))
+    suited = all(weight.values.dtype == dtype and (dtype != FLOAT8 or _fills_fp8(weight)) for weight in weights)
+    if needs_float32(spec) or not _has_integer_tile(dtype) or not suited:
+        return Arithmetic(Tile(dtype.name), AS_FLOATS)
+    tile = Tile(dtype.name, takes_codes=True, widens_once=True)
+    largest = _largest_code(dtype)
+    # A tile that crosses adds an input to a weight in 16 bits.
+    peak = float(LARGEST_SHORT - largest)
+    if tile.needs_factors:
+        return Arithmetic(tile, Coding(peak, LARGEST_SUM / WEIGHT_NORM, by_norm=True))
+    return Arithmetic(tile, Coding(peak, LARGEST_SUM / largest))
+
+
+def _has_integer_tile(dtype: np.dtype[Any]) -> bool:
+    return host().lanes == 16 if dtype == FLOAT8 else host().multiplies_pairs and dtype != np.float32
+
+
+def _largest_code(dtype: np.dtype[Any]) -> int:
+    return {"int8": 128, "uint8": LARGEST_FP8_CODE}.get(dtype.name, LARGEST_WEIGHT)
+
+
+def _fills_fp8(weight: Weight) -> bool:
+    """Whether steps of 1/16 are fine enough. One scale for a whole matrix can leave most channels' values small."""
+    panels = weight.values.reshape(-1, *weight.values.shape[-3:])
+    peaks = (panels[:: -(-len(panels) // 4), :STRETCH] & 127).max(axis=1).max(axis=-1)
+    return bool(np.all(float8_table()[peaks[peaks > 0]] >= 32))
+
+
+class CacheFormat:
+    """How a model's keys and values are stored, and how queries and shares meet them."""
+
+    def __init__(self, spec: ModelSpec, kv_format: KvFormat) -> None:
+        self.spec, self.kv_format = spec, kv_format
+        own = np.dtype(np.float32 if needs_float32(spec) else np.int16)
+        self.dtype: np.dtype[Any] = {"auto": own, "int8": np.dtype(np.int8), "fp8": FLOAT8}[kv_format.dtype]
+
+    def layout(self, layers: int) -> Cache:
+        """Of a pool that holds so many layers."""
+        spec = self.spec
+        heads, key_dims, value_dims = spec.kv_heads, spec.head_size, spec.head_size
+        stored_key_dims, stored_value_dims = rounded_up(key_dims, 2), rounded_up(value_dims, PANEL)
+        if spec.latent:
+            heads, key_dims, value_dims = 1, spec.kv_values_per_token, spec.latent.kv_rank
+            stored_key_dims, stored_value_dims = rounded_up(key_dims, 2), 0
+        values_at, scales_at = stored_key_dims * BLOCK_SIZE, (stored_key_dims + stored_value_dims) * BLOCK_SIZE
+        page = scales_at + 2 * BLOCK_SIZE * 4 // self.dtype.itemsize
+        return Cache(
+            None, layers * heads * page, page, values_at, scales_at, heads, key_dims, value_dims, bool(spec.latent)
+        )
+
+    def codings(self, layer: int) -> tuple[Coding, Coding]:
+        """Of keys and of values. Latent attention's compressed channels are both, and are coded as its values."""
+        if self.kv_format.quantized:
+            scale = float(self.kv_format.scale_of(layer) or 0)
+            coding = Coding(LARGEST_CODE[self.kv_format.dtype], scale=scale, to_fp8=self.dtype == FLOAT8)
+            return coding, coding
+        if self.dtype == np.float32:
+            return AS_FLOATS, AS_FLOATS
+        keys = Coding(float(LARGEST_SHORT), KEY_NORM, by_norm=True)
+        return keys, keys._replace(peak=float(LARGEST_WEIGHT), size=KEY_NORM if self.spec.latent else math.inf)
+
+    def arithmetic(self) -> tuple[Arithmetic, Arithmetic]:
+        """Of queries with keys, and of shares with values. The tile is the same."""
+        # A calibrated scale serves keys and values alike, so it can leave the values too small for steps of 1/16.
+        if not _has_integer_tile(self.dtype) or (self.dtype == FLOAT8 and self.kv_format.scales):
+            return (Arithmetic(Tile(self.dtype.name), AS_FLOATS),) * 2
+        tile = Tile(self.dtype.name, takes_codes=True)
+        shares = Coding(float(LARGEST_SHORT), LARGEST_SUM / _largest_code(self.dtype))
+        queries = shares._replace(size=LARGEST_SUM / KEY_NORM, by_norm=True) if self.dtype == np.int16 else shares
+        return Arithmetic(tile, queries), Arithmetic(tile, shares)
+
+
+def block_bytes(spec: ModelSpec, kv_format: KvFormat = AUTO_KV) -> int:
+    """The memory of one KV block, over all layers."""
+    cache = CacheFormat(spec, kv_format)
+    return cache.dtype.itemsize * cache.layout(spec.layers).block_stride
