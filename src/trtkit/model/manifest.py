@@ -12,12 +12,12 @@ from trtkit.model.checksums import binary_checksum, json_checksum, text_checksum
 from trtkit.model.files import read_json, write_json
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
+from trtkit.model.text_files import GENERATION_CONFIG
 
 MANIFEST = "trtkit.json"
 FORMAT_VERSION = 1
 _LIBRARIES = ("trtkit", "numpy", "torch", "nvidia-modelopt")
 _ARITHMETIC = ("spec", "dtype", "recipe", "source_config")  # the fields that decide what the model computes
-_FIXED_TEXT = ("config.json", "hf_quant_config.json", "tokenizer.json")  # people may edit the other text files
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,9 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
     if fields.get("kind") == "report":
         raise TrtkitError(f"{folder} is a report. Give a Hugging Face model, a checkpoint or an engine.")
     try:
+        # Of the fields as stored, which stay the same when a later release gives the spec more.
+        if fields.get("checksum") not in (None, _checksum(fields)):
+            raise TrtkitError(f"{path} has changed since trtkit wrote it. Copy or make the folder again.")
         parts: dict[str, Any] = {"spec": ModelSpec.from_dict(fields["spec"]), "recipe": Recipe(**fields["recipe"])}
         manifest = Manifest(**fields | parts)
         if manifest.recipe.kv_cache.quantized and len(manifest.recipe.kv_cache.scales) != manifest.spec.layers:
@@ -78,14 +81,11 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
 
 
 def changed_files(folder: Path, manifest: Manifest) -> Iterator[str]:
-    """Those that decide what the model computes and are no longer as they were written. It reads all the weights."""
-    # Of the fields as stored, which stay the same when a later release gives the spec more.
-    if manifest.checksum not in (None, _checksum(read_json(folder / MANIFEST))):
-        yield MANIFEST
+    """Those that are no longer as they were written, but for the one that people may edit. It reads every byte."""
     for name, entry in manifest.files.items():
         if "checksum" in entry and binary_checksum(folder / name) != entry["checksum"]:
             yield name
-        if name in _FIXED_TEXT and text_checksum(folder / name) != entry.get("sha256"):
+        if "sha256" in entry and name != GENERATION_CONFIG and text_checksum(folder / name) != entry["sha256"]:
             yield name
 
 
@@ -95,7 +95,8 @@ def check_contents(folder: Path, manifest: Manifest) -> None:
 
 
 def _checksum(fields: dict[str, Any]) -> str:
-    return json_checksum([fields.get(name) for name in _ARITHMETIC])
+    layout = [value for name, value in fields["details"].items() if name == "layout"]
+    return json_checksum([fields[name] for name in _ARITHMETIC] + layout)
 
 
 def files_in(folder: Path) -> list[str]:
