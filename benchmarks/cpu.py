@@ -1,134 +1,133 @@
-"""Tokens a second on the CPU, through `LLM.generate`, beside llama.cpp with the same matrices in 8 bits.
+"""Times trtkit on the CPU beside llama.cpp, OpenVINO GenAI, CTranslate2 and transformers, and prints the tables.
 
-python benchmarks/cpu.py LLAMA_BIN [--model MODEL] [--quant Q] [--layers L] [--threads N] [--cases 1x512+0 16x64+32]
+    python benchmarks/cpu.py FOLDER --rows targets --chart docs/images/speed.svg
+    python benchmarks/cpu.py FOLDER --rows wide --rounds 3
 
-LLAMA_BIN is the folder that holds llama-bench and llama-batched-bench. Needs the gguf package. A case is
-REQUESTSxPROMPT+REPLY: it measures prefill if REPLY is 0, and decode otherwise.
+The peers and their models are set up in FOLDER, which needs CMake and a C++ compiler, and reused from there. Each row
+that is timed replaces its earlier figures in FOLDER/results.json. With --rounds 0, nothing is timed.
 """
 
 import argparse
 import json
-import random
-import re
-import statistics
-import subprocess
-import tempfile
-import time
+import math
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
+from statistics import median
 
-import gguf
-import numpy as np
+from peers.chart import chart
+from peers.install import Installation, Model
+from peers.rows import OURS, ROWS, TARGETS, WIDE, Row
+from peers.tables import tables
+from peers.worker import Worker
 
-from trtkit import LLM, SamplingParams
 from trtkit.kernels.cpu import default_threads
-from trtkit.kernels.panels import unpack
+from trtkit.measure.bandwidth import cpu_read_bandwidth
+from trtkit.measure.benchmark import step_bytes
+from trtkit.measure.speed import summarize
 from trtkit.model.engine import EngineFolder
-from trtkit.model.weights import Weight, inventory
+from trtkit.progress import counted
 
-GGUF_NAMES = {
-    "embedding": "token_embd", "positions": "position_embd", "final_norm": "output_norm", "head": "output",
-    "attention_norm": "attn_norm", "qkv": "attn_qkv", "out": "attn_output", "ffn_norm": "ffn_norm",
-    "router": "ffn_gate_inp",
-    **{f"ffn.{part}": f"ffn_{part}" for part in ("gate", "up", "down")},
-    **{f"experts.{part}": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
-}  # fmt: skip
+HOPELESS = 0.7  # a setting is dropped once its best round is below this share of what another reaches in the median
 
 
-def write_gguf(engine, path):
-    """A model of the engine's shapes and formats, for timing: it has no vocabulary, and its heads are not reordered."""
-    spec = engine.spec
-    writer = gguf.GGUFWriter(path, "gpt2" if spec.positions == "learned" else "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(spec.vocab_size)
-    writer.add_context_length(spec.max_positions)
-    writer.add_embedding_length(spec.hidden_size)
-    writer.add_block_count(spec.layers)
-    writer.add_feed_forward_length(spec.experts.width if spec.experts else spec.ffn_width)
-    writer.add_head_count(spec.heads)
-    writer.add_head_count_kv(spec.kv_heads)
-    writer.add_key_length(spec.head_size)
-    writer.add_value_length(spec.head_size)
-    writer.add_layer_norm_eps(spec.norm_eps)
-    writer.add_layer_norm_rms_eps(spec.norm_eps)
-    if spec.experts:
-        writer.add_expert_count(spec.experts.count)
-        writer.add_expert_used_count(spec.experts.top_k)
+@dataclass
+class Entry:
+    """An engine with one choice of settings, in one row."""
 
-    for name, info in inventory(spec).items():
-        weight = engine.weights[name]
-        values = Weight(unpack(weight.values, info.shape), weight.scales).dequantized()
-        kind = gguf.GGMLQuantizationType.F32
-        if info.role in ("attention", "ffn", "head"):
-            kind = gguf.GGMLQuantizationType["BF16" if weight.scales is None else "Q8_0"]
-        layer, part, bias = re.fullmatch(r"(?:layers\.(\d+)\.)?(.*?)(\.bias)?", name).groups()
-        stem = (f"blk.{layer}." if layer else "") + GGUF_NAMES[part]
-        writer.add_tensor(stem + (bias or ".weight"), gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    row: Row
+    model: Model
+    installation: Installation
+    result: dict
+
+    @property
+    def worker_key(self):
+        return repr((self.installation.name, self.model, self.row.threads, self.result["settings"]))
 
 
-def our_rate(llm, requests, prompt, reply):
-    # New prompts each time, so that no prefix is reused.
-    prompts = [random.choices(range(llm.spec.vocab_size), k=prompt) for _ in range(requests)]
-    params = SamplingParams(max_tokens=reply + 1, temperature=0, ignore_eos=True)
-    started, times, last_start = time.perf_counter(), [], {}
-    for piece in llm.generate(prompts, params, stream=True):
-        last_start.setdefault(piece.index, len(times))
-        times.append(time.perf_counter())
-    if not reply:
-        return requests * prompt / (times[-1] - started)
-    # From the step in which the last request got its first token.
-    decoding = times[max(last_start.values()) :]
-    return (len(decoding) - 1) / (decoding[-1] - decoding[0])
+def entries_of(row, folder, peers):
+    choices = [(row, name, settings, None) for name in (OURS, *row.peers) for settings in row.settings_of(name)]
+    choices += [(replace(row, **aside.change), aside.engine, aside.settings, aside.title) for aside in row.asides]
+    for own_row, name, settings, aside in choices:
+        if name in (OURS, *peers):
+            model = Model.made(folder, own_row.model, own_row.quant, own_row.layers)
+            installation = Installation(folder, name)
+            installation.prepare(model)
+            result = {"engine": name, "settings": settings, "aside": aside, "prefill": [], "decode": [], "agreed": []}
+            yield Entry(own_row, model, installation, result)
 
 
-def peer_rate(folder, model, threads, attention, requests, prompt, reply):
-    shared = ["-m", model, "-t", threads, "-fa", attention]
-    if requests == 1:
-        work = ["-p", 0, "-d", prompt, "-n", reply] if reply else ["-p", prompt, "-n", 0]
-        return last_json([folder / "llama-bench", *shared, *work, "-r", 1, "-o", "jsonl"])["avg_ts"]
-    work = ["-npl", requests, "-npp", prompt, "-ntg", reply, "-c", requests * (prompt + reply + 256), "-tb", threads]
-    result = last_json([folder / "llama-batched-bench", *shared, *work, "--output-format", "jsonl"])
-    return result["speed_tg" if reply else "speed_pp"]
+def measure(row, entries, workers, rounds):
+    for key in workers.keys() - {entry.worker_key for entry in entries}:
+        workers.pop(key).close()
+    for entry in entries:
+        if entry.worker_key not in workers:
+            workers[entry.worker_key] = Worker(entry.installation, entry.model, row.threads, entry.result["settings"])
+        entry.result["version"] = workers[entry.worker_key].version
+
+    stored = EngineFolder(entries[0].model.engine)
+    bandwidths = []
+    for number in counted(range(rounds), row.title, rounds):
+        job, ours = row.job(stored.folder, stored.spec.vocab_size, number), None
+        for entry in [entry for entry in entries if not is_hopeless(entry, entries)]:
+            own_job = job if entry.row == row else entry.row.job(stored.folder, stored.spec.vocab_size, number)
+            times, tokens = workers[entry.worker_key].ask(own_job)
+            speed, ours = summarize(times, len(own_job["prompts"][0])), ours or tokens
+            entry.result["prefill"].append(round(speed.prefill_tokens_per_s, 1))
+            entry.result["decode"].append(round(speed.decode_tokens_per_s, 1))
+            # How long the first reply follows trtkit's, which shows that the peer runs the same model.
+            entry.result["agreed"].append(len(list(takewhile(bool, map(int.__eq__, ours[0], tokens[0])))))
+            if entry is entries[0] and row.requests == 1 and row.prompt and row.figures == ("decode",):
+                bandwidths.append(round(cpu_read_bandwidth(row.threads)))
+    return {
+        "threads": row.threads,
+        "step_bytes": round(step_bytes(stored.spec, stored.weights, row.requests, row.prompt + row.reply // 2)),
+        "bandwidth": bandwidths,
+        "entries": [entry.result for entry in entries],
+    }
 
 
-def last_json(command):
-    output = subprocess.run([str(word) for word in command], check=True, capture_output=True, text=True).stdout
-    return json.loads(re.findall(r"^\{.*\}$", output, re.MULTILINE)[-1])
+def is_hopeless(entry, entries):
+    own = entry.result
+    rivals = [other.result for other in entries if other.installation.name == entry.installation.name]
+    rivals = [rival for rival in rivals if not rival["aside"]]
+    return not own["aside"] and all(
+        max(own[figure], default=math.inf) < HOPELESS * max(median(rival[figure] or [0]) for rival in rivals)
+        for figure in entry.row.figures
+    )
 
 
 def main():
+    groups = {"targets": TARGETS, "wide": WIDE} | {key: [key] for key in ROWS}
+    peers = TARGETS["prefill"].peers
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("llama_bin", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--quant", default="int8")
-    parser.add_argument("--layers", default="all")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--rows", nargs="+", choices=groups, default=["targets"], metavar="ROW", help=" ".join(groups))
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=default_threads())
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--cases", nargs="+", default=["1x512+0", "1x64+64", "16x64+32"])
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the target rows in")
     options = parser.parse_args()
-    layers = None if options.quant == "none" else options.layers
 
-    with (
-        LLM(options.model, quant=options.quant, layers=layers, device="cpu", threads=options.threads) as llm,
-        tempfile.TemporaryDirectory() as scratch,
-    ):
-        model = Path(scratch) / "model.gguf"
-        write_gguf(EngineFolder(llm.folder), model)
-        print(f"{options.model}, {llm.recipe}, {options.threads} threads; medians of {options.rounds} rounds")
-        print("| Case | trtkit | llama.cpp, flash attention on | off | Ratio to the faster |\n|---|---|---|---|---|")
-        our_rate(llm, 1, 64, 4)
-        for case in options.cases:
-            sizes = [int(size) for size in re.split("[x+]", case)]
-            rounds = [
-                [our_rate(llm, *sizes)]
-                + [peer_rate(options.llama_bin, model, options.threads, mode, *sizes) for mode in ("on", "off")]
-                for _ in range(options.rounds)
-            ]
-            ours, on, off = map(statistics.median, zip(*rounds, strict=True))
-            print(f"| {case} | {ours:.0f} | {on:.0f} | {off:.0f} | {ours / max(on, off):.2f} |", flush=True)
+    folder = options.folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    file = folder / "results.json"
+    results = json.loads(file.read_text()) if file.exists() else {}
+    rows = {key: ROWS[key] for group in options.rows for key in groups[group]}
+    rows = {key: replace(row, threads=row.threads or options.threads) for key, row in rows.items()}
+    entries = {key: list(entries_of(row, folder, options.peers)) for key, row in rows.items()}
+
+    workers = {}
+    try:
+        for key, row in rows.items() if options.rounds > 0 else ():
+            results[key] = measure(row, entries[key], workers, options.rounds)
+            file.write_text(json.dumps(results, indent=1))
+    finally:
+        for worker in workers.values():
+            worker.close()
+    print(tables({key: results[key] for key in rows if key in results}))
+    if options.chart:
+        options.chart.write_text(chart(results))
 
 
 if __name__ == "__main__":

@@ -2,16 +2,30 @@ import json
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from support.specs import SPECS
 from support.tiny_models import TINY_MODELS, save_tiny_model
+from trtkit.cli import app
 from trtkit.errors import TrtkitError
+from trtkit.export import export_onnx
 from trtkit.kernels.panels import check_packed
 from trtkit.measure import bench
 from trtkit.measure.benchmark import step_bytes
+from trtkit.measure.hardware import Hardware
 from trtkit.measure.random_weights import random_weights
 from trtkit.measure.speed import summarize
 from trtkit.model.recipe import Recipe
+
+
+@pytest.fixture(autouse=True)
+def brief_bandwidth_measure(monkeypatch):
+    monkeypatch.setattr("trtkit.measure.bandwidth._BYTES", 2**20)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_tiny_model("llama", tmp_path_factory.mktemp("llama"))
 
 
 def test_rates_and_latencies_come_from_the_token_times():
@@ -45,6 +59,52 @@ def test_a_config_alone_is_enough_for_random_weights(tmp_path):
         bench(tmp_path, random_weights=True, input_len=512)
 
 
-def test_a_model_is_built_and_timed(tmp_path):
-    result = bench(save_tiny_model("llama", tmp_path), quant="none", input_len=8, output_len=4, runs=1)
-    assert result.recipe == "not quantized" and result.first_token_ms_median > 0
+def test_a_model_is_built_and_timed(llama):
+    words = ["bench", str(llama), "--quant", "none", "--input-len", "8", "--output-len", "4", "--runs", "1", "--json"]
+    result = json.loads(CliRunner().invoke(app, words, catch_exceptions=False).stdout)
+    assert result["recipe"] == "not quantized" and result["peak_memory_mb"] >= 0
+    assert 0 < result["first_token_ms_median"] <= result["first_token_ms_p99"]
+    assert 0 < result["between_tokens_ms_median"] <= result["between_tokens_ms_p99"]
+
+
+def test_speculation_has_no_share_of_bandwidth(llama):
+    result = bench(llama, quant="none", draft=llama, prompt_lookup=True, input_len=8, output_len=12, runs=1)
+    assert result.decode_tokens_per_s > 0 and result.decode_share_of_bandwidth is None
+
+
+def test_a_graph_is_timed_the_same_way(llama, tmp_path):
+    result = bench(
+        export_onnx(llama, tmp_path / "graph", quant="none"),
+        concurrency=2,
+        input_len=8,
+        output_len=4,
+        runs=1,
+        threads=1,
+    )
+    assert result.backend == "onnx" and result.decode_tokens_per_s > 0
+    with pytest.raises(TrtkitError, match="no 8-bit KV cache"):
+        bench(tmp_path / "graph", kv_cache="int8")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"output_len": 1}, "at least 2"),
+        ({"threads": 0}, "at least 1"),
+        ({"kv_cache": "int4"}, "Unknown KV cache format"),
+        ({"concurrency": 10**6}, "from 1 to 16,384"),
+        ({"input_len": 10**5}, "positions"),
+        ({"random_weights": True, "prompt_lookup": True}, "without speculation"),
+    ],
+)
+def test_bad_options_are_refused(llama, options, message):
+    with pytest.raises(TrtkitError, match=message):
+        bench(llama, quant="none", **options)
+
+
+def test_memory_is_what_the_process_holds():
+    hardware = Hardware.of("cpu", 1)
+    before = hardware.memory_in_use()
+    with hardware.memory_samples() as samples:
+        held = np.ones(10**8, np.uint8)
+    assert max(samples) - before == pytest.approx(held.nbytes, rel=0.2)

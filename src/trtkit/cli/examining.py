@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from trtkit.cli.options import AsJson, Backend, Device, Layers, Model, Output, Quant, Threads, count
+from trtkit.cli.options import AsJson, Backend, Device, Draft, KvCache, Layers, Model, Output, Quant, Threads, count
 from trtkit.cli.printing import MISSED_LIMIT, print_result
 from trtkit.progress import note
 
@@ -27,6 +27,7 @@ def report(
         list[str] | None, Option(metavar="Q", help="Of a Hugging Face model: int8 and fp8 by default. Repeatable.")
     ] = None,
     layers: Layers = None,
+    kv_cache: KvCache = "auto",
     device: Annotated[str, Option(metavar="cpu|cuda|auto", help="Where native engines run and are timed.")] = "cpu",
     quick: Annotated[bool, Option("--quick", help="Only the headline figures: no blame, replies or speed.")] = False,
     as_json: AsJson = False,
@@ -45,6 +46,7 @@ def report(
         reference=reference,
         quant=quant or (),
         layers=layers,
+        kv_cache=kv_cache,
         device=device,
         quick=quick,
     )
@@ -73,6 +75,7 @@ def bench(
     model: Model,
     quant: Quant = None,
     layers: Layers = None,
+    kv_cache: KvCache = "auto",
     backend: Backend = "auto",
     device: Device = "auto",
     random_weights: Annotated[
@@ -83,15 +86,20 @@ def bench(
     output_len: Annotated[int, count("Tokens in each reply.")] = 128,
     runs: Annotated[int, count("Timed runs, of which the median is given.")] = 3,
     threads: Threads = None,
+    prompt_lookup: Annotated[
+        bool, Option(help="Guess tokens ahead from the text so far.", rich_help_panel="Speculation")
+    ] = False,
+    draft: Draft = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure prefill and decode speed on this machine."""
+    """Measure speed, latency and memory on this machine."""
     from trtkit.measure import bench
 
     measured = bench(
         model,
         quant=quant,
         layers=layers,
+        kv_cache=kv_cache,
         backend=backend,
         device=device,
         random_weights=random_weights,
@@ -100,8 +108,10 @@ def bench(
         output_len=output_len,
         runs=runs,
         threads=threads,
+        prompt_lookup=prompt_lookup,
+        draft=draft,
     )
-    print_result(asdict(measured), as_json)
+    print_result({name: value for name, value in asdict(measured).items() if as_json or value is not None}, as_json)
 
 
 def doctor(as_json: AsJson = False) -> None:

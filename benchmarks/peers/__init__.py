@@ -1,0 +1,1 @@
+"""The parts of cpu.py, which times trtkit beside other engines."""

@@ -1,0 +1,48 @@
+"""Draws the target rows as bars. Its colours read on a light page and on a dark one, so it has no background."""
+
+from html import escape
+
+from peers.rows import OURS, TARGETS
+from peers.tables import fastest_peer, number, rates
+
+CHARTED = ("prefill", "decode", "decode-16", "edit")
+COLUMNS, PANEL_WIDTH, PANEL_HEIGHT, TOP = 2, 420, 156, 34
+LABEL_WIDTH, BAR_WIDTH, BAR_HEIGHT, LINE = 98, 196, 15, 22
+INK, GREY, GREEN = "#747c86", "#9aa4af", "#238f43"
+
+
+def text(x, y, words, **attributes):
+    extra = "".join(f' {name.replace("_", "-")}="{value}"' for name, value in attributes.items())
+    return f'<text x="{x:.0f}" y="{y}"{extra}>{escape(words)}</text>'
+
+
+def panel(row, result):
+    [figure] = row.figures
+    found, peer = rates(result, figure), fastest_peer(result, figure)
+    yield text(0, 16, row.title, font_size=15, font_weight="bold")
+    for place, (name, rate) in enumerate(sorted(found.items(), key=lambda item: -item[1])):
+        top, width, label = 28 + place * LINE, BAR_WIDTH * rate / max(found.values()), number(rate)
+        style = {"fill": GREEN, "font_weight": "bold"} if name == OURS else {}
+        if name == OURS and peer:
+            label += f" ({rate / found[peer]:.1f}x)"
+        yield text(LABEL_WIDTH - 8, top + 12, name, text_anchor="end", **style)
+        box = f'x="{LABEL_WIDTH}" y="{top}" width="{width:.1f}" height="{BAR_HEIGHT}"'
+        yield f'<rect {box} rx="2" fill="{style.get("fill", GREY)}"/>'
+        yield text(LABEL_WIDTH + width + 6, top + 12, label, **style)
+
+
+def chart(results):
+    keys = [key for key in CHARTED if key in results]
+    threads = " or ".join(sorted({str(results[key]["threads"]) for key in keys}))
+    title = f"Tokens a second on SmolLM2-360M, {threads} CPU threads. Weights are 8-bit, but for transformers."
+    width, height = COLUMNS * PANEL_WIDTH, TOP + -(-len(keys) // COLUMNS) * PANEL_HEIGHT - 14
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+        f'font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{INK}" role="img">',
+        f"<title>{escape(title)}</title>",
+        text(4, 16, title),
+    ]
+    for place, key in enumerate(keys):
+        x, y = 4 + place % COLUMNS * PANEL_WIDTH, TOP + place // COLUMNS * PANEL_HEIGHT
+        lines += [f'<g transform="translate({x} {y})">', *panel(TARGETS[key], results[key]), "</g>"]
+    return "\n".join([*lines, "</svg>", ""])
