@@ -169,6 +169,13 @@ def test_a_model_that_is_dropped_ends_its_threads(llm):
     assert set(threading.enumerate()) <= before
 
 
+@pytest.mark.parametrize("kv_cache", ["int8", "fp8"])
+def test_one_engine_opens_with_any_kv_cache(llm, kv_cache):
+    with LLM(llm.folder, device="cpu", kv_cache=kv_cache) as rounded:
+        found, expected = rounded.logits(PROMPTS[2]), llm.logits(PROMPTS[2])
+    assert 0 < np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
+
+
 def test_a_model_without_a_tokenizer_works_with_token_ids(tmp_path):
     with LLM(save_tiny_model("llama", tmp_path), quant="none", device="cpu") as llm:
         [output] = llm.generate([1, 2, 3], GREEDY)[0].outputs
@@ -185,6 +192,8 @@ def test_a_model_without_a_tokenizer_works_with_token_ids(tmp_path):
         ({"max_batch_size": 0}, "max_batch_size must be"),
         ({"quant": "fp8"}, "keeps the format"),
         ({"quant": "int4"}, "Unknown format"),
+        ({"kv_cache": "int4"}, "Unknown KV cache format"),
+        ({"draft": "no such folder"}, "There is no folder"),
         ({"device": "tpu"}, "Unknown device"),
     ],
 )

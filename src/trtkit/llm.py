@@ -20,7 +20,7 @@ from trtkit.cache import engine_for
 from trtkit.errors import TrtkitError
 from trtkit.model.engine import EngineFolder
 from trtkit.model.kv_cache import KvFormat
-from trtkit.model.source import locate
+from trtkit.model.source import Source, locate
 from trtkit.progress import counted
 from trtkit.runtime.device import backend_for, device_for, open_stored
 from trtkit.runtime.engine import Engine
@@ -84,6 +84,9 @@ class LLM:
         asked = _sizes(max_batch_size=max_batch_size, max_seq_len=max_seq_len, max_num_tokens=max_num_tokens)
         resources = _sizes(kv_cache_tokens=kv_cache_tokens, threads=threads)
         backend, kv_format = backend_for(backend, device), KvFormat(kv_cache)
+        drafted = None if draft is None else locate(draft)
+        if prompt_lookup or drafted:
+            backend = _speculating_backend(model, backend)
         self.folder = engine_for(
             model, quant=quant, layers=layers, kv_cache=kv_cache, backend=backend, logits=logits, **asked
         )
@@ -94,14 +97,9 @@ class LLM:
         ends = end_tokens(self.folder, self.tokenizer)
         if prompt_lookup is None:
             prompt_lookup = self.backend == "native" and self.device == "cpu"
-        if (prompt_lookup or draft is not None) and self.backend.startswith("trtllm"):
-            raise TrtkitError(
-                "trtkit has no speculative decoding on TensorRT-LLM. Leave out --draft and --prompt-lookup, "
-                "or use --backend native."
-            )
         with ExitStack() as on_failure:
             # The draft comes first, since the main model's KV cache takes what is left of a GPU.
-            drafter = None if draft is None else self._open_draft(draft, stored, resources.get("threads"))
+            drafter = self._open_draft(drafted, stored, resources.get("threads")) if drafted else None
             if drafter:
                 on_failure.callback(drafter.close)
             self.engine = open_stored(
@@ -174,11 +172,10 @@ class LLM:
         assert request.logits is not None
         return request.logits
 
-    def _open_draft(self, draft: str | Path, stored: EngineFolder, threads: int | None) -> DraftModel:
+    def _open_draft(self, source: Source, stored: EngineFolder, threads: int | None) -> DraftModel:
         from trtkit.runtime.draft_engine import open_draft
 
         # A draft's errors cost only time, so it gets the fastest format.
-        source = locate(draft)
         folder = engine_for(source.pinned, layers="all" if source.kind == "huggingface" else None, backend="native")
         return open_draft(folder, stored, self.tokenizer, self.device, threads)
 
@@ -227,6 +224,17 @@ class LLM:
         on_piece = None if pieces is None else _collector(job, pieces)
         job.replies = prepare_replies(self.engine, self.tokenizer, prompt, params, on_piece)
         job.prompt_token_ids = job.replies[0].request.tokens.copy()
+
+
+def _speculating_backend(model: str | Path, backend: str) -> str:
+    """Speculation needs trtkit's own scheduler, which every backend has but TensorRT-LLM."""
+    source = locate(model, weights=False)
+    if (EngineFolder(source.folder).backend if source.kind == "engine" else backend).startswith("trtllm"):
+        raise TrtkitError(
+            "trtkit has no speculative decoding on TensorRT-LLM. Leave out --draft and --prompt-lookup, "
+            "or build for --backend native."
+        )
+    return "native" if backend == "auto" and source.kind != "engine" else backend
 
 
 def _collector(job: _Job, pieces: deque[RequestOutput]) -> OnPiece:

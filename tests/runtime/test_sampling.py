@@ -6,6 +6,7 @@ import torch
 from transformers.generation import logits_process
 
 from trtkit.errors import TrtkitError
+from trtkit.kernels.cpu import sampler
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.sampling import logprobs_of, sample
 from trtkit.runtime.step import Draw
@@ -79,6 +80,17 @@ def test_logprobs(count):
     assert found.chosen == pytest.approx(expected[4].item(), abs=1e-4)
     assert list(found.top) == expected.argsort(descending=True)[:count].tolist()
     assert list(found.top.values()) == pytest.approx(expected[list(found.top)].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 15, 512, 1203])
+def test_the_kernel_takes_the_first_of_the_likeliest_and_notices_broken_logits(size):
+    greedy = sampler.Order(0, 0, 1, 0, 0)
+    logits = np.random.default_rng(size).standard_normal(size, np.float32).round() - 9
+    assert sampler.draw(logits, greedy) == logits.argmax()
+    assert sampler.draw(np.full(size, -np.inf, np.float32), greedy) == sampler.NOT_FINITE
+    for place in (0, size // 2, size - 1):
+        for value in (np.nan, np.inf):
+            assert sampler.draw(np.where(np.arange(size) == place, value, logits), greedy) == sampler.NOT_FINITE
 
 
 def test_broken_logits_are_an_error_instead_of_a_token():

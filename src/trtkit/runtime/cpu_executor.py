@@ -8,7 +8,6 @@ from pathlib import Path
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import CpuDecoder, block_bytes
-from trtkit.kernels.cpu.sampler import sampler
 from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
@@ -39,11 +38,12 @@ class CpuExecutor:
     ) -> None:
         size = block_bytes(spec, kv_format)
         whole = Pool(_pool_size(size, weights, limits, kv_cache_tokens), common_window(spec), _MAX_IDLE_BYTES // size)
-        self.pools = [whole]
+        self.pools = _divided(whole, spec, limits)
         self.num_blocks = self.pools[0].num_blocks
         window_blocks = sum(pool.num_blocks for pool in self.pools[1:])
-        self._decoder = CpuDecoder(spec, weights, limits, self.num_blocks, threads, kv_format=kv_format)
-        sampler.prepare(spec.vocab_size)
+        self._decoder = CpuDecoder(
+            spec, weights, limits, self.num_blocks, threads, kv_format=kv_format, window_blocks=window_blocks
+        )
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
         output = draw_step(self._decoder.run(pack(chunks)), chunks)

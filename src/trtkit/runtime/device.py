@@ -88,10 +88,10 @@ def open_stored(
         return open_engine(stored.spec, stored.weights, limits, device, kv_format=kv_format, threads=threads, **options)
 
     if stored.backend in GRAPH_BACKENDS:
-        from trtkit.runtime.graph_executor import open_graph_executor
+        from trtkit.runtime.graph_engine import open_graph_executor
 
         executor = open_graph_executor(stored, limits, kv_cache_tokens=kv_cache_tokens, threads=threads)
-        return Engine(executor, limits, vocab_size=stored.spec.vocab_size, end_tokens=end_tokens)
+        return Engine(executor, limits, vocab_size=stored.spec.vocab_size, end_tokens=end_tokens, pools=executor.pools)
 
     from trtkit.runtime.trtllm_engine import TrtllmEngine
 

@@ -19,7 +19,7 @@ MAX_REQUESTS = 4  # a larger batch leaves the device no idle time for a draft to
 _LIKELIEST = Draw(SamplingParams(temperature=0, logprobs=0), 0.0, [], 0)
 # Guesses go by the probability that the draft gives them, in so many steps. The last kind is any guess.
 _ANY = 5
-_PRIORS = [*((step + 0.5) / _ANY for step in range(_ANY)), 0.75]
+_PRIORS = [*((step + 0.5) / _ANY for step in range(_ANY)), 0.8]
 
 
 class _Follower:
@@ -38,7 +38,7 @@ class DraftModel:
 
     def __init__(self, engine: Engine, vocab_size: int, clock: Callable[[], float] = time.perf_counter) -> None:
         self._engine, self._vocab_size, self._clock = engine, vocab_size, clock
-        self._pass_cost = Cost(0.2)
+        self._pass_cost = Cost(0.2, patience=8)
         self.restart()
 
     def restart(self) -> None:

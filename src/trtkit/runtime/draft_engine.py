@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trtkit.errors import TrtkitError
 from trtkit.model.engine import EngineFolder
-from trtkit.runtime.device import open_stored
+from trtkit.runtime.device import choose_device, open_stored
 from trtkit.runtime.draft import MAX_REQUESTS, DraftModel
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ def open_draft(
             f"{difference}. Choose a smaller model of the same family."
         )
     batch = min(MAX_REQUESTS, stored.limits.max_batch_size)
-    engine = open_stored(stored, {"max_batch_size": batch}, device, threads=threads)
+    engine = open_stored(stored, {"max_batch_size": batch}, choose_device(device), threads=threads)
     assert isinstance(engine, Engine)
     return DraftModel(engine, main.spec.vocab_size)
 

@@ -9,7 +9,6 @@ from statistics import median
 _PRIOR_TRIALS = 4.0  # a prior counts as so many
 _MEMORY = 0.96  # of the trials before, at each new one
 _SAMPLES = 7
-_PATIENCE = 64
 
 
 class Odds:
@@ -36,7 +35,8 @@ class Odds:
 class Cost:
     """The median of recent timings, which one step that the machine held up does not move."""
 
-    def __init__(self, prior: float) -> None:
+    def __init__(self, prior: float, patience: int) -> None:
+        self._patience = patience
         self.value = self._prior = prior
         self._samples = deque([prior] * (_SAMPLES // 2), _SAMPLES)
         self._unused = 0
@@ -48,5 +48,5 @@ class Cost:
     def fade(self) -> None:
         """As for `Odds`: a cost that keeps a thing from being tried would never be measured again."""
         self._unused += 1
-        if self._unused == _PATIENCE:
+        if self._unused == self._patience:
             self.note((self.value + self._prior) / 2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,19 +14,32 @@ from trtkit.runtime.step import Chunk, Draw, Logprobs, StepOutput
 Floats = NDArray[np.float32]
 
 
-def draw_step(logits: Floats, chunks: Sequence[Chunk]) -> StepOutput:
-    """`logits` has the rows that `pack(chunks)` asks for."""
-    output, row = StepOutput([]), 0
+def draw_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Chunk]]:
+    """The chunks that `pack` asks logits for, each with its first row among them."""
+    row = 0
     for chunk in chunks:
+        if chunk.draw or chunk.wants_logits:
+            yield row, chunk
+            row += 1 if chunk.draw else len(chunk.tokens)
+
+
+def is_plain(draw: Draw) -> bool:
+    """Whether the kernel can draw from the logits as they are."""
+    params = draw.params
+    return draw.allowed is None and not params.has_penalties and not (params.top_k and params.temperature)
+
+
+def draw_step(logits: Floats, chunks: Sequence[Chunk], drawn: Mapping[int, int] | None = None) -> StepOutput:
+    """`logits` has the rows that `pack(chunks)` asks for. `drawn` has the tokens of some rows already."""
+    output = StepOutput([])
+    for row, chunk in draw_rows(chunks):
         if draw := chunk.draw:
-            token = sample(logits[row], draw)
+            token = drawn[row] if drawn and row in drawn else sample(logits[row], draw)
             if draw.params.logprobs is not None:
                 output.logprobs[len(output.tokens)] = logprobs_of(logits[row], token, draw.params.logprobs)
             output.tokens.append(token)
-            row += 1
-        elif chunk.wants_logits:
+        else:
             output.logits.append(logits[row : row + len(chunk.tokens)])
-            row += len(chunk.tokens)
     return output
 
 
@@ -43,13 +56,11 @@ def sample(logits: Floats, draw: Draw) -> int:
     if not params.temperature:
         return best
 
-    from trtkit.kernels.cpu.sampler import sampler
+    from trtkit.kernels.cpu import sampler
 
-    peak, kept = logits[best], None
-    if 0 < params.top_k < len(logits):
-        kept = _largest(logits, params.top_k)
-        logits = logits[kept]
-    index = sampler.draw(logits, peak, params.temperature, params.top_p, params.min_p, draw.uniform)
+    kept = _largest(logits, params.top_k) if 0 < params.top_k < len(logits) else None
+    order = sampler.Order(0, params.temperature, params.top_p, params.min_p, draw.uniform)
+    index = sampler.draw(logits if kept is None else logits[kept], order)
     return index if kept is None else int(kept[index])
 
 

@@ -87,7 +87,7 @@ class Speculator:
             self._plain_seconds.clear()
         size = step.decoding.bit_length()
         if size not in self._row_costs:
-            self._row_costs[size] = Cost(step.decoding / (step.decoding + 8))
+            self._row_costs[size] = Cost(step.decoding / (step.decoding + 8), patience=64)
         # Kept as a share of what a request costs, which varies less with the batch.
         plan = Plan(step, pages, self._row_costs[size].value / step.decoding)
         if self._plain_seconds and self._since_plain < _FRESH_STEPS:  # if not, this step is the one to compare with

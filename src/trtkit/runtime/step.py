@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -71,38 +72,52 @@ class Executor(Protocol):
 
 
 def pack(chunks: Sequence[Chunk]) -> Batch:
-    counts = np.array([len(chunk.tokens) for chunk in chunks], np.int32)
-    lengths = np.array([chunk.start for chunk in chunks], np.int32) + counts
-    query_starts = np.zeros(len(chunks) + 1, np.int32)
-    np.cumsum(counts, out=query_starts[1:])
-    owners = np.repeat(np.arange(len(chunks)), counts)
-    positions = np.arange(len(owners), dtype=np.int32) + (lengths - query_starts[1:])[owners]
-
-    pools = [[chunk.blocks for chunk in chunks]]
-    if chunks[0].window_blocks is not None:
-        pools.append([chunk.window_blocks or [] for chunk in chunks])
-    width = -(-max(chunk.start + len(chunk.tokens) for chunk in chunks) // BLOCK_SIZE)
-    tables = np.zeros((len(pools), len(chunks), width), np.int32)
-    for number, pool in enumerate(pools):
-        for owner, blocks in enumerate(pool):
-            tables[number, owner, : len(blocks)] = blocks[:width]
-    slots = np.ascontiguousarray(tables[:, owners, positions // BLOCK_SIZE]) * BLOCK_SIZE + positions % BLOCK_SIZE
-
+    """Through lists and one array: a step leaves the caches cold, and then each NumPy call takes microseconds."""
+    tokens: list[int] = []
+    positions: list[int] = []
     logit_rows: list[int] = []
-    for chunk, end in zip(chunks, query_starts[1:].tolist(), strict=True):
+    query_starts, lengths = [0], []
+    for chunk in chunks:
+        tokens += chunk.tokens
+        lengths.append(chunk.start + len(chunk.tokens))
+        positions += range(chunk.start, lengths[-1])
         if chunk.draw:
-            logit_rows.append(end - 1)
+            logit_rows.append(len(tokens) - 1)
         elif chunk.wants_logits:
-            logit_rows += range(end - len(chunk.tokens), end)
+            logit_rows += range(query_starts[-1], len(tokens))
+        query_starts.append(len(tokens))
 
+    parts = [tokens, positions, query_starts, lengths, logit_rows]
+    parts += _places([chunk.blocks for chunk in chunks], chunks, lengths)
+    if chunks[0].window_blocks is not None:
+        parts += _places([chunk.window_blocks or [] for chunk in chunks], chunks, lengths)
+    flat = array("i")
+    for part in parts:
+        flat.fromlist(part)
+    whole = np.frombuffer(flat, np.int32)
+    arrays = [whole[start:end] for start, end in pairwise(accumulate(map(len, parts), initial=0))]
+    has_windows = len(arrays) > 7
     return Batch(
-        tokens=np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32, len(owners)),
-        positions=positions,
-        cache_slots=slots[0],
-        query_starts=query_starts,
-        lengths=lengths,
-        block_tables=tables[0],
-        logit_rows=np.array(logit_rows, np.int32),
-        window_slots=slots[1] if len(pools) > 1 else None,
-        window_tables=tables[1] if len(pools) > 1 else None,
+        tokens=arrays[0],
+        positions=arrays[1],
+        query_starts=arrays[2],
+        lengths=arrays[3],
+        logit_rows=arrays[4],
+        cache_slots=arrays[5],
+        block_tables=arrays[6].reshape(len(chunks), -1),
+        window_slots=arrays[7] if has_windows else None,
+        window_tables=arrays[8].reshape(len(chunks), -1) if has_windows else None,
     )
+
+
+def _places(tables: Sequence[list[int]], chunks: Sequence[Chunk], lengths: Sequence[int]) -> list[list[int]]:
+    """In one pool: the slot of each token, and the tables end to end, each as wide as the longest request needs."""
+    slots: list[int] = []
+    entries: list[int] = []
+    width = -(-max(lengths) // BLOCK_SIZE)
+    for table, chunk, length in zip(tables, chunks, lengths, strict=True):
+        for position in range(chunk.start, length):
+            slots.append(table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE)
+        entries += table[:width]
+        entries += [0] * (width - len(table))
+    return [slots, entries]

@@ -7,8 +7,19 @@ import math
 from numpy import float32, float64
 
 from trtkit.kernels.cpu.layout import LANES, Floats, Longs
-from trtkit.kernels.cpu.sampler import RUN, UNIFORM_STEPS
-from trtkit.kernels.cpu.vectors import exp, full, kernel, lane_sum, load, store, where_less
+from trtkit.kernels.cpu.sampler import NOT_FINITE, RUN, UNIFORM_STEPS
+from trtkit.kernels.cpu.vectors import (
+    exp,
+    full,
+    kernel,
+    lane_maximum,
+    lane_numbers,
+    lane_sum,
+    load,
+    maximum,
+    store,
+    where_less,
+)
 
 SPARSE = 256  # once only one weight in so many is still in question, gathering those beats more passes over all
 
@@ -66,12 +77,12 @@ def _gather(target: Floats, weights: Floats, count: int, low: float, high: float
 
 
 @kernel
-def _nucleus_floor(weights: Floats, spare: Floats, count: int, total: float, share: float) -> float:
+def _nucleus_floor(weights: Floats, spare: Floats, count: int, total: float, share: float) -> float32:
     """The least of the fewest weights that together reach `share` of the total, by bisection."""
     wanted = share * total
     # Even all of the weights below `low` could not make up the rest of the total.
     low, high = float32(min(1.0, max((total - wanted) / count, 1e-30))), float32(2)
-    from_low, from_high, above, gathered = float64(count), 0.0, 0.0, False
+    from_low, from_high, above, gathered = float(count), 0.0, 0.0, False
     while True:
         middle = float32(math.sqrt(float64(low) * high))
         if not low < middle < high:
@@ -90,26 +101,56 @@ def _nucleus_floor(weights: Floats, spare: Floats, count: int, total: float, sha
 
 
 @kernel
-def draw(
-    count: int, thread: int, logits: Floats, settings: Floats, exchange: Longs, weights: Floats, spare: Floats
-) -> None:
-    """`settings` are the largest logit, 1 / temperature, top-p and min-p.
+def _likeliest(logits: Floats, count: int) -> int:
+    peak, best, doubts = float32(0), 0, full(0.0)
+    for start in range(0, count, RUN):
+        peaks, zeros = full(logits[start]), full(0.0)
+        for at in range(start, min(count, start + RUN), LANES):
+            values = load(logits + at, count - at)
+            if at + LANES > count:
+                values = where_less(lane_numbers(), count - at, values, logits[start])
+            # Zero for any finite value, and for the minus infinity of a masked token.
+            peaks, zeros = maximum(peaks, values), zeros + where_less(values, 0.0, 0.0, values - values)
+        own, doubts = lane_maximum(peaks), doubts + zeros
+        if own > peak or not start:
+            peak, best = own, start
+    if lane_sum(doubts) != 0 or peak - peak != 0:
+        return NOT_FINITE
+    while logits[best] != peak:
+        best += 1
+    return best
 
-    `exchange` brings a share in UNIFORM_STEPS, and takes the first index at which the kept weights pass that share.
-    """
-    total, floor = _weigh(weights, logits, count, settings[0], settings[1]), settings[3]
-    if settings[2] < 1:
-        floor = max(floor, _nucleus_floor(weights, spare, count, total, settings[2]))
 
+@kernel
+def _passing(weights: Floats, sums: Floats, count: int, floor: float, share: float) -> int:
+    """The first index at which the weights that reach `floor` pass `share` of their total."""
     runs, total = (count + RUN - 1) // RUN, 0.0
     for run in range(runs):
-        spare[run] = _run_from(weights + run * RUN, floor)[0]
-        total += spare[run]
+        sums[run] = _run_from(weights + run * RUN, floor)[0]
+        total += sums[run]
     # Rounding can leave the target just past the end, and then the last that has any weight is taken.
-    left, chosen, within = exchange[0] / UNIFORM_STEPS * total, 0, 0.0
+    left, chosen, within, found = share * total, 0, 0.0, 0
     for run in range(runs):
-        if spare[run] > 0 and left >= 0:
-            chosen, within, left = run, left, left - spare[run]
+        if sums[run] > 0 and left >= 0:
+            chosen, within, left = run, left, left - sums[run]
     for at in range(chosen * RUN, (chosen + 1) * RUN):
         if weights[at] > 0 and weights[at] >= floor and within >= 0:
-            exchange[0], within = at, within - weights[at]
+            found, within = at, within - weights[at]
+    return found
+
+
+@kernel
+def draw(
+    task: int, thread: int, logits: Floats, settings: Floats, places: Longs, tokens: Longs, scratch: Floats, stride: int
+) -> None:
+    """Carries out one of the orders that `Sampler` has written down."""
+    temperature, top_p, floor = settings[3 * task], settings[3 * task + 1], settings[3 * task + 2]
+    logits, count, share = logits + places[3 * task], places[3 * task + 1], places[3 * task + 2] / UNIFORM_STEPS
+    token = _likeliest(logits, count)
+    if temperature and token != NOT_FINITE:
+        weights, spare = scratch + 2 * thread * stride, scratch + (2 * thread + 1) * stride
+        total = _weigh(weights, logits, count, logits[token], 1 / temperature)
+        if top_p < 1:
+            floor = max(floor, _nucleus_floor(weights, spare, count, total, top_p))
+        token = _passing(weights, spare, count, floor, share)
+    tokens[task] = token
