@@ -23,6 +23,7 @@ from trtkit.convert import convert
 from trtkit.errors import TrtkitError
 from trtkit.export import export_hf
 from trtkit.measure import bench
+from trtkit.measure.hardware import Hardware
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
 PROMPTS = ["Hello", "The quick brown fox", [5, 6, 7]]
@@ -252,7 +253,7 @@ def test_an_export_runs_on_the_pytorch_backend_with_its_split(trtllm, tmp_path):
 
 
 def test_bench_times_the_same_way(model, trtllm, monkeypatch):
-    monkeypatch.setattr("trtkit.measure.benchmark._hardware", lambda device, threads: (device, 1e9))
+    monkeypatch.setattr(Hardware, "of", lambda device, threads: Hardware(device, lambda: 1e9, lambda: 0))
     measured = bench(model, concurrency=2, input_len=4, output_len=3, runs=1)
     assert (measured.backend, measured.device) == ("trtllm", "cuda") and measured.decode_tokens_per_s > 0
     assert [len(result.outputs[0].token_ids) for result in trtllm.llm.results] == [3] * 4

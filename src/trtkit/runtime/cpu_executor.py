@@ -8,12 +8,13 @@ from pathlib import Path
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import CpuDecoder, block_bytes
+from trtkit.kernels.cpu.sampler import NOT_FINITE, Order
 from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 from trtkit.runtime.pages import Pool, common_window
-from trtkit.runtime.sampling import draw_step
+from trtkit.runtime.sampling import draw_step, is_plain, logit_rows
 from trtkit.runtime.step import Chunk, StepOutput, pack
 
 # A longer step is no faster a token on a CPU, and makes the requests that are decoding wait.
@@ -46,7 +47,14 @@ class CpuExecutor:
         )
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
-        output = draw_step(self._decoder.run(pack(chunks)), chunks)
+        orders = [
+            Order(row, draw.params.temperature, draw.params.top_p, draw.params.min_p, draw.uniform)
+            for row, chunk in logit_rows(chunks)
+            if (draw := chunk.draw) and is_plain(draw)
+        ]
+        logits = self._decoder.run(pack(chunks), orders)
+        tokens = zip(orders, self._decoder.sampler.drawn(), strict=True)
+        output = draw_step(logits, chunks, {order.row: token for order, token in tokens if token != NOT_FINITE})
         return lambda: output
 
     def close(self) -> None:

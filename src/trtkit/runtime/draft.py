@@ -39,6 +39,7 @@ class DraftModel:
     def __init__(self, engine: Engine, vocab_size: int, clock: Callable[[], float] = time.perf_counter) -> None:
         self._engine, self._vocab_size, self._clock = engine, vocab_size, clock
         self._pass_cost = Cost(0.2, patience=8)
+        self.is_in_use = False  # it paid, the last time that it was asked
         self.restart()
 
     def restart(self) -> None:
@@ -56,6 +57,7 @@ class DraftModel:
     def propose(self, requests: Sequence[Request], plan: Plan, step_seconds: float) -> None:
         """Guesses a token at a time for the requests that have no guess yet, while another pass promises to pay."""
         if len(requests) > min(MAX_REQUESTS, self._engine.limits.max_batch_size):
+            self.is_in_use = False
             return
         for request in self._followers.keys() - requests:
             self.forget(request)
@@ -64,7 +66,9 @@ class DraftModel:
             for request in requests
             if request not in plan.guesses and plan.has_room(request) and (follower := self._follow(request))
         }
-        if active and not self._pays(active, plan):
+        if active:
+            self.is_in_use = self._pays(active, plan)
+        if active and not self.is_in_use:
             self._pass_cost.fade()
             for follower in active.values():
                 follower.odds.fade(_ANY)

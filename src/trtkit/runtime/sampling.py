@@ -14,7 +14,7 @@ from trtkit.runtime.step import Chunk, Draw, Logprobs, StepOutput
 Floats = NDArray[np.float32]
 
 
-def draw_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Chunk]]:
+def logit_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Chunk]]:
     """The chunks that `pack` asks logits for, each with its first row among them."""
     row = 0
     for chunk in chunks:
@@ -32,7 +32,7 @@ def is_plain(draw: Draw) -> bool:
 def draw_step(logits: Floats, chunks: Sequence[Chunk], drawn: Mapping[int, int] | None = None) -> StepOutput:
     """`logits` has the rows that `pack(chunks)` asks for. `drawn` has the tokens of some rows already."""
     output = StepOutput([])
-    for row, chunk in draw_rows(chunks):
+    for row, chunk in logit_rows(chunks):
         if draw := chunk.draw:
             token = drawn[row] if drawn and row in drawn else sample(logits[row], draw)
             if draw.params.logprobs is not None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 MAX_GUESSES = 15  # for a request in a step
 _MARGIN = 1.15  # by which a guess must promise to repay its cost, as both are only estimates
+_BEATS_A_DRAFT = 0.6  # a less likely quotation leaves the request to the draft model
 _FRESH_STEPS = 48  # after which the time of a plain step is too old to compare with
 
 
@@ -133,15 +134,16 @@ class Speculator:
         """Likeliest first, over all the requests."""
         offers: list[tuple[float, int, int, Iterator[tuple[int, float]]]] = []
 
-        def offer(index: int, guesses: Iterator[tuple[int, float]]) -> None:
+        def offer(index: int, guesses: Iterator[tuple[int, float]], least: float = 0.0) -> None:
             token, chance = next(guesses, (0, 0.0))
-            if plan.pays(chance, plan.row_cost):
+            if chance >= least and plan.pays(chance, plan.row_cost):
                 heapq.heappush(offers, (-chance, index, token, guesses))
 
+        least = _BEATS_A_DRAFT if self.draft and self.draft.is_in_use else 0.0
         for index, request in enumerate(requests):
             if request not in self._lookups:
                 self._lookups[request] = Lookup(request.tokens)
-            offer(index, self._lookups[request].guesses())
+            offer(index, self._lookups[request].guesses(), least)
         while offers:
             doubt, index, token, guesses = heapq.heappop(offers)
             if plan.add(requests[index], token, -doubt):

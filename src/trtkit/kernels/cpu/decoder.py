@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,15 @@ from trtkit.errors import TrtkitError
 from trtkit.kernels.batch import Batch
 from trtkit.kernels.cpu.ops import CpuOps
 from trtkit.kernels.cpu.pool import Pool, default_threads
+from trtkit.kernels.cpu.sampler import Order, Sampler
 from trtkit.kernels.panels import check_packed
 from trtkit.model.decoder import forward
 from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
+
+_FEW_VALUES = 256
 
 
 class CpuDecoder:
@@ -54,12 +58,16 @@ class CpuDecoder:
         forward(spec, ops)
         self._step, self._window_step = ops.step, ops.window_step
         self._head_arguments = ops.program.stages[-1][0].words
+        self.sampler = Sampler(ops.program, spec.vocab_size, limits.max_batch_size, self.threads)
         self._pool: Pool | None = Pool(ops.program, self.threads)
         self._stop_threads = weakref.finalize(self, self._pool.close)
         self._lock = threading.Lock()
 
-    def run(self, batch: Batch) -> NDArray[np.float32]:
-        """Writes the batch's keys and values to the cache. Returns [len(batch.logit_rows), vocabulary]."""
+    def run(self, batch: Batch, orders: Sequence[Order] = ()) -> NDArray[np.float32]:
+        """Writes the batch's keys and values to the cache. Returns [len(batch.logit_rows), vocabulary].
+
+        `sampler.drawn()` then has the tokens of `orders`.
+        """
         self._check(batch)
         logits = np.empty((len(batch.logit_rows), self.spec.vocab_size), np.float32)
         tables = batch.block_tables[:, : self.limits.blocks_per_request]
@@ -84,6 +92,7 @@ class CpuDecoder:
             step.token_count[0], step.logit_count[0] = len(batch.tokens), len(logits)
             step.request_count[0], step.table_width[0] = tables.shape
             self._head_arguments[0] = logits.ctypes.data
+            self.sampler.order(logits, orders)
             self._pool.run()
         return logits
 
@@ -96,13 +105,14 @@ class CpuDecoder:
     def _check(self, batch: Batch) -> None:
         """Kernels check no bounds, so every index is checked here."""
         tokens, (requests, table_width) = len(batch.tokens), batch.block_tables.shape
-        limits, starts = self.limits, batch.query_starts
+        limits, starts = self.limits, batch.query_starts.tolist()
         if max(tokens, len(batch.logit_rows)) > limits.max_num_tokens or requests > limits.max_batch_size:
             raise ValueError(f"A step of {tokens} tokens in {requests} requests is beyond {limits}.")
-        counts = starts[1:] - starts[:-1]
+        counts = [end - start for start, end in pairwise(starts)]
         if len(counts) != requests or starts[0] or starts[-1] != tokens or len(batch.cache_slots) != tokens:
             raise ValueError("The batch's arrays disagree about its size.")
-        if not np.array_equal(batch.positions, np.arange(tokens) + (batch.lengths - starts[1:]).repeat(counts)):
+        ends = zip(counts, batch.lengths.tolist(), strict=True)
+        if batch.positions.tolist() != [position for count, end in ends for position in range(end - count, end)]:
             raise ValueError("A request's positions must run up to its length.")
         _check_range("token", batch.tokens, self.spec.vocab_size)
         _check_range("position", batch.positions, min(self._positions, table_width * BLOCK_SIZE))
@@ -118,6 +128,7 @@ class CpuDecoder:
 
 
 def _check_range(what: str, values: NDArray[Any], limit: int) -> None:
-    # As unsigned, a negative value is a huge one.
-    if values.size and int(values.astype(np.uint64).max()) >= limit:
+    # A step leaves the caches cold, and then each NumPy call takes as long as Python does over many values.
+    extremes = values.ravel().tolist() if values.size <= _FEW_VALUES else [values.min(), values.max()]
+    if extremes and (min(extremes) < 0 or max(extremes) >= limit):
         raise ValueError(f"A {what} is outside 0 to {limit - 1}.")
