@@ -36,6 +36,7 @@ _REPLIES = 3
 _FAULTY_RUN = 1e-3  # more KL than 16-bit weights can cause, even where they tip a router's choice
 _TEXT_SEED = 1000  # not calibration's, so that a tuned checkpoint meets new text
 _BIN_EDGES = np.logspace(-8, 2, 41)
+_PLAIN: dict[str, Any] = {"max_batch_size": 1, "prompt_lookup": False}  # timed replies loop, and would be guessed
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def measure_accuracy(model: Model, entrants: Sequence[Entrant], settings: Settin
     for entrant, engine, kv_format in zip(entrants, engines, kv_formats, strict=True):
         entrant = replace(entrant, recipe=replace(entrant.recipe, kv_cache=kv_format))
         device = settings.device if engine.backend == "native" else "auto"
-        with LLM(engine.folder, kv_cache=kv_format.dtype, device=device, logits=True, max_batch_size=1) as llm:
+        with LLM(engine.folder, kv_cache=kv_format.dtype, device=device, logits=True, **_PLAIN) as llm:
             each = counted(zip(windows, source.logits(), strict=True), f"Measuring {entrant.name}", len(windows))
             positions = np.stack([compare(expected, llm.logits(window), window) for window, expected in each])
             candidate = _summary(entrant, engine, llm, positions, windows, model)
@@ -136,7 +137,7 @@ class _Inquiry:
     def __init__(self, unquantized: EngineFolder, windows: Windows, length: int, device: str) -> None:
         self._unquantized = unquantized
         self._ablation = Ablation(unquantized, [window[:SAMPLE_LEN] for window in windows[:SAMPLE_WINDOWS]])
-        with LLM(unquantized.folder, device=device, max_batch_size=1) as llm, progress("Timing the source model"):
+        with LLM(unquantized.folder, device=device, **_PLAIN) as llm, progress("Timing the source model"):
             self._prompts = own_prompts(llm, _REPLIES, length)
             self._replies = examples.greedy_replies(llm, self._prompts)
             self.speed = _rates(llm)
