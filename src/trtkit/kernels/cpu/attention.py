@@ -1,14 +1,14 @@
 """Causal attention over KV pages in place, a span at a time.
 
 Each span gets a softmax of its own, and spans are folded together in order. The result is the same to the bit whether
-one task folds them as it goes or each is a task and `merge` folds them afterwards.
+one task folds them as it goes or several tasks share them and `merge` folds them afterwards.
 """
 
 from __future__ import annotations
 
 from numpy import float32
 
-from trtkit.kernels.cpu.coding import SMALLEST_PEAK, scale_for, stage, write_codes
+from trtkit.kernels.cpu.coding import stage
 from trtkit.kernels.cpu.layout import (
     LANES,
     QUERY_ROWS,
@@ -25,22 +25,15 @@ from trtkit.kernels.cpu.layout import (
     Stored,
     Workspace,
 )
-from trtkit.kernels.cpu.rows import capped
+from trtkit.kernels.cpu.softmax import finish, fold, settle, share
 from trtkit.kernels.cpu.vectors import (
     as_floats,
     as_ints,
     cast_like,
-    exp,
-    first_lane,
-    fma,
-    full,
     invoke,
     kernel,
-    lane_maximum,
     lane_numbers,
-    lane_sum,
     load,
-    maximum,
     prefetch,
     store,
     transpose,
@@ -48,8 +41,6 @@ from trtkit.kernels.cpu.vectors import (
 )
 from trtkit.kernels.panels import PANEL
 from trtkit.model.limits import BLOCK_SIZE
-
-HIDDEN = -3e38  # the score of a position that a query may not see
 
 
 @kernel
@@ -73,81 +64,14 @@ def plan(_: int, thread: int, tiles: QueryTiles, step: Step, enough_tasks: int, 
             count, spans = count + 1, max(spans, (high - 1) // SPAN - low // SPAN + 1)
     tasks = count * tiles.heads // tiles.group
     splits = spans if tasks < enough_tasks and step.token_count[0] <= split_tokens else 1
-    tiles.splits[0], tiles.task_count[0] = splits, tasks * splits
+    reach = max(1, splits * tasks // max(1, 2 * enough_tasks)) if splits > 1 else spans
+    tiles.splits[0], tiles.reach[0], tiles.task_count[0] = splits, reach, tasks * ((splits + reach - 1) // reach)
     tiles.merge_count[0] = step.token_count[0] * tiles.heads if splits > 1 else 0
-
-
-@kernel
-def _fold(state: Floats, peak: float, total: float, sums: Floats, panel_stride: int, dims: int) -> None:
-    """Adds a span to a running softmax. A divisor of zero marks either as empty."""
-    if total == 0:
-        return
-    fresh, gap = state[1] == 0, state[0] - peak
-    decay = exp(-abs(gap))
-    old, new = where_less(gap, 0.0, decay, 1.0), where_less(gap, 0.0, 1.0, decay)
-    for at in range(0, dims, LANES):
-        values, place = load(sums + (at // PANEL * panel_stride + at % PANEL), LANES), state + (LANES + at)
-        store(place, values if fresh else fma(load(place, LANES), old, values * new), LANES)
-    state[1] = total if fresh else first_lane(fma(state[1], old, total * new))
-    state[0] = peak if fresh else max(state[0], peak)
-
-
-@kernel
-def _finish(target: Floats, state: Floats, dims: int) -> None:
-    factor = 1.0 / full(state[1])
-    for at in range(0, dims, LANES):
-        store(target + at, load(state + (LANES + at), LANES) * factor, dims - at)
 
 
 @kernel
 def _page(cache: Cache, table: Ints, head: int, position: int) -> Stored:
     return cache.pages + (table[position // BLOCK_SIZE] * cache.block_stride + head * cache.page_stride)
-
-
-@kernel
-def _softmax(
-    staged: Stored,
-    coding: Coding,
-    shares: Floats,
-    scores: Floats,
-    page_stride: int,
-    scales: Floats,
-    count: int,
-    low: int,
-    high: int,
-    cap: float,
-    slope: float,
-) -> tuple[float, float]:
-    """Stages one query's shares of `count` positions, of which it sees `low` to `high`.
-
-    Returns their peak and their sum. `scales` holds the keys' scales and, SPAN further on, the values'. The latter are
-    multiplied into the shares.
-    """
-    peaks = full(HIDDEN)
-    for at in range(0, count, LANES):
-        score = load(scores + (at // BLOCK_SIZE * page_stride + at % BLOCK_SIZE), LANES) * load(scales + at, LANES)
-        if cap:
-            score = capped(score, cap)
-        if slope:
-            score = fma(lane_numbers() + (at + 1 - high), slope, score)
-        if at < low or at + LANES > high:
-            score = where_less(lane_numbers(), low - at, HIDDEN, where_less(lane_numbers(), high - at, score, HIDDEN))
-        store(shares + at, score, LANES)
-        peaks = maximum(peaks, score)
-    peak, totals, scaled_peaks, scaled_totals = lane_maximum(peaks), full(0.0), full(SMALLEST_PEAK), full(0.0)
-    for at in range(0, count, LANES):
-        score = load(shares + at, LANES)
-        share = exp(score - peak)
-        scaled = share * load(scales + (SPAN + at), LANES)
-        if at < low or at + LANES > high:
-            # What a page held before may be anything, so it is left out rather than multiplied by zero.
-            share, scaled = where_less(score, HIDDEN / 2, 0.0, share), where_less(score, HIDDEN / 2, 0.0, scaled)
-        store(shares + at, scaled, LANES)
-        totals, scaled_peaks, scaled_totals = totals + share, maximum(scaled_peaks, scaled), scaled_totals + scaled
-    scale = scale_for(lane_maximum(scaled_peaks), lane_sum(scaled_totals), coding)
-    write_codes(staged, shares, count, scale, coding)
-    as_floats(staged + STRETCH)[0] = scale
-    return peak, lane_sum(totals)
 
 
 @kernel
@@ -169,9 +93,11 @@ def attend(
     workspace: Workspace,
     partials: Floats,
 ) -> None:
-    """One tile of queries against one key head: every span, or one if the step is split. `unit` is the tile code's."""
+    """One tile of queries against one key head: every span, or some if the step is split. `unit` is the tile code's."""
     splits, group, own = tiles.splits[0], tiles.group, thread * workspace.stride
-    split, head, tile = task % splits, task // splits % cache.heads, task // splits // cache.heads
+    reach = tiles.reach[0]
+    runs = (splits + reach - 1) // reach
+    split, head, tile = task % runs * reach, task // runs % cache.heads, task // runs // cache.heads
     rows, low, high = _extent(tiles, tile, step)
     staged = cast_like(as_floats(workspace.queries) + own, workspace.queries)
     shares = cast_like(as_floats(workspace.shares) + own, workspace.shares)
@@ -180,14 +106,15 @@ def attend(
     peaks, totals = workspace.peaks + own, workspace.totals + own
     # For each row, its place among all the step's query heads, and its position.
     places, positions = as_ints(workspace.places + own), as_ints(workspace.places + own) + QUERY_ROWS
-    states = partials + split * workspace.state_size if splits > 1 else workspace.states + own
+    states, size = partials if splits > 1 else workspace.states + own, workspace.state_size
     table = step.block_tables + tiles.requests[tile] * step.table_width[0]
     next_table = step.block_tables + tiles.requests[tile + (head + 1) // cache.heads] * step.table_width[0]
 
     for row in range(rows):
         token, member = divmod(tiles.starts[tile] + row, group)
         places[row], positions[row] = token * tiles.heads + head * group + member, step.positions[token]
-        states[(places[row] * splits if splits > 1 else row) * workspace.state_size + 1] = 0.0
+        for part in range(split, min(splits, split + reach)):
+            states[(places[row] * splits + part if splits > 1 else row) * size + 1] = 0.0
         query, inputs, end = queries + places[row] * cache.key_dims, staged + row * ROW_STRIDE, cache.key_dims
         while end:
             start = _stretch_before(cache, end)
@@ -195,41 +122,54 @@ def attend(
             as_floats(inputs + STRETCH)[0] *= scale * unit
             inputs, end = inputs + QUERY_ROWS * ROW_STRIDE, start
 
-    begin, lowest = (low // SPAN + split) * SPAN, low // BLOCK_SIZE * BLOCK_SIZE
-    for span in range(begin, min(high, begin + SPAN) if splits > 1 else high, SPAN):
+    lowest, lead = low // BLOCK_SIZE * BLOCK_SIZE, cache.lead
+    for part in range(split, min(split + reach, (high - 1) // SPAN - low // SPAN + 1)):
+        span = (low // SPAN + part) * SPAN
         first, end = max(span, lowest), min(high, span + SPAN)
-        for position in range(first, end, BLOCK_SIZE):
-            page, at = _page(cache, table, head, position), position - first
-            _score(scores + at * rows, workspace.zeros, staged, rows, cache, page, tile_code)
-            stored = as_floats(page + cache.scales_at)
-            for lane in range(0, BLOCK_SIZE, LANES):
-                store(scales + (at + lane), load(stored + lane, LANES), LANES)
-                of_values = load(stored + (lane if cache.latent else BLOCK_SIZE + lane), LANES)
-                store(scales + (SPAN + at + lane), of_values * unit, LANES)
         count = (end - first + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE
+        # Memory is read in this order: the span's keys, its values, and the next span's keys or else the next task's.
+        for at in range(0, count, BLOCK_SIZE):
+            page, later = _page(cache, table, head, first + at), at + lead
+            ahead = _page(cache, table, head, first + later % count) + (0 if later < count else cache.values_at)
+            if later < count:
+                _prefetch_scales(cache, ahead)
+            _score(scores + at * rows, workspace.zeros, staged, rows, cache, page, ahead, tile_code)
+        for at in range(0, count, LANES):
+            stored = as_floats(_page(cache, table, head, first + at) + cache.scales_at) + at % BLOCK_SIZE
+            store(scales + at, load(stored, LANES), LANES)
+            # Past the end, a page may hold any scales.
+            of_values = load(stored + (0 if cache.latent else BLOCK_SIZE), LANES) * unit
+            store(scales + (SPAN + at), where_less(lane_numbers(), end - first - at, of_values, 0.0), LANES)
         for row in range(rows):
             seen = positions[row] + 1 - first
             slope = slopes[places[row] % tiles.heads] if slopes else float32(0)
-            peaks[row], totals[row] = _softmax(
-                shares + row * ROW_STRIDE, share_coding, workspace.row + own, scores + row * BLOCK_SIZE,
-                rows * BLOCK_SIZE, scales, count, seen - tiles.window, seen, cap, slope,
-            )  # fmt: skip
-        for position in range(first, end, BLOCK_SIZE):
-            # The keys that are read a span from now: this head's, or else the next task's.
-            if position + SPAN < high:
-                ahead = _page(cache, table, head, position + SPAN)
+            peaks[row] = settle(scores + row * BLOCK_SIZE, rows, scales, count, seen - tiles.window, seen, cap, slope)
+        share(shares, share_coding, totals, scores, rows, peaks, scales + SPAN, count)
+        for at in range(0, count, BLOCK_SIZE):
+            page, later = _page(cache, table, head, first + at), at + lead
+            if later < count:
+                ahead = _page(cache, table, head, first + later) + cache.values_at
             else:
-                ahead = _page(cache, next_table, (head + 1) % cache.heads, lowest + position - first)
-            at, page = position - first, _page(cache, table, head, position)
-            steps = (min(BLOCK_SIZE, end - position) + 1) // 2
+                if first + later < high:
+                    ahead = _page(cache, table, head, first + later)
+                else:
+                    ahead = _page(cache, next_table, (head + 1) % cache.heads, min(high - 1, lowest + later - count))
+                _prefetch_scales(cache, ahead)
+            steps = (min(BLOCK_SIZE, end - first - at) + 1) // 2
             _weigh(sums, workspace.zeros, shares, at, steps, rows, cache, page, ahead, tile_code, square)
         for row in range(rows):
-            state = states + (places[row] * splits if splits > 1 else row) * workspace.state_size
-            _fold(state, peaks[row], totals[row], sums + row * PANEL, rows * PANEL, cache.value_dims)
+            state = states + (places[row] * splits + part if splits > 1 else row) * size
+            fold(state, peaks[row], totals[row], sums + row * PANEL, rows * PANEL, cache.value_dims)
 
     if splits == 1:
         for row in range(rows):
-            _finish(target + places[row] * cache.value_dims, states + row * workspace.state_size, cache.value_dims)
+            finish(target + places[row] * cache.value_dims, states + row * size, cache.value_dims)
+
+
+@kernel
+def _prefetch_scales(cache: Cache, page: Stored) -> None:
+    for at in range(0, 2 * BLOCK_SIZE, LANES):
+        prefetch(as_floats(page + cache.scales_at) + at)
 
 
 @kernel
@@ -240,14 +180,15 @@ def _stretch_before(cache: Cache, end: int) -> int:
 
 
 @kernel
-def _score(sums: Floats, zeros: Floats, queries: Stored, rows: int, cache: Cache, page: Stored, tile: Code) -> None:
-    """Queries times one page's keys, in units of its first scales. Meanwhile its values arrive."""
+def _score(
+    sums: Floats, zeros: Floats, queries: Stored, rows: int, cache: Cache, page: Stored, ahead: Stored, tile: Code
+) -> None:
+    """Queries times one page's keys, in units of its first scales. Meanwhile as much arrives from `ahead`."""
     earlier, end = zeros, cache.key_dims
     while end:
         start = _stretch_before(cache, end)
         keys, steps = page + (start + start % 2) * BLOCK_SIZE, (end - start + 1) // 2
-        ahead = keys if cache.latent else keys + cache.values_at
-        invoke(tile, (sums, earlier, queries, queries + STRETCH, keys, zeros, ahead, rows, steps))
+        invoke(tile, (sums, earlier, queries, queries + STRETCH, keys, zeros, ahead + start * BLOCK_SIZE, rows, steps))
         if start == cache.value_dims:
             ratios = as_floats(page + cache.scales_at) + BLOCK_SIZE
             for at in range(0, rows * BLOCK_SIZE, LANES):
@@ -269,16 +210,14 @@ def _weigh(
     tile: Code,
     square: Stored,
 ) -> None:
-    """Adds the shares from `first` on times one page's values. Meanwhile the keys of the page `ahead` arrive."""
-    for at in range(0, 2 * BLOCK_SIZE, LANES):
-        prefetch(as_floats(ahead + cache.scales_at) + at)
+    """Adds the shares from `first` on times one page's values. Meanwhile as much arrives from `ahead`."""
     for at in range(0, cache.value_dims, PANEL):
         values, target = page + (cache.values_at + at * BLOCK_SIZE), sums + at * rows
         if cache.latent:
             transpose(square, page + at * BLOCK_SIZE)
             values = square
-        earlier, keys = target if first else zeros, ahead + at * BLOCK_SIZE
-        invoke(tile, (target, earlier, shares + first, shares + STRETCH, values, zeros, keys, rows, steps))
+        earlier, later = target if first else zeros, ahead + at * BLOCK_SIZE
+        invoke(tile, (target, earlier, shares + first, shares + STRETCH, values, zeros, later, rows, steps))
 
 
 @kernel
@@ -289,5 +228,5 @@ def merge(
     state = partials + place * tiles.splits[0] * workspace.state_size
     for split in range(1, tiles.splits[0]):
         part = state + split * workspace.state_size
-        _fold(state, part[0], part[1], part + LANES, PANEL, dims)
-    _finish(target + place * dims, state, dims)
+        fold(state, part[0], part[1], part + LANES, PANEL, dims)
+    finish(target + place * dims, state, dims)

@@ -35,14 +35,9 @@ def _page(cache: Cache, slot: int, head: int) -> Stored:
 
 
 @kernel
-def _write_key(keys: Stored, token: int, key: Floats, dims: int, coding: Coding, codes: Stored) -> float:
-    """Returns the scale."""
-    for at in range(0, dims, 2):
-        prefetch_for_writing(keys + (at * BLOCK_SIZE + 2 * token))
-    scale: float = encode(codes, key, dims, coding)
+def _place_key(keys: Stored, token: int, codes: Stored, dims: int) -> None:
     for at in range(0, dims, 2):
         copy(keys + (at * BLOCK_SIZE + 2 * token), codes + at, 2)
-    return scale
 
 
 @kernel
@@ -78,15 +73,18 @@ def cache_heads(
 
     codes, token = cast_like(normed, cache.pages), step.cache_slots[row] % BLOCK_SIZE
     page = _page(cache, step.cache_slots[row], head)
-    scales, values = (
-        as_floats(page + cache.scales_at) + token,
-        page + (cache.values_at + token // 2 * 2 * PANEL + token % 2),
-    )
-    scales[0] = _write_key(page, token, key, size, key_coding, codes)
-    scales[BLOCK_SIZE] = encode(codes, qkv + ((group + 1) * cache.heads + head) * size, size, value_coding)
-    for at in range(0, size, PANEL):
-        for channel in range(PANEL):
-            copy(values + (at * BLOCK_SIZE + 2 * channel), codes + (at + channel), 1)
+    scales = as_floats(page + cache.scales_at) + token
+    for pair in range(0, size, 2):
+        prefetch_for_writing(page + (pair * BLOCK_SIZE + 2 * token))
+    for part in range(2):
+        source = qkv + ((group + 1) * cache.heads + head) * size if part else key
+        scales[part * BLOCK_SIZE] = encode(codes, source, size, value_coding if part else key_coding)
+        if not part:
+            _place_key(page, token, codes, size)
+    for panel in range(0, size, PANEL):
+        values = page + (cache.values_at + panel * BLOCK_SIZE + token // 2 * 2 * PANEL + token % 2)
+        for at in range(min(PANEL, size - panel)):
+            copy(values + 2 * at, codes + (panel + at), 1)
 
 
 @kernel
@@ -116,6 +114,8 @@ def cache_latent(
     _rotate(key + rank, compressed + rank, dims, rotation, position)
     page, token = _page(cache, step.cache_slots[row], 0), step.cache_slots[row] % BLOCK_SIZE
     codes, scales = cast_like(key + cache.key_dims, page), as_floats(page + cache.scales_at) + token
-    scales[0] = _write_key(page, token, key, rank, value_coding, codes)
-    rotary = page + (rank + rank % 2) * BLOCK_SIZE
-    scales[BLOCK_SIZE] = _write_key(rotary, token, key + rank, dims, key_coding, codes) / scales[0]
+    for part in range(2):
+        count = dims if part else rank
+        scale = encode(codes, key + part * rank, count, key_coding if part else value_coding)
+        scales[part * BLOCK_SIZE] = scale / scales[0] if part else scale
+        _place_key(page + part * (rank + rank % 2) * BLOCK_SIZE, token, codes, count)

@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 from trtkit.kernels.cpu.layout import (
-    CROSSING_UNIT,
     LANES,
     LARGEST_WEIGHT,
     ROUNDER,
@@ -90,16 +89,13 @@ def stage(row: Stored, source: Floats, count: int, coding: Coding) -> None:
 @kernel
 def note_excess(row: Stored, count: int) -> None:
     """The product of a staged row's first two thirds, which a tile that crosses them must subtract."""
-    third = (count + 1) // (3 * CROSSING_UNIT) * CROSSING_UNIT
-    excess = 0
-    for at in range(0, third, LANES):
-        excess += dot_codes(row + at, row + (third + at))
-    as_ints(row + STRETCH)[1] = excess
+    third = (count + 1) // 6 * 2
+    as_ints(row + STRETCH)[1] = dot_codes(row, row + third, third)
 
 
 @kernel
-def survey(task: int, thread: int, factors: Floats, scales: Floats, weights: Any, outputs: int, pairs: int) -> None:
-    """Finds the factors that take one panel of 16-bit floats to codes. As powers of two, they keep most exact."""
+def survey(task: int, thread: int, rounders: Floats, scales: Floats, weights: Any, outputs: int, pairs: int) -> None:
+    """Finds the scales that take one panel of 16-bit floats to codes. As powers of two, they keep most exact."""
     panels = (outputs + PANEL - 1) // PANEL
     for column in range(0, PANEL, LANES):
         peaks, squares = full(SMALLEST_PEAK), full(0.0)
@@ -113,7 +109,7 @@ def survey(task: int, thread: int, factors: Floats, scales: Floats, weights: Any
                 total += fma(first, first, second * second)
             squares, flaws = maximum(squares, total), flaws + (total - total)
         scale = 2.0 * leading_power(maximum(peaks / LARGEST_WEIGHT, square_root(squares) / WEIGHT_NORM))
-        store(factors + (task * PANEL + column), 1.0 / scale, LANES)
+        store(rounders + (task * PANEL + column), scale * ROUNDER, LANES)
         output = task % panels * PANEL + column
         if output < outputs:
             store(scales + (task // panels * outputs + output), scale + flaws, outputs - output)

@@ -24,6 +24,7 @@ LARGEST_SHORT = 2**15 - 1
 LARGEST_SUM = 0.995 * 2**31  # the rest is room for what rounding adds to either side
 KEY_NORM = 2.0**16
 LARGEST_FP8_CODE = 480 * 16  # the byte for NaN, which a tile takes for 480
+LEAD_BYTES = 4096
 AS_FLOATS = Coding(float(np.finfo(np.float32).max), scale=1.0)
 
 
@@ -55,7 +56,7 @@ def product_arithmetic(spec: ModelSpec, *weights: Weight) -> Arithmetic:
     largest = _largest_code(dtype)
     # A tile that crosses adds an input to a weight in 16 bits.
     peak = float(LARGEST_SHORT - largest)
-    if tile.needs_factors:
+    if tile.needs_rounders:
         return Arithmetic(tile, Coding(peak, LARGEST_SUM / WEIGHT_NORM, by_norm=True))
     return Arithmetic(tile, Coding(peak, LARGEST_SUM / largest))
 
@@ -93,8 +94,18 @@ class CacheFormat:
             stored_key_dims, stored_value_dims = rounded_up(key_dims, 2), 0
         values_at, scales_at = stored_key_dims * BLOCK_SIZE, (stored_key_dims + stored_value_dims) * BLOCK_SIZE
         page = scales_at + 2 * BLOCK_SIZE * 4 // self.dtype.itemsize
+        lead = BLOCK_SIZE * max(1, min(2, LEAD_BYTES // (values_at * self.dtype.itemsize)))
         return Cache(
-            None, layers * heads * page, page, values_at, scales_at, heads, key_dims, value_dims, bool(spec.latent)
+            None,
+            layers * heads * page,
+            page,
+            values_at,
+            scales_at,
+            heads,
+            key_dims,
+            value_dims,
+            bool(spec.latent),
+            lead,
         )
 
     def codings(self, layer: int) -> tuple[Coding, Coding]:

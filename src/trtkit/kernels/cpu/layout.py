@@ -30,7 +30,6 @@ ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in th
 # A staged row is a stretch of inputs, and then its trailer: their float32 scale and their int32 excess.
 STRETCH = 256
 ROW_STRIDE = STRETCH + 32
-CROSSING_UNIT = LANES  # the thirds of a stretch that a tile crosses are multiples of this many inputs
 LARGEST_WEIGHT = 2**13  # as a code: of a 16-bit weight, or of a value in a 16-bit KV cache
 WEIGHT_NORM = 2**15  # the most that the codes of a stretch of 16-bit weights have
 GROUP_ROWS = 64  # rows that pass over a panel while it is in the cache
@@ -88,7 +87,7 @@ class Matrix(NamedTuple):
     bias: Floats
     item_size: int
     tile: Code
-    factors: Floats  # [panels, PANEL]: what turns the weights into codes, for a tile that needs it
+    rounders: Floats  # [panels, PANEL]: ROUNDER times the scales, for a tile that needs them
 
 
 class Staged(NamedTuple):
@@ -141,6 +140,7 @@ class Cache(NamedTuple):
     key_dims: int
     value_dims: int
     latent: bool
+    lead: int  # how many positions ahead its pages are prefetched
 
 
 class QueryTiles(NamedTuple):
@@ -148,7 +148,8 @@ class QueryTiles(NamedTuple):
 
     requests: Ints
     starts: Ints
-    splits: Longs  # above 1, each span of a tile is a task, and a later stage merges them
+    splits: Longs  # above 1, each span of a tile has a result of its own, and a later stage merges them
+    reach: Longs  # spans in a task
     task_count: Longs
     merge_count: Longs
     heads: int
@@ -162,7 +163,7 @@ class Workspace(NamedTuple):
     queries: Stored  # staged: [stretches, QUERY_ROWS, ROW_STRIDE]
     shares: Stored  # staged: [rows, ROW_STRIDE]
     scores: Floats  # [pages of a span, rows, BLOCK_SIZE]
-    row: Floats  # one query's shares, or one token's key and its codes
+    row: Floats  # one token's key and its codes
     scales: Floats  # [2, SPAN]
     places: Floats  # [2, QUERY_ROWS] of int32
     peaks: Floats  # [rows]

@@ -48,6 +48,7 @@ from trtkit.model.weights import Weight, inventory, to_float32
 
 SPLIT_TOKENS = 64  # steps up to this size may split their attention by span
 TASKS_PER_THREAD = 8  # fewer than this cannot be shared out evenly
+LOG2_E = math.log2(math.e)  # attention's softmax works in powers of two
 NO_INTS = np.empty(0, np.int32)
 
 
@@ -98,7 +99,7 @@ class CpuOps:
         self._workspace = reserve_workspace(self._cache, self._scoring.input_dtype, threads)
         spans = limits.max_seq_len // SPAN + 1
         self._partials = reserve(SPLIT_TOKENS * spec.heads * spans * self._workspace.state_size)
-        self._slopes = alibi_slopes(spec) if spec.positions == "alibi" else None
+        self._slopes = alibi_slopes(spec) * np.float32(LOG2_E) if spec.positions == "alibi" else None
         self._by_token = self._sort(self._groups(), self.step.token_count)
 
     def embed(self) -> Rows:
@@ -236,16 +237,21 @@ class CpuOps:
 
     def _matrix(self, name: str, tile: Tile, factor: float) -> Matrix:
         weight, (*stack, outputs, inputs) = self.weights[name], self.shapes[name]
-        values, scales, factors = weight.values, weight.scales, None
-        if tile.needs_factors:
+        values, scales, rounders = weight.values, weight.scales, None
+        if tile.needs_rounders:
             panels = math.prod(values.shape[:-3])
-            factors, scales = np.empty(panels * PANEL, np.float32), np.empty((*stack, outputs), np.float32)
+            rounders, scales = np.empty(panels * PANEL, np.float32), np.empty((*stack, outputs), np.float32)
             call = Call(
-                "coding.survey", factors=factors, scales=scales, weights=values, outputs=outputs, pairs=-(-inputs // 2)
+                "coding.survey",
+                rounders=rounders,
+                scales=scales,
+                weights=values,
+                outputs=outputs,
+                pairs=-(-inputs // 2),
             )
             self.program.add(call, self.program.at_start, panels)
         bias = self._vector(f"{name}.bias")
-        return Matrix(values.view(np.uint8), scales, float(factor * tile.unit), bias, values.itemsize, tile, factors)
+        return Matrix(values.view(np.uint8), scales, float(factor * tile.unit), bias, values.itemsize, tile, rounders)
 
     def _product(
         self,
@@ -304,7 +310,8 @@ class CpuOps:
             most = self.capacity * group // QUERY_ROWS + self.limits.max_batch_size + 1
             self._tiles_by_window[window] = tiles = QueryTiles(
                 requests=reserve(most, np.int32), starts=reserve(most, np.int32), splits=counter(),
-                task_count=counter(), merge_count=counter(), heads=self.spec.heads, group=group, window=window,
+                reach=counter(), task_count=counter(), merge_count=counter(), heads=self.spec.heads, group=group,
+                window=window,
             )  # fmt: skip
             enough = TASKS_PER_THREAD * self.threads if self.threads > 1 else 0
             call = Call("attention.plan", tiles=tiles, step=self.step, enough_tasks=enough, split_tokens=SPLIT_TOKENS)
@@ -316,8 +323,8 @@ class CpuOps:
         tiles = self._query_tiles(spec.window(layer) or self.limits.max_seq_len)
         result, tile = self._rows(cache.value_dims, spec.heads), self._scoring.tile
         call = Call(
-            "attention.attend", target=result.values, queries=queries.values, scale=float(spec.attention_scale),
-            cap=float(spec.attention_cap), slopes=self._slopes, cache=cache, tile_code=tile, unit=tile.unit,
+            "attention.attend", target=result.values, queries=queries.values, scale=spec.attention_scale * LOG2_E,
+            cap=spec.attention_cap * LOG2_E, slopes=self._slopes, cache=cache, tile_code=tile, unit=tile.unit,
             query_coding=self._scoring.coding, share_coding=self._weighing.coding, tiles=tiles,
             step=self._step_of(layer), workspace=self._workspace, partials=self._partials,
         )  # fmt: skip

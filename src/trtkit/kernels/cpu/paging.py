@@ -38,7 +38,7 @@ def reserve_workspace(cache: Cache, input_dtype: np.dtype[Any], threads: int) ->
         "queries": (cache.key_dims // STRETCH + 2) * QUERY_ROWS * ROW_STRIDE,
         "shares": QUERY_ROWS * ROW_STRIDE,
         "scores": QUERY_ROWS * SPAN,
-        "row": max(SPAN, 2 * rounded_up(cache.key_dims + LANES, PANEL)),
+        "row": 2 * rounded_up(cache.key_dims + LANES, PANEL),
         "scales": 2 * SPAN,
         "places": 2 * QUERY_ROWS,
         "peaks": QUERY_ROWS,

@@ -40,8 +40,8 @@ from trtkit.kernels.cpu.vectors import (
 )
 from trtkit.kernels.panels import PANEL
 
-PREFETCH_BYTES = 4096
-FEW_ROWS = 4
+PREFETCH_BYTES = 8192
+FEW_ROWS = 7
 TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -116,17 +116,20 @@ def _panel_product(
 ) -> None:
     """Leaves [rows, PANEL] sums. `panel` is counted through the whole stack."""
     pairs, pair_bytes = (staged.width + 1) // 2, 2 * PANEL * matrix.item_size
-    weights, factors = matrix.values + panel * pairs * pair_bytes, matrix.factors + panel * PANEL
+    weights, rounders = matrix.values + panel * pairs * pair_bytes, matrix.rounders + panel * PANEL
     inputs = staged.rows + first * ((staged.width + STRETCH - 1) // STRETCH) * ROW_STRIDE
     # Many rows cross a stretch several times, so all of the next must arrive meanwhile.
-    lead = PREFETCH_BYTES if rows <= FEW_ROWS else STRETCH // 2 * pair_bytes
-    if matrix.factors:
-        prefetch(factors + PANEL)
-        prefetch(factors + (PANEL + LANES))
+    # A few tiles pass so soon that they must look further still.
+    lead = max(PREFETCH_BYTES, STRETCH // 2 * pair_bytes if rows > FEW_ROWS else 0)
+    if FEW_ROWS < rows < GROUP_ROWS // 2:
+        lead += PREFETCH_BYTES
+    if matrix.rounders:
+        prefetch(rounders + PANEL)
+        prefetch(rounders + (PANEL + LANES))
     for pair in range(0, pairs, STRETCH // 2):
         stretch, steps = weights + pair * pair_bytes, min(STRETCH // 2, pairs - pair)
         earlier = sums if pair else zeros
-        invoke(matrix.tile, (sums, earlier, inputs, inputs + STRETCH, stretch, factors, stretch + lead, rows, steps))
+        invoke(matrix.tile, (sums, earlier, inputs, inputs + STRETCH, stretch, rounders, stretch + lead, rows, steps))
         inputs = inputs + rows * ROW_STRIDE
 
 

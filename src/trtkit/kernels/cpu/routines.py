@@ -37,8 +37,8 @@ class Tile:
     widens_once: bool = False  # many rows share the work of turning the weights into codes
 
     @property
-    def needs_factors(self) -> bool:
-        """Whether the weights become codes by a factor for each channel."""
+    def needs_rounders(self) -> bool:
+        """Whether the weights become codes by a scale for each channel."""
         return self.takes_codes and self.dtype in ("uint16", "float16")
 
     @property

@@ -6,6 +6,7 @@ exact, and every shape adds a row's float terms in the same order, so a row's re
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,16 @@ from numba.core import cgutils
 
 from trtkit.kernels.cpu import emit, widening
 from trtkit.kernels.cpu.emit import ADDRESS, F32, I8, I16, I32, I64, ITEMS, VOID
-from trtkit.kernels.cpu.layout import CACHE_LINE, CROSSING_UNIT, ROW_STRIDE, STRETCH
+from trtkit.kernels.cpu.layout import CACHE_LINE, ROW_STRIDE, STRETCH
 from trtkit.kernels.cpu.routines import Tile
 from trtkit.kernels.cpu.target import host
 from trtkit.kernels.panels import PANEL
 
+WHOLE_VECTORS = 2  # the width of a tile that is full
+
 
 def tile_module(symbol: str, tile: Tile) -> ir.Module:
-    """Defines `symbol(sums, earlier, inputs, trailers, weights, factors, ahead, rows, steps)`.
+    """Defines `symbol(sums, earlier, inputs, trailers, weights, rounders, ahead, rows, steps)`.
 
     It writes `earlier` plus the product to `sums`, both [rows, PANEL]. `inputs` and their `trailers` are staged rows,
     and a step is a pair of inputs. As much memory as the panel's is prefetched from `ahead`.
@@ -39,7 +42,7 @@ class _Tile:
     def __init__(self, function: ir.Function, tile: Tile) -> None:
         self.function, self.tile = function, tile
         self.builder = ir.IRBuilder(function.append_basic_block())
-        self.sums, self.earlier, self.inputs, self.trailers, self.weights, self.factors = function.args[:6]
+        self.sums, self.earlier, self.inputs, self.trailers, self.weights, self.rounders = function.args[:6]
         self.ahead, self.rows, self.steps = function.args[6:]
         self.step_bytes = 2 * PANEL * np.dtype(tile.dtype).itemsize
         self.lanes = host().lanes
@@ -57,10 +60,13 @@ class _Tile:
         self.pace = _divided_up(builder, I64(self.step_bytes), tiles)
         finished = cgutils.alloca_once_value(builder, I64(0))
         if self.tile.widens_once:
-            with builder.if_then(builder.icmp_signed(">=", self.rows, I64(2 * most))):
+            # One tile alone gains only by crossing, and only if widening leaves the vector units time for that.
+            least = most if host().crosses and self.tile.dtype == "int8" else 2 * most
+            with builder.if_then(builder.icmp_signed(">=", self.rows, I64(least))):
                 builder.store(self._whole_tiles(), finished)
         with cgutils.for_range(builder, tiles, start=builder.load(finished)) as tile:
-            first_row = self._begin(tile.index)
+            first_row = builder.mul(tile.index, I64(most))
+            self._begin(builder.mul(tile.index, self.pace))
             full, done = self.function.append_basic_block(), self.function.append_basic_block()
             switch = builder.switch(builder.sub(self.rows, first_row), full)
             for rows in range(1, most + 1):
@@ -72,12 +78,10 @@ class _Tile:
             builder.position_at_end(done)
         builder.ret_void()
 
-    def _begin(self, tile: Any) -> Any:
-        """Returns the tile's first row."""
-        builder = self.builder
-        share = builder.mul(self.pace, self.steps)
-        builder.store(emit.offset(builder, self.ahead, I8, builder.mul(tile, share)), self.prefetched)
-        return builder.mul(tile, I64(self.most_rows))
+    def _begin(self, done: Any) -> None:
+        """Prefetching goes on after `done` bytes for each step."""
+        start = emit.offset(self.builder, self.ahead, I8, self.builder.mul(done, self.steps))
+        self.builder.store(start, self.prefetched)
 
     def _prefetch(self, pace: Any, most_bytes: int) -> None:
         builder = self.builder
@@ -100,73 +104,89 @@ class _Tile:
         width = vectors * self.lanes
         pace = _divided_up(builder, self.pace, I64(len(passes) * PANEL // width))
         with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
-            factors = self._factors(column, vectors)
+            rounders = self._rounders(column, vectors)
             for taken in passes:
                 totals = {half: self._totals(rows, vectors) for half in taken}
                 with cgutils.for_range(builder, self.steps) as step:
                     self._prefetch(pace, self.step_bytes)
                     for half in taken:
-                        weights = self._stored(step.index, column, factors, half)
+                        weights = self._stored(step.index, column, rounders, half)
                         self._step(totals[half], first_row, step.index, weights, half)
                 for half in taken:
                     self._write(totals[half], first_row, column, self.sums if half else self.earlier)
 
     def _whole_tiles(self) -> Any:
-        """Widens the weights once, for all the tiles that are full. Returns how many those are."""
-        builder, vectors = self.builder, 2
+        """Runs the tiles that are full, of which the first leaves its codes for the others. Returns their number."""
+        builder, width = self.builder, WHOLE_VECTORS * self.lanes
         tiles = builder.udiv(self.rows, I64(self.most_rows))
         with builder.goto_entry_block():
-            wide = builder.alloca(ir.ArrayType(self.shorts, STRETCH // 2 * vectors))
-        wide.align = CACHE_LINE
-        strips = PANEL // (vectors * self.lanes)
-        unit = I64(CROSSING_UNIT // 2)
-        third = builder.mul(builder.udiv(self.steps, builder.mul(unit, I64(3))), unit) if host().crosses else I64(0)
+            codes = builder.alloca(ir.ArrayType(self.shorts, STRETCH // 2 * WHOLE_VECTORS))
+        codes.align = CACHE_LINE
 
         def places(step: Any) -> list[Any]:
-            first = emit.offset(builder, wide, self.shorts, builder.mul(step, I64(vectors)))
-            return [emit.offset(builder, first, self.shorts, vector) for vector in range(vectors)]
-
-        def widened(step: Any) -> list[Any]:
-            return [emit.read(builder, place, self.shorts) for place in places(step)]
+            first = emit.offset(builder, codes, self.shorts, builder.mul(step, I64(WHOLE_VECTORS)))
+            return [emit.offset(builder, first, self.shorts, vector) for vector in range(WHOLE_VECTORS)]
 
         def widen(step: Any) -> list[Any]:
-            weights = self._stored(step, column, factors)
+            weights = self._stored(step, column, rounders)
             for place, weight in zip(places(step), weights, strict=True):
                 emit.write(builder, place, weight)
             return weights
 
-        with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * self.lanes)) as (column, _):
-            factors, (excess,) = self._factors(column, vectors), self._totals(1, vectors)
-            with cgutils.for_range(builder, third) as step:
-                first, second, _ = (widen(index) for index in self._thirds(step.index, third))
-                for total, *weights in zip(excess, first, second, strict=True):
-                    self._accumulate(total, *weights)
-            rest = builder.mul(third, I64(3))
-            with cgutils.for_range(builder, self.steps, start=rest) as step:
-                widen(step.index)
+        def reuse(step: Any) -> list[Any]:
+            return [emit.read(builder, place, self.shorts) for place in places(step)]
 
-            pace = _divided_up(builder, self.pace, I64(strips))
-            with cgutils.for_range(builder, tiles) as tile:
-                first_row = self._begin(tile.index)
-                skipped = builder.mul(builder.udiv(column, I64(vectors * self.lanes)), builder.mul(pace, self.steps))
-                builder.store(emit.offset(builder, builder.load(self.prefetched), I8, skipped), self.prefetched)
-                totals = self._totals(self.most_rows, vectors)
-                if host().crosses:
-                    self._subtract_excess(totals, first_row, excess)
-                    with cgutils.for_range(builder, third) as step:
-                        self._prefetch(builder.mul(pace, I64(3)), 3 * self.step_bytes // 2)
-                        self._prefetch_inputs(first_row, step.index)
-                        *crossed, plain = self._thirds(step.index, third)
-                        self._cross(totals, first_row, crossed, [widened(index) for index in crossed])
-                        self._step(totals, first_row, plain, widened(plain))
-                with cgutils.for_range(builder, self.steps, start=rest) as step:
-                    self._prefetch(pace, CACHE_LINE)
-                    self._step(totals, first_row, step.index, widened(step.index))
-                self._write(totals, first_row, column, self.earlier)
+        pace = _divided_up(builder, self.pace, I64(PANEL // width))
+        with cgutils.for_range(builder, I64(PANEL // width)) as strip:
+            column = builder.mul(strip.index, I64(width))
+            rounders, (excess,) = self._rounders(column, WHOLE_VECTORS), self._totals(1, WHOLE_VECTORS)
+            passes = builder.mul(strip.index, tiles)
+            self._begin(builder.mul(passes, pace))
+            self._whole_tile(I64(0), column, pace, widen, excess, finds_excess=True)
+            with cgutils.for_range(builder, tiles, start=I64(1)) as tile:
+                self._begin(builder.mul(builder.add(passes, tile.index), pace))
+                self._whole_tile(builder.mul(tile.index, I64(self.most_rows)), column, pace, reuse, excess)
         return tiles
 
-    def _thirds(self, step: Any, third: Any) -> list[Any]:
-        return [self.builder.add(step, self.builder.mul(third, I64(part))) for part in range(3)]
+    def _whole_tile(
+        self,
+        first_row: Any,
+        column: Any,
+        pace: Any,
+        fetch: Callable[[Any], list[Any]],
+        excess: list[Any],
+        finds_excess: bool = False,
+    ) -> None:
+        """Where the host gains by it, two thirds of the steps are crossed, which keeps all its vector units busy.
+
+        Crossing is Winograd's inner product: (x + v)(y + w) is xw + yv in one multiplication, with an excess of
+        xy + vw. The row's part of that is in its trailer, and the columns' part is the same for every row.
+        """
+        builder, totals, done = self.builder, self._totals(self.most_rows, WHOLE_VECTORS), I64(0)
+        if host().crosses:
+            third = builder.udiv(self.steps, I64(3))
+            with cgutils.for_range(builder, third) as step:
+                self._prefetch(builder.mul(pace, I64(3)), (6 if finds_excess else 3) * self.step_bytes // 2)
+                self._prefetch_inputs(first_row, step.index)
+                steps = [builder.add(step.index, builder.mul(third, I64(part))) for part in range(3)]
+                weights = list(zip(*map(fetch, steps), strict=True))
+                if finds_excess:
+                    for total, (w, v, _) in zip(excess, weights, strict=True):
+                        self._accumulate(total, w, v)
+                for row, row_totals in enumerate(totals):
+                    x, y = (self._input(first_row, row, at) for at in steps[:2])
+                    for total, (w, v, _) in zip(row_totals, weights, strict=True):
+                        self._accumulate(total, builder.add(x, v), builder.add(y, w))
+                    z = self._input(first_row, row, steps[2])
+                    for total, (_, _, u) in zip(row_totals, weights, strict=True):
+                        self._accumulate(total, z, u)
+            done = builder.mul(third, I64(3))
+        with cgutils.for_range(builder, self.steps, start=done) as step:
+            self._prefetch(pace, self.step_bytes)
+            self._step(totals, first_row, step.index, fetch(step.index))
+        if host().crosses:
+            self._subtract_excess(totals, first_row, excess)
+        self._write(totals, first_row, column, self.earlier)
 
     def _prefetch_inputs(self, first_row: Any, step: Any) -> None:
         """The next tile's, which lie in the second-level cache at best."""
@@ -176,21 +196,13 @@ class _Tile:
         for line in 0, CACHE_LINE:
             emit.prefetch(builder, emit.offset(builder, start, I8, line))
 
-    def _cross(self, totals: list[Any], first_row: Any, steps: list[Any], weights: list[Any]) -> None:
-        """Two steps in one multiplication, after Winograd: (x + v)(y + w) is xw + yv, and an excess of xy + vw."""
-        builder = self.builder
-        for row, row_totals in enumerate(totals):
-            x, y = (self._input(first_row, row, step) for step in steps)
-            for total, w, v in zip(row_totals, *weights, strict=True):
-                self._accumulate(total, builder.add(x, v), builder.add(y, w))
-
     def _subtract_excess(self, totals: list[Any], first_row: Any, of_columns: list[Any]) -> None:
         builder = self.builder
         for row, row_totals in enumerate(totals):
             source = emit.offset(builder, self._row(self.trailers, first_row, row), I32, 1)
             of_row = emit.broadcast(builder, emit.read(builder, source, I32), self.lanes)
             for total, of_column in zip(row_totals, of_columns, strict=True):
-                builder.store(builder.sub(builder.neg(builder.load(of_column)), of_row), total)
+                builder.store(builder.sub(builder.load(total), builder.add(builder.load(of_column), of_row)), total)
 
     def _totals(self, rows: int, vectors: int) -> list[list[Any]]:
         zero = self.words(None)
@@ -239,14 +251,14 @@ class _Tile:
                     builder, emit.offset(builder, target, F32, at), emit.multiply_add(builder, total, scale, before)
                 )
 
-    def _factors(self, column: Any, vectors: int) -> list[Any]:
+    def _rounders(self, column: Any, vectors: int) -> list[Any]:
         """One for each vector of a strip, or None where the weights need none."""
-        if not self.tile.needs_factors:
+        if not self.tile.needs_rounders:
             return [None] * vectors
-        builder, first = self.builder, emit.offset(self.builder, self.factors, F32, column)
+        builder, first = self.builder, emit.offset(self.builder, self.rounders, F32, column)
         return [emit.read(builder, emit.offset(builder, first, self.floats, v), self.floats) for v in range(vectors)]
 
-    def _stored(self, step: Any, column: Any, factors: list[Any], half: int = 0) -> list[Any]:
+    def _stored(self, step: Any, column: Any, rounders: list[Any], half: int = 0) -> list[Any]:
         """A strip's weights for one half of a pair as float32, or for both as codes."""
         builder, dtype, lanes = self.builder, self.tile.dtype, self.lanes
         at = builder.mul(builder.add(builder.mul(step, I64(PANEL)), column), I64(2))
@@ -257,11 +269,11 @@ class _Tile:
             return [emit.read(builder, emit.offset(builder, strip, kind, v), kind) for v in range(vectors)]
 
         if self.tile.takes_codes:
-            loaded = zip(read(lanes, len(factors)), factors, strict=True)
-            return [widening.as_codes(builder, pairs, dtype, factor) for pairs, factor in loaded]
+            loaded = zip(read(lanes, len(rounders)), rounders, strict=True)
+            return [widening.as_codes(builder, pairs, dtype, rounder) for pairs, rounder in loaded]
         if dtype == "uint8":
             # Two vectors of pairs fill one register.
-            wide = [widening.fp8_half_as_float16(builder, pairs, half) for pairs in read(2 * lanes, len(factors) // 2)]
+            wide = [widening.fp8_half_as_float16(builder, pairs, half) for pairs in read(2 * lanes, len(rounders) // 2)]
             parts = [emit.shuffle(builder, both, range(at, at + lanes)) for both in wide for at in (0, lanes)]
             return [emit.widen(builder, part, "float16") for part in parts]
-        return [widening.half_as_floats(builder, pairs, dtype, half) for pairs in read(lanes, len(factors))]
+        return [widening.half_as_floats(builder, pairs, dtype, half) for pairs in read(lanes, len(rounders))]

@@ -181,14 +181,20 @@ def store_codes(typing: Any, pointer: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def dot_codes(typing: Any, first: Any, second: Any) -> Any:
-    """The sum of LANES products of int16, modulo 2 ** 32."""
+def dot_codes(typing: Any, first: Any, second: Any, count: Any) -> Any:
+    """The sum of `count` products of int16, modulo 2 ** 32. It reads whole vectors."""
 
-    def generate(builder: Any, *addresses: Any) -> Any:
-        factors = (builder.sext(emit.read(builder, at, ir.VectorType(I16, LANES)), WORDS) for at in addresses)
-        return emit.call(builder, f"llvm.vector.reduce.add.v{LANES}i32", I32, builder.mul(*factors))
+    def generate(builder: Any, first: Any, second: Any, count: Any) -> Any:
+        total, shorts = cgutils.alloca_once_value(builder, WORDS(None)), ir.VectorType(I16, LANES)
+        with cgutils.for_range_slice(builder, I64(0), count, I64(LANES)) as (at, _):
+            loaded = (emit.read(builder, emit.offset(builder, codes, I16, at), shorts) for codes in (first, second))
+            products = builder.mul(*(builder.sext(codes, WORDS) for codes in loaded))
+            left = emit.broadcast(builder, builder.trunc(builder.sub(count, at), I32), LANES)
+            wanted = builder.select(builder.icmp_signed("<", WORDS(list(range(LANES))), left), products, WORDS(None))
+            builder.store(builder.add(builder.load(total), wanted), total)
+        return emit.call(builder, f"llvm.vector.reduce.add.v{LANES}i32", I32, builder.load(total))
 
-    return types.int32(first, second), _plain(generate)
+    return types.int32(first, second, types.int64), _plain(generate)
 
 
 @intrinsic
@@ -298,6 +304,24 @@ def exp(typing: Any, value: Any) -> Any:
             series = emit.multiply_add(builder, series, x, number(coefficient))
         power = builder.shl(builder.bitcast(shifted, WORDS), emit.constant(WORDS, 23))
         return builder.fmul(series, builder.bitcast(power, FLOATS))
+
+    return VECTOR(value), _on_vectors(generate)
+
+
+@intrinsic
+def decay(typing: Any, value: Any) -> Any:
+    """2 to a power of at most 0, within 2e-7. Below -80 it is exactly zero, which keeps slow subnormals out of sums."""
+
+    def generate(builder: Any, x: Any) -> Any:
+        def number(value: float) -> Any:
+            return emit.constant(FLOATS, value)
+
+        shifted = builder.fadd(x, number(ROUNDER + 127))
+        fraction, series = builder.fsub(x, builder.fsub(shifted, number(ROUNDER + 127))), number(0.00132647269)
+        for coefficient in 0.00967151266, 0.0555073374, 0.240222421, 0.693146978, 1:  # a minimax fit
+            series = emit.multiply_add(builder, series, fraction, number(coefficient))
+        power = builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), emit.constant(WORDS, 23)), FLOATS)
+        return builder.select(builder.fcmp_ordered("<", x, number(-80)), number(0), builder.fmul(series, power))
 
     return VECTOR(value), _on_vectors(generate)
 

@@ -8,7 +8,6 @@ from llvmlite import ir
 
 from trtkit.kernels.cpu import emit
 from trtkit.kernels.cpu.emit import F32, I16, I32, ITEMS
-from trtkit.kernels.cpu.layout import ROUNDER
 
 
 def half_as_floats(builder: Any, pairs: Any, dtype: str, half: int) -> Any:
@@ -38,28 +37,31 @@ def fp8_half_as_float16(builder: Any, pairs: Any, half: int) -> Any:
     return builder.and_(builder.ashr(on_top, emit.constant(shorts, 1)), emit.constant(shorts, 0xBF80))
 
 
-def as_codes(builder: Any, pairs: Any, dtype: str, factors: Any) -> Any:
-    """Pairs of int16. 16-bit floats are first multiplied by their channels' `factors`, and FP8 values by 16."""
+def as_codes(builder: Any, pairs: Any, dtype: str, rounders: Any) -> Any:
+    """Pairs of int16. FP8 values are multiplied by 16, and 16-bit floats divided by their channels' scales.
+
+    `rounders` holds ROUNDER times each of those scales, so that one addition both divides and rounds.
+    """
     shorts = emit.like(pairs, I16)
     if dtype in ("int8", "int16"):
         return builder.sext(pairs, shorts) if dtype == "int8" else pairs
     if dtype == "uint8":
         return _fp8_as_codes(builder, builder.zext(pairs, shorts))
-    rounder, lanes = emit.constant(factors.type, ROUNDER), factors.type.count
+    lanes = rounders.type.count
     if dtype == "uint16":
-        parts = [(half_as_floats(builder, pairs, dtype, half), factors) for half in (0, 1)]
+        parts = [(half_as_floats(builder, pairs, dtype, half), rounders) for half in (0, 1)]
         order = [2 * lane + half * shorts.count for lane in range(lanes) for half in (0, 1)]
     else:
         spans = range(lanes), range(lanes, 2 * lanes)
         parts = [
             (
                 emit.widen(builder, emit.shuffle(builder, pairs, span), dtype),
-                emit.shuffle(builder, factors, (lane // 2 for lane in span)),
+                emit.shuffle(builder, rounders, (lane // 2 for lane in span)),
             )
             for span in spans
         ]
         order = list(range(0, 2 * shorts.count, 2))
-    first, second = (builder.bitcast(emit.multiply_add(builder, *part, rounder), shorts) for part in parts)
+    first, second = (builder.bitcast(builder.fadd(*part), shorts) for part in parts)
     return emit.shuffle(builder, first, order, second)
 
 
