@@ -29,6 +29,7 @@ from trtkit.model.engine import EngineFolder
 from trtkit.progress import counted
 
 HOPELESS = 0.7  # a setting is dropped once its best round is below this share of what another reaches in the median
+MOST_ROUNDS = {"transformers": 2}  # which would otherwise take most of the time
 
 
 @dataclass
@@ -69,7 +70,7 @@ def measure(row, entries, workers, rounds):
     bandwidths = []
     for number in counted(range(rounds), row.title, rounds):
         job, ours = row.job(stored.folder, stored.spec.vocab_size, number), None
-        for entry in [entry for entry in entries if not is_hopeless(entry, entries)]:
+        for entry in [entry for entry in entries if not is_done(entry, entries)]:
             own_job = job if entry.row == row else entry.row.job(stored.folder, stored.spec.vocab_size, number)
             times, tokens = workers[entry.worker_key].ask(own_job)
             speed, ours = summarize(times, len(own_job["prompts"][0])), ours or tokens
@@ -87,8 +88,10 @@ def measure(row, entries, workers, rounds):
     }
 
 
-def is_hopeless(entry, entries):
+def is_done(entry, entries):
     own = entry.result
+    if len(own["prefill"]) == MOST_ROUNDS.get(own["engine"]):
+        return True
     rivals = [other.result for other in entries if other.installation.name == entry.installation.name]
     rivals = [rival for rival in rivals if not rival["aside"]]
     return not own["aside"] and all(

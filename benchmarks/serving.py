@@ -92,9 +92,14 @@ def main():
     options = parser.parse_args()
 
     with ExitStack() as stack:
-        llm = stack.enter_context(LLM(options.model, quant="int8", layers="all"))
-        repository = export_triton(llm.folder, Path(stack.enter_context(tempfile.TemporaryDirectory())) / "models")
-        servers = {"trtkit serve": openai_server(llm.folder), "Triton": triton_server(repository.folder)}
+        llm = stack.enter_context(LLM(options.model, quant="int8", layers="all", prompt_lookup=False))
+        repository = export_triton(
+            llm.folder, Path(stack.enter_context(tempfile.TemporaryDirectory())) / "models", prompt_lookup=False
+        )
+        servers = {
+            "trtkit serve": openai_server(llm.folder, "--no-prompt-lookup"),
+            "Triton": triton_server(repository.folder),
+        }
         if options.llama_server:
             servers |= {f"llama-server, flash attention {x}": llama_server(options, x) for x in ("on", "off")}
         ways = {"LLM.generate": partial(through_library, llm)}

@@ -32,11 +32,13 @@ importlib.import_module(module).convert(types.SimpleNamespace(source=source, eng
 
 @dataclass(frozen=True)
 class Model:
+    label: str
     source: Path  # a Hugging Face folder
     engine: Path  # trtkit's engine of it
 
     @classmethod
     def made(cls, folder, name, quant, layers):
+        label = f"{Path(name).name}-{quant}-{layers}"
         if name in SHAPES:
             source = folder / "random" / name
             with once(source) as missing:
@@ -45,7 +47,7 @@ class Model:
                     write_random_llama(source, name)
             name = source
         engine = engine_for(name, quant=quant, layers=None if quant == "none" else layers, backend="native")
-        return cls(locate(name).folder, engine)
+        return cls(label, locate(name).folder, engine)
 
 
 class Installation:
@@ -65,7 +67,7 @@ class Installation:
         }
 
     def files_of(self, model):
-        return self.folder / "models" / model.engine.name
+        return self.folder / "models" / model.label
 
     def prepare(self, model):
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -87,7 +87,7 @@ def target(title, requests, prompt, reply, figure, **options):
 
 def long_context(length):
     aside = Aside("`--kv-cache int8`", settings={"kv_cache": "int8"})
-    return Row(f"SmolLM2-135M, context of {length:,}", 1, length, 33, model=SMALLER, asides=(aside,))
+    return Row(f"SmolLM2-135M, context of {length:,}", 1, length, 65, model=SMALLER, asides=(aside,))
 
 
 def alone_and_batched(key, title, **options):

@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from support.specs import SPECS
 from support.tiny_models import TINY_MODELS, save_tiny_model
+from trtkit.cache import engine_for
 from trtkit.cli import app
 from trtkit.errors import TrtkitError
 from trtkit.export import export_onnx
@@ -68,7 +69,8 @@ def test_a_model_is_built_and_timed(llama):
 
 
 def test_speculation_has_no_share_of_bandwidth(llama):
-    result = bench(llama, quant="none", draft=llama, prompt_lookup=True, input_len=8, output_len=12, runs=1)
+    engine = engine_for(llama, quant="none")
+    result = bench(engine, draft=engine, prompt_lookup=True, input_len=8, output_len=12, runs=1)
     assert result.decode_tokens_per_s > 0 and result.decode_share_of_bandwidth is None
 
 

@@ -29,10 +29,10 @@ def random_weights(spec: ModelSpec, recipe: Recipe, *, shared: bool = False) -> 
     def period(dtype: np.dtype[Any], spread: float) -> NDArray[Any]:
         return _stored(spread * rng.standard_normal(_PERIOD, np.float32), dtype)
 
+    @cache
     def repeated(dtype: np.dtype[Any], spread: float, size: int) -> NDArray[Any]:
         return np.resize(period(dtype, spread), size + _PERIOD)
 
-    pool = cache(repeated) if shared else repeated
     weights = {}
     for name, info in inventory(spec).items():
         dtype, shape = recipe.dtype_of(info, "bfloat16"), packed_shape(info.shape)
@@ -44,10 +44,17 @@ def random_weights(spec: ModelSpec, recipe: Recipe, *, shared: bool = False) -> 
         else:
             if recipe.covers(info):
                 spread, scales = _CODE_SPREAD, np.full(info.shape[:-1], spread / _CODE_SPREAD, np.float32)
-            values = pool(dtype, spread, math.prod(shape))
-            start = 64 * int(rng.integers(_PERIOD // 64)) + -values.ctypes.data % 64 // dtype.itemsize
-            weights[name] = Weight(values[start : start + math.prod(shape)].reshape(shape), scales)
+            size, start = math.prod(shape), 64 * int(rng.integers(_PERIOD // 64 - 1))
+            values = _aligned(repeated(dtype, spread, size)[start:], size)
+            if not shared:
+                values, window = _aligned(np.empty(size + 64, dtype), size), values
+                values[:] = window
+            weights[name] = Weight(values.reshape(shape), scales)
     return weights
+
+
+def _aligned(room: NDArray[Any], size: int) -> NDArray[Any]:
+    return room[-room.ctypes.data % 64 // room.itemsize :][:size]
 
 
 def _stored(values: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
