@@ -76,8 +76,8 @@ def _check_built_for(engine: Source, backend: str) -> None:
         backend = "onnx" if built == "onnx" else "native"
     if backend != "auto" and not built.startswith(backend):
         raise TrtkitError(
-            f"{engine.name} is a {built} engine, and --backend or --device asks for {backend}. "
-            "Leave those out, or start from its checkpoint."
+            f"{engine.name} is {'an' if built == 'onnx' else 'a'} {built} engine, and --backend or --device asks for "
+            f"{backend}. Leave those out, or start from its checkpoint."
         )
 
 

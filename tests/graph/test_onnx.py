@@ -21,10 +21,12 @@ from trtkit.export import export_onnx
 from trtkit.model.checkpoint import Checkpoint
 from trtkit.model.graph_support import graph_obstacle
 from trtkit.model.kv_cache import KvFormat
+from trtkit.model.manifest import read_manifest, write_manifest
 from trtkit.model.recipe import Recipe
 from trtkit.quantize import quantize
 from trtkit.report import report
 from trtkit.serve import export_triton
+from trtkit.tune import calibration, search
 
 STORED = Path(__file__).parents[1] / "data/onnx_format_1"
 PROMPTS = [TOKENS, TOKENS[:30:-1], TOKENS[5:10], TOKENS[20:] + TOKENS[:78]]
@@ -33,7 +35,8 @@ PROMPTS = [TOKENS, TOKENS[:30:-1], TOKENS[5:10], TOKENS[20:] + TOKENS[:78]]
 def assert_near(logits, expected):
     """FP16 has three digits."""
     assert logits.shape == expected.shape
-    assert np.abs(logits - expected).max() < 0.025 * expected.std()
+    assert np.abs(logits - expected).max() < 0.05 * expected.std()
+    assert (logits - expected).std() < 0.005 * expected.std()
 
 
 def expected_logits(folder, tokens):
@@ -42,7 +45,7 @@ def expected_logits(folder, tokens):
     return plain_logits(checkpoint.spec, weights, tokens, LIMITS["max_seq_len"])
 
 
-@pytest.mark.parametrize("name", COVERED)
+@pytest.mark.parametrize("name", [name for name in COVERED if name in TINY_MODELS])
 def test_each_family_in_unequal_batches_and_token_by_token(name, checkpoint_of, tmp_path):
     checkpoint = checkpoint_of(name)
     with LLM(export_onnx(checkpoint, tmp_path / "graph", **LIMITS), threads=1) as llm:
@@ -56,8 +59,21 @@ def test_each_family_in_unequal_batches_and_token_by_token(name, checkpoint_of, 
         assert (rows.max(axis=1) - rows[range(8), reply] < 0.05 * rows.std()).all()
 
 
-def test_a_tuned_checkpoint_keeps_its_parts_as_floats(tmp_path):
-    tuned = quantize(save_chat_model(tmp_path / "model"), tmp_path / "checkpoint", tune=True)
+def test_a_model_with_only_windows_runs_past_the_size_of_its_pool(checkpoint_of, tmp_path):
+    checkpoint, prompt = checkpoint_of("mistral"), PROMPTS[-1]
+    with LLM(export_onnx(checkpoint, tmp_path / "graph", **LIMITS), kv_cache_tokens=96) as llm:
+        assert len(prompt) > 96
+        assert_near(llm.logits(prompt), expected_logits(checkpoint, prompt))
+
+
+def test_a_tuned_checkpoint_keeps_its_parts_as_floats(tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration, "WINDOWS", 4)
+    monkeypatch.setattr(calibration, "WINDOW_LENGTH", 64)
+    monkeypatch.setattr(search, "HELD_OUT_WINDOWS", 2)
+    with edit_tensors(save_chat_model(tmp_path / "model")) as tensors:
+        tensors["model.layers.1.mlp.up_proj.weight"][7] = 0
+        tensors["model.layers.1.mlp.down_proj.weight"][:, 7] = 8  # which makes the rest of its rows round badly
+    tuned = quantize(tmp_path / "model", tmp_path / "checkpoint", max_kl=2e-3)
     kept = Checkpoint(tuned).manifest.recipe.kept
     with LLM(export_onnx(tuned, tmp_path / "graph", **LIMITS), device="cpu") as llm:
         assert_near(llm.logits(TOKENS), expected_logits(tuned, TOKENS))
@@ -81,7 +97,8 @@ def test_the_commands_take_the_folder(tmp_path):
     [candidate] = report(graph, tmp_path / "report", windows=1, window_len=48, quick=True).candidates
     assert candidate.backend == "onnx" and 0 < candidate.kl_mean < 1e-4
     assert "onnxruntime" in (export_triton(graph, tmp_path / "models").folder / "Dockerfile").read_text()
-    with pytest.raises(TrtkitError, match="is a onnx engine"):
+    assert json.loads(succeeded("bench", graph, "--input-len", 8, "--output-len", 2, "--json"))["backend"] == "onnx"
+    with pytest.raises(TrtkitError, match="is an onnx engine"):
         LLM(graph, backend="native")
 
 
@@ -143,6 +160,7 @@ def test_scales_that_the_builder_would_accept_are_checked(scale, checkpoint_of, 
     checkpoint = shutil.copytree(checkpoint_of("llama3"), tmp_path / "checkpoint")
     with edit_rank(checkpoint) as tensors:
         tensors["layers.0.mlp.proj.weights_scaling_factor"][3] = scale
+    write_manifest(checkpoint, read_manifest(checkpoint))
     if not 0 <= scale < 1:
         with pytest.raises(TrtkitError, match=r"unusable values in layers\.0\.ffn\.down"):
             export_onnx(checkpoint, tmp_path / "graph")

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from support.fake_cuda import fake_cuda
 from support.graphs import COVERED, LIMITS, assert_fused, mean_kl, scheduled_logits
 from support.tiny_chat import save_chat_model
-from support.tiny_models import TOKENS, save_tiny_model
+from support.tiny_models import TINY_MODELS, TOKENS, save_tiny_model
 from trtkit import LLM, TrtkitError, doctor, machine
 from trtkit.build import build
 from trtkit.build.tensorrt import engine, plan, target
@@ -31,10 +31,12 @@ RTX4090 = {"backend": "tensorrt", "gpu": "rtx4090", **LIMITS}
 
 @pytest.fixture
 def gpus(monkeypatch):
+    ask = machine.driver
+
     def set_gpus(*found):
         with monkeypatch.context() as patch:
             patch.setattr(ctypes, "CDLL", lambda _: fake_cuda(gpus=found))
-            driver = machine.driver()
+            driver = ask()
         monkeypatch.setattr(machine, "driver", lambda: driver)
 
     set_gpus()
@@ -61,6 +63,12 @@ def test_each_family_has_its_products_and_attention_fused(name, checkpoint_of, g
     cards = ["rtx4090", "rtx5090"] if is_fp8 else ["a100", "rtx3090", "sm121"]
     result = build(checkpoint, tmp_path / "engine", **RTX4090 | {"gpu": cards[len(name) % len(cards)]})
     assert_fused(result, checkpoint)
+
+
+def test_a_long_context_builds(gpus, tmp_path):
+    model = save_tiny_model("llama", tmp_path / "model", num_hidden_layers=1, max_position_embeddings=2**17)
+    result = build(model, tmp_path / "engine", backend="tensorrt", gpu="rtx4090", max_seq_len=2**17)
+    assert len(result.profiles) == 3 and "attention as one kernel" in result.fusions
 
 
 def test_the_command_prints_the_target_and_the_fusions(checkpoint_of, gpus, tmp_path):
@@ -185,7 +193,7 @@ def test_the_calls_that_need_a_gpu_fit_the_real_bindings():
 
 
 @pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
-@pytest.mark.parametrize("name", COVERED)
+@pytest.mark.parametrize("name", [name for name in COVERED if name in TINY_MODELS])
 def test_a_plan_matches_the_native_backend(name, checkpoint_of):
     prompts = [TOKENS, TOKENS[:30:-1], TOKENS[5:6]]
     try:

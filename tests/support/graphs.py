@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from support.golden import save_golden_model
 from support.tiny_models import TINY_MODELS, save_tiny_model
 from trtkit import SamplingParams
 from trtkit.build.tensorrt.log import open_library
@@ -12,6 +13,7 @@ from trtkit.quantize import quantize
 
 _REFUSED = ("mixtral", "moe", "deepseek")
 COVERED = [name for name in TINY_MODELS if not any(word in name for word in _REFUSED) and "multimodal" not in name]
+COVERED.append("chatglm")
 LIMITS = {"max_batch_size": 4, "max_seq_len": 128, "max_num_tokens": 48}
 _FORMATS = [("int8", "ffn", 1), ("fp8", "all", 2), ("int8", "all", 1)]
 
@@ -20,7 +22,7 @@ def tiny_checkpoint(name, folder):
     """The families take turns with the formats. Gemma 2 keeps only the soft cap that the graph has."""
     quant, layers, tp = _FORMATS[(COVERED.index(name) + 1) % len(_FORMATS)]
     settings = {"attn_logit_softcapping": None} if name == "gemma2" else {}
-    model = save_tiny_model(name, folder / "model", **settings)
+    model = (save_golden_model if name == "chatglm" else save_tiny_model)(name, folder / "model", **settings)
     return quantize(model, folder / "checkpoint", quant=quant, layers=layers, tp=tp)
 
 

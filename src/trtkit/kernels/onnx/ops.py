@@ -132,8 +132,8 @@ class GraphOps:
         match self.spec.activation:
             case "silu":
                 return self.graph.op("Mul", value, self.graph.op("Sigmoid", value))
-            case "relu":
-                return self.graph.op("Relu", value)
+            case "relu":  # in FP16, TensorRT would fuse it with the product in the place of the dequantization
+                return self.graph.half(self.graph.op("Relu", self.graph.single(value)))
             case "gelu":
                 return self.graph.op("Gelu", value)
             case "gelu_tanh":  # its cube would leave FP16 from 41 on

@@ -27,6 +27,7 @@ NOWHERE = 2**30  # the position of a page that only pads a table: after every qu
 _MOST_VALUES = 2**31 - 1  # in one of TensorRT's tensors
 _COPIED_VALUES = 2**29  # of one layer's cache in a pass, since attention reads a copy
 _MASK_VALUES = 2**27
+_ONE_TOKEN_PAGES = 512  # TensorRT-RTX has no attention kernel for a profile of one query and 32,769 keys
 _PROMPT_TOKENS = 1024  # of one request in a pass
 _PROMPT_REQUESTS = 8
 _FREE_PADDING = 64  # tokens, which cost less than another pass over the weights would
@@ -101,21 +102,21 @@ def profiles(spec: ModelSpec, limits: Limits) -> list[Size]:
     """
     pages, budget = limits.blocks_per_request, _COPIED_VALUES // (BLOCK_SIZE * spec.kv_values_per_token)
     rows = _MOST_VALUES // padded_vocabulary(spec)
-    requests = min(limits.max_batch_size, rows)
-    short = Size(requests, 1, min(pages, max(1, budget // requests)))
-    long = Size(min(requests, max(1, budget // pages)), 1, pages)
-    cells = max(1, min(rows, _MASK_VALUES // (pages * BLOCK_SIZE * (spec.heads if spec.positions == "alibi" else 1))))
-    tokens = min(limits.max_num_tokens, limits.max_seq_len, _PROMPT_TOKENS, cells)
-    prompts = Size(min(long.requests, _PROMPT_REQUESTS, cells // tokens), tokens, pages)
+    requests = min(limits.max_batch_size, rows, budget)
+    short = Size(requests, 1, min(pages, budget // requests, _ONE_TOKEN_PAGES))
+    long = Size(min(requests, max(1, budget // pages)), 1 if pages <= _ONE_TOKEN_PAGES else 2, pages)
+    cells = min(rows, _MASK_VALUES // (pages * BLOCK_SIZE * (spec.heads if spec.positions == "alibi" else 1)))
+    tokens = max(long.tokens, min(limits.max_num_tokens, limits.max_seq_len, _PROMPT_TOKENS, cells))
+    prompts = Size(min(long.requests, _PROMPT_REQUESTS, max(1, cells // tokens)), tokens, pages)
     # Each profile adds to the time of a build, so the last must save more than one pass.
-    return list(dict.fromkeys([prompts, long, short if requests > 2 * long.requests else long]))
+    return list(dict.fromkeys([prompts, long, short if requests > 2 * long.requests or long.tokens > 1 else long]))
 
 
 class _Piece(NamedTuple):
     request: int
     row: int  # of its first token, in the batch
     start: int  # that token's position
-    count: int
+    tokens: int
 
     @property
     def pages(self) -> int:
@@ -140,17 +141,17 @@ def _groups(pieces: list[_Piece], largest: Sequence[Size]) -> Iterator[tuple[Siz
     """Padding stays below a pass's real tokens and pages, beyond a small allowance."""
     group: list[_Piece] = []
     size, tokens, pages = Size(0, 0, 0), 0, 0
-    for piece in sorted(pieces, key=lambda piece: (piece.count, piece.start)):
-        grown = Size(len(group) + 1, piece.count, max(size.pages, piece.pages))
+    for piece in sorted(pieces, key=lambda piece: (piece.tokens, piece.start)):
+        grown = Size(len(group) + 1, piece.tokens, max(size.pages, piece.pages))
         is_tight = (
-            grown.requests * grown.tokens <= 2 * (tokens + piece.count) + _FREE_PADDING
+            grown.requests * grown.tokens <= 2 * (tokens + piece.tokens) + _FREE_PADDING
             and grown.requests * grown.pages <= 2 * (pages + piece.pages) + _FREE_PAGES
         )
         if group and not (is_tight and any(profile.holds(grown) for profile in largest)):
             yield size, group
-            group, grown, tokens, pages = [], Size(1, piece.count, piece.pages), 0, 0
+            group, grown, tokens, pages = [], Size(1, piece.tokens, piece.pages), 0, 0
         group.append(piece)
-        size, tokens, pages = grown, tokens + piece.count, pages + piece.pages
+        size, tokens, pages = grown, tokens + piece.tokens, pages + piece.pages
     yield size, group
 
 
