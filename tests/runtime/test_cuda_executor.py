@@ -124,7 +124,7 @@ def test_a_windowed_request_longer_than_the_pool():
 def test_a_draft_guesses_on_the_device():
     engine = start_engine(kv_cache_tokens=96)
     engine.speculator = Speculator(False, DraftModel(start_engine(kv_cache_tokens=96), 64, float), float)
-    assert is_greedy(engine.generate([[1, 2, 3]], SamplingParams(max_tokens=4, temperature=0))[0])
+    assert is_greedy(engine.generate([[1, 2, 3]], SamplingParams(max_tokens=5, temperature=0))[0])
     assert engine.speculator.confirmed > 0
 
 
