@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -51,3 +52,9 @@ def test_a_line_may_set_its_own_sampling(tmp_path):
 def test_refusals(tmp_path, content, message):
     with pytest.raises(TrtkitError, match=message):
         read(tmp_path, "in.jsonl", content)
+
+
+def test_a_file_without_an_end_is_refused(monkeypatch):
+    monkeypatch.setattr("trtkit.runtime.prompt_file.MAX_BYTES", 2**20)
+    with pytest.raises(TrtkitError, match="larger than 1 MiB"):
+        read_entries(Path("/dev/zero"), SamplingParams())

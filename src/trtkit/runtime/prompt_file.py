@@ -7,6 +7,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.prompts import prompt_key
 
 STDIN = Path("-")
+MAX_BYTES = 2**28
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r'[\s\[]*\{\s*"')
 _NEXT_VALUE = re.compile(r"\S")
@@ -31,7 +33,10 @@ class Entry:
 def read_text(path: Path) -> str:
     name = "The standard input" if path == STDIN else path
     try:
-        data = sys.stdin.buffer.read() if path == STDIN else path.expanduser().read_bytes()
+        with nullcontext(sys.stdin.buffer) if path == STDIN else path.expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise TrtkitError(f"{name} is larger than {MAX_BYTES >> 20} MiB. Split it, and run each part.")
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except OSError as error:
         raise TrtkitError(f"Cannot read {path}: {error.strerror}.") from None

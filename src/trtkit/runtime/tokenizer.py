@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,10 +49,11 @@ class Tokenizer:
         self._named_tokens = _named_tokens(_read_optional(folder / "special_tokens_map.json")) | _named_tokens(
             self._config
         )
-        self._add_tokens_of_config()
+        with self._config_errors():
+            self._add_tokens_of_config()
+            self.end_token: int | None = self._backend.token_to_id(self._named_tokens.get("eos_token", ""))
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self.end_token: int | None = self._backend.token_to_id(self._named_tokens.get("eos_token", ""))
 
         # Some decoders drop the space that begins a text. Decoding behind a plain word keeps it.
         self._anchor: list[int] = self._backend.encode("a", add_special_tokens=False).ids[-1:]
@@ -115,11 +117,28 @@ class Tokenizer:
     @cached_property
     def _template_sources(self) -> dict[str, str]:
         if (path := self._folder / "chat_template.jinja").exists():
-            return {"default": path.read_text(encoding="utf-8-sig")}
+            try:
+                return {"default": path.read_text(encoding="utf-8-sig")}
+            except UnicodeDecodeError:
+                raise TrtkitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
         found = self._config.get("chat_template") or _read_optional(path.with_suffix(".json")).get("chat_template")
-        if isinstance(found, list):
-            return {entry["name"]: entry["template"] for entry in found}
-        return {"default": found} if isinstance(found, str) else dict(found or {})
+        with self._config_errors():
+            if isinstance(found, list):
+                found = {entry["name"]: entry["template"] for entry in found}
+            sources = {"default": found} if isinstance(found, str) else dict(found or {})
+            if not all(isinstance(source, str) for source in sources.values()):
+                raise TypeError("a chat template is not text")
+        return sources
+
+    @contextmanager
+    def _config_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError, KeyError) as error:
+            raise TrtkitError(
+                f"{self._folder / 'tokenizer_config.json'} has a malformed token or template ({error!r}). "
+                "Get the model's own again."
+            ) from None
 
     def _add_tokens_of_config(self) -> None:
         """Fine-tuned models often declare their new tokens only beside tokenizer.json."""
