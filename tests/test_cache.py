@@ -66,6 +66,19 @@ def test_a_changed_model_replaces_its_engine(model, engines):
     assert list(engines.iterdir()) == [folder]
 
 
+def test_another_release_builds_its_own(model, engines, monkeypatch):
+    earlier = engine_for(model)
+    monkeypatch.setattr("trtkit.cache.__version__", "99")
+    assert list(engines.iterdir()) == [earlier] != [engine_for(model)] == list(engines.iterdir())
+
+
+def test_an_engine_with_a_flipped_bit_is_rebuilt(model):
+    file = engine_for(model) / "weights.safetensors"
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-2] + bytes([whole[-2] ^ 1]) + whole[-1:])
+    assert engine_for(model) == file.parent and file.read_bytes() == whole
+
+
 def test_a_cut_short_engine_is_rebuilt_and_leftovers_are_cleared(model, engines):
     folder = engine_for(model)
     (folder / "weights.safetensors").write_bytes(b"cut")

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from trtkit.runtime.outputs import CompletionOutput, RequestOutput
     from trtkit.runtime.params import SamplingParams
 
+__version__ = "0.1.0"
 __all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "TrtkitError"]
 
 # Imported on first use, so that the command line and each stage load only what they need.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import shutil
 from collections.abc import Iterator
@@ -11,12 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtkit import machine
+from trtkit import __version__, machine
 from trtkit.errors import TrtkitError
 from trtkit.home import home
+from trtkit.model.checksums import json_checksum
 from trtkit.model.engine import ANY_ON_CPU, PYTORCH_BACKEND, EngineFolder
 from trtkit.model.kv_cache import KvFormat
-from trtkit.model.manifest import FORMAT_VERSION, read_manifest
+from trtkit.model.manifest import check_contents, read_manifest
 from trtkit.model.output import check_output
 from trtkit.model.recipe import Recipe
 from trtkit.model.source import Source, chosen_recipe, locate, stored_recipe
@@ -56,10 +56,10 @@ def engine_for(
         recipe = replace(recipe, kv_cache=KvFormat(kv_cache))
     if backend == "trtllm":
         tied_to = (logits, machine.trtllm_target())
-    key = (source.name, recipe, None if backend == PYTORCH_BACKEND else limits, FORMAT_VERSION, *tied_to)
+    key = (source.name, recipe, None if backend == PYTORCH_BACKEND else limits, *tied_to)
     label = re.sub(r"[^\w.-]", "_", Path(source.name).name, flags=re.ASCII)[:60]
-    family = f"{label}-{recipe.quant}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}"
-    folder = home() / "engines" / f"{family}-{source.fingerprint}"
+    family = f"{label}-{recipe.quant}-{json_checksum(repr(key))[:12]}"
+    folder = home() / "engines" / f"{family}-{json_checksum([source.fingerprint, __version__])[:16]}"
     if not _is_whole(folder):
         with _turn_to_write(folder):
             if not _is_whole(folder):
@@ -149,7 +149,7 @@ def _make(source: Source, recipe: Recipe, backend: str, limits: dict[str, Any], 
 
 def _is_whole(folder: Path) -> bool:
     try:
-        read_manifest(folder, "engine")
+        check_contents(folder, read_manifest(folder, "engine"))
     except TrtkitError:
         return False
     return True

@@ -213,3 +213,11 @@ class TestTrtllmEngine:
             good = client.submit(over_http, server, text_input="a", max_tokens=30)
             status, text = server.ask(GENERATE, {"text_input": "a", "max_tokens": 1, "seed": 13})
         assert (status >= 400, "out of luck" in text, good.result()) == (True, True, ["a" * 30])
+
+
+def test_a_stored_repository_runs_on_this_release():
+    """It lacks its own copy of trtkit, as the installed one outranks that."""
+    data = Path(__file__).parents[1] / "data"
+    likeliest = np.load(data / "float_checkpoint_format_1.npy")[2].argmax()
+    with triton_server(data / "repository_format_1") as server:
+        assert "".join(over_http(server, text_input="w0 w1 w2", max_tokens=1)).strip() == f"w{likeliest}"

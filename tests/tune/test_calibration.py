@@ -39,8 +39,9 @@ def test_scales_and_logits_are_those_of_modelopt_on_the_whole_model(fixed_text, 
     with LLM(checkpoint, device="cpu") as llm:
         simulated = llm.logits(TOKENS)
     expected, weights_only = (reference_logits(x, TOKENS) for x in (stock, reference_model(source, checkpoint)))
-    # A last-bit difference now and then moves a value to the next code, so the typical position is compared.
-    assert np.median(np.abs(simulated - expected)) < np.median(np.abs(weights_only - expected)) / 4
+    # A last-bit difference now and then moves a value to the next code, and all later positions feel it.
+    ours, without_rounding = (np.abs(x - expected).mean(1) for x in (simulated, weights_only))
+    assert ours.min() < without_rounding.min() / 50 and np.median(ours) < np.median(without_rounding) / 2
 
 
 def test_the_weights_are_those_of_fp8_and_survive_a_new_split(fixed_text, tmp_path):

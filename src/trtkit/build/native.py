@@ -56,7 +56,7 @@ def write_engine(checkpoint: Checkpoint, output: Path, limits: Limits, fused: li
             pool.shutdown(cancel_futures=True)
         for name, scale in checkpoint.input_scales.items():
             writer.write(name + INPUT_SCALE, np.array([scale], np.float32))
-        details = engine_details("native", checkpoint.spec, limits, fused)
+        details = engine_details("native", limits, fused)
         write_manifest(folder, replace(checkpoint.manifest, kind="engine", details=details))
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Option
 
+from trtkit import __version__
 from trtkit.cli import caching, examining, generating, serving, stages
 from trtkit.cli.printing import BAD_INPUT, MISSED_LIMIT
 from trtkit.errors import AccuracyError, TrtkitError
@@ -43,9 +44,7 @@ app.add_typer(cache, name="cache")
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"trtkit {version('trtkit')}")
+        print(f"trtkit {__version__}")
         raise typer.Exit
 
 

@@ -111,7 +111,7 @@ def _write(model: Model, output: str | Path, source: Path) -> None:
             config["quantization_config"] = _quantization_config(algorithm, excluded) | {"producer": producer}
         write_json(folder / CONFIG, config)
         copy_text_files(model.folders[0], folder)
-        details = engine_details(PYTORCH_BACKEND, manifest.spec, choose_limits(manifest.spec), [])
+        details = engine_details(PYTORCH_BACKEND, choose_limits(manifest.spec), [])
         write_manifest(folder, replace(manifest, kind="engine", details=details | {"layout": asdict(model.layout)}))
 
 

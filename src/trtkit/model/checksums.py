@@ -14,6 +14,7 @@ import numpy as np
 from trtkit.progress import counted
 
 _PIECE = 16 * 2**20
+_known: dict[object, str] = {}  # of large files, which several stages of one command would each read again
 _QUIET_PIECES = 256  # a file this small is checked before anyone would wonder
 
 
@@ -28,8 +29,16 @@ def text_checksum(path: Path) -> str:
 
 def binary_checksum(path: Path) -> str:
     """SHA-256 of the sums of 64-bit words in each 4 KiB, which runs at the speed of memory."""
-    size = path.stat().st_size
+    stat = path.stat()
+    if stat.st_size <= _PIECE:
+        return _read_checksum(path, stat.st_size)
+    state = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    if state not in _known:
+        _known[state] = _read_checksum(path, stat.st_size)
+    return _known[state]
 
+
+def _read_checksum(path: Path, size: int) -> str:
     def sums(start: int) -> bytes:
         piece = np.memmap(path, np.uint8, "r", start, min(_PIECE, size - start))
         whole = len(piece) // 4096 * 4096

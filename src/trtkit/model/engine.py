@@ -15,9 +15,7 @@ from trtkit.model.spec import ModelSpec
 from trtkit.model.tensorfile import TensorFile
 from trtkit.model.weights import Weight, inventory
 
-PYTORCH_BACKEND = (
-    "trtllm-pytorch"  # the output of `export hf`, which is to that backend what an engine is to the others
-)
+PYTORCH_BACKEND = "trtllm-pytorch"  # its engine is the output of `export hf`
 GRAPH_BACKENDS = ("tensorrt", "onnx")  # a plan, and the output of `export onnx`, which onnxruntime runs
 ANY_ON_CPU = "cpu"  # what the backend "auto" narrows to where the device is the CPU
 DEFAULT_BATCH_SIZE = 256
@@ -73,7 +71,7 @@ class EngineFolder:
         return weights
 
 
-def engine_details(backend: str, spec: ModelSpec, limits: Limits, fusions: list[str]) -> dict[str, Any]:
+def engine_details(backend: str, limits: Limits, fusions: list[str]) -> dict[str, Any]:
     return {"backend": backend, "limits": asdict(limits), "fusions": fusions}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from trtkit.errors import TrtkitError
 from trtkit.model.checksums import binary_checksum, json_checksum, text_checksum
@@ -19,10 +19,12 @@ FORMAT_VERSION = 1
 _LIBRARIES = ("trtkit", "numpy", "torch", "nvidia-modelopt")
 _ARITHMETIC = ("spec", "dtype", "recipe", "source_config")  # the fields that decide what the model computes
 
+Kind = Literal["checkpoint", "engine", "repository"]
+
 
 @dataclass(frozen=True)
 class Manifest:
-    kind: Literal["checkpoint", "engine", "repository"]
+    kind: Kind
     source: str  # the hub id or folder of the Hugging Face model
     revision: str | None  # its commit, if it came from the hub
     spec: ModelSpec
@@ -64,6 +66,9 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
         manifest = Manifest(**fields | parts)
         if manifest.recipe.kv_cache.quantized and len(manifest.recipe.kv_cache.scales) != manifest.spec.layers:
             raise ValueError("the KV cache needs a scale for each layer")
+        texts = (manifest.source, manifest.revision or "", manifest.lora or "", *manifest.versions.values())
+        if manifest.kind not in get_args(Kind) or not all(isinstance(text, str) for text in texts):
+            raise ValueError("its kind or source is not one")
         sizes = {name: int(entry["size"]) for name, entry in manifest.files.items()}
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise TrtkitError(f"{path} is damaged ({error!r}). Make the folder again.") from error

@@ -41,7 +41,7 @@ def write_engine(checkpoint: Checkpoint, output: Path, limits: Limits, source: P
                 (folder / name).unlink()
             fusions = log.fusions(listing, (node.name for node in model.graph.node))
         fused = [name for name, why in fusions.items() if not why]
-        details = engine_details("tensorrt" if target else "onnx", spec, limits, fused) | {
+        details = engine_details("tensorrt" if target else "onnx", limits, fused) | {
             "fusions_off": {name: why for name, why in fusions.items() if why},
             "layout": asdict(replace(checkpoint.layout, tp=1, pp=1, ep=1)),
             "target": asdict(target) if target else {},

@@ -57,7 +57,7 @@ def write_engine(
         fusions = built_fusions(subject, saved["plugin_config"])
         fused = [name for name, why in fusions.items() if not why]
         copy_text_files(checkpoint.folder, folder)
-        details = engine_details("trtllm", checkpoint.spec, limits, fused) | {
+        details = engine_details("trtllm", limits, fused) | {
             "fusions_off": {name: why for name, why in fusions.items() if why},
             "layout": asdict(subject.layout),
             "target": machine.trtllm_target(),
