@@ -24,7 +24,8 @@ LARGEST_SHORT = 2**15 - 1
 LARGEST_SUM = 0.995 * 2**31  # the rest is room for what rounding adds to either side
 KEY_NORM = 2.0**16
 LARGEST_FP8_CODE = 480 * 16  # the byte for NaN, which a tile takes for 480
-LEAD_BYTES = 4096
+LEAST_FP8_PEAK = 16  # in a channel that reaches this, steps of 1/16 err about 25 times less than FP8 itself
+LEAD_BYTES = 4096  # pages lie scattered, and prefetching further ahead than this reads them slower
 AS_FLOATS = Coding(float(np.finfo(np.float32).max), scale=1.0)
 
 
@@ -73,7 +74,7 @@ def _fills_fp8(weight: Weight) -> bool:
     """Whether steps of 1/16 are fine enough. One scale for a whole matrix can leave most channels' values small."""
     panels = weight.values.reshape(-1, *weight.values.shape[-3:])
     peaks = (panels[:: -(-len(panels) // 4), :STRETCH] & 127).max(axis=1).max(axis=-1)
-    return bool(np.all(float8_table()[peaks[peaks > 0]] >= 32))
+    return bool(np.mean(float8_table()[peaks] >= LEAST_FP8_PEAK) >= 0.5)
 
 
 class CacheFormat:
@@ -95,18 +96,8 @@ class CacheFormat:
         values_at, scales_at = stored_key_dims * BLOCK_SIZE, (stored_key_dims + stored_value_dims) * BLOCK_SIZE
         page = scales_at + 2 * BLOCK_SIZE * 4 // self.dtype.itemsize
         lead = BLOCK_SIZE * max(1, min(2, LEAD_BYTES // (values_at * self.dtype.itemsize)))
-        return Cache(
-            None,
-            layers * heads * page,
-            page,
-            values_at,
-            scales_at,
-            heads,
-            key_dims,
-            value_dims,
-            bool(spec.latent),
-            lead,
-        )
+        block, latent = layers * heads * page, bool(spec.latent)
+        return Cache(None, block, page, values_at, scales_at, heads, key_dims, value_dims, latent, lead)
 
     def codings(self, layer: int) -> tuple[Coding, Coding]:
         """Of keys and of values. Latent attention's compressed channels are both, and are coded as its values."""

@@ -92,9 +92,8 @@ class CpuOps:
         self._cache = cache_format.layout(spec.layers)
         self._windowed = [layer for layer in range(spec.layers) if window_blocks and spec.window(layer)]
         others = [layer for layer in range(spec.layers) if layer not in self._windowed]
-        self._caches = reserve_pool(cache_format, others, num_blocks) | reserve_pool(
-            cache_format, self._windowed, window_blocks
-        )
+        self._caches = reserve_pool(cache_format, others, num_blocks)
+        self._caches |= reserve_pool(cache_format, self._windowed, window_blocks)
         self._scoring, self._weighing = cache_format.arithmetic()
         self._workspace = reserve_workspace(self._cache, self._scoring.input_dtype, threads)
         spans = limits.max_seq_len // SPAN + 1

@@ -60,9 +60,7 @@ class _Tile:
         self.pace = _divided_up(builder, I64(self.step_bytes), tiles)
         finished = cgutils.alloca_once_value(builder, I64(0))
         if self.tile.widens_once:
-            # One tile alone gains only by crossing, and only if widening leaves the vector units time for that.
-            least = most if host().crosses and self.tile.dtype == "int8" else 2 * most
-            with builder.if_then(builder.icmp_signed(">=", self.rows, I64(least))):
+            with builder.if_then(builder.icmp_signed(">=", self.rows, I64(2 * most))):
                 builder.store(self._whole_tiles(), finished)
         with cgutils.for_range(builder, tiles, start=builder.load(finished)) as tile:
             first_row = builder.mul(tile.index, I64(most))
