@@ -23,8 +23,8 @@ from trtkit.model.weights import FLOAT8, Weight, float8_table
 LARGEST_SHORT = 2**15 - 1
 LARGEST_SUM = 0.995 * 2**31  # the rest is room for what rounding adds to either side
 KEY_NORM = 2.0**16
-LARGEST_FP8_CODE = 480 * 16  # the byte for NaN, which a tile takes for 480
-LEAST_FP8_PEAK = 16  # in a channel that reaches this, steps of 1/16 err about 25 times less than FP8 itself
+LARGEST_FP8_CODE = 480 * 32  # the byte for NaN, which a tile takes for 480
+LEAST_FP8_PEAK = 16  # in a channel that reaches this, steps of 1/32 err far less than FP8 itself
 LEAD_BYTES = 4096  # pages lie scattered, and prefetching further ahead than this reads them slower
 AS_FLOATS = Coding(float(np.finfo(np.float32).max), scale=1.0)
 
@@ -71,7 +71,7 @@ def _largest_code(dtype: np.dtype[Any]) -> int:
 
 
 def _fills_fp8(weight: Weight) -> bool:
-    """Whether steps of 1/16 are fine enough. One scale for a whole matrix can leave most channels' values small."""
+    """Whether steps of 1/32 are fine enough. One scale for a whole matrix can leave most channels' values small."""
     panels = weight.values.reshape(-1, *weight.values.shape[-3:])
     peaks = (panels[:: -(-len(panels) // 4), :STRETCH] & 127).max(axis=1).max(axis=-1)
     return bool(np.mean(float8_table()[peaks] >= LEAST_FP8_PEAK) >= 0.5)
@@ -112,7 +112,7 @@ class CacheFormat:
 
     def arithmetic(self) -> tuple[Arithmetic, Arithmetic]:
         """Of queries with keys, and of shares with values. The tile is the same."""
-        # A calibrated scale serves keys and values alike, so it can leave the values too small for steps of 1/16.
+        # A calibrated scale serves keys and values alike, so it can leave the values too small for steps of 1/32.
         if not _has_integer_tile(self.dtype) or (self.dtype == FLOAT8 and self.kv_format.scales):
             return (Arithmetic(Tile(self.dtype.name), AS_FLOATS),) * 2
         tile = Tile(self.dtype.name, takes_codes=True)

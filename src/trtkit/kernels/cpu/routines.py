@@ -44,7 +44,7 @@ class Tile:
     @property
     def unit(self) -> float:
         """What its sums must be multiplied by."""
-        return 1.0 if self.dtype != "uint8" else 1 / 16 if self.takes_codes else 256.0
+        return 1.0 if self.dtype != "uint8" else 1 / 32 if self.takes_codes else 256.0
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def fp8_half_as_float16(builder: Any, pairs: Any, half: int) -> Any:
 
 
 def as_codes(builder: Any, pairs: Any, dtype: str, rounders: Any) -> Any:
-    """Pairs of int16. FP8 values are multiplied by 16, and 16-bit floats divided by their channels' scales.
+    """Pairs of int16. FP8 values are multiplied by 32, and 16-bit floats divided by their channels' scales.
 
     `rounders` holds ROUNDER times each of those scales, so that one addition both divides and rounds.
     """
@@ -66,10 +66,10 @@ def as_codes(builder: Any, pairs: Any, dtype: str, rounders: Any) -> Any:
 
 
 def _fp8_as_codes(builder: Any, codes: Any) -> Any:
-    """The significand times a signed power of two, each from a table. Values under 1/32 round to zero."""
+    """The significand times a signed power of two, each from a table. Values under 1/64 round to zero."""
     shorts = codes.type
     significands = shorts([(8 + index % 8) << 11 for index in range(32)])
-    powers = shorts([sign * (1 << exponent >> 2) for sign in (1, -1) for exponent in range(16)])
+    powers = shorts([sign * (1 << exponent >> 1) for sign in (1, -1) for exponent in range(16)])
     lookups = (significands, codes), (powers, builder.lshr(codes, emit.constant(shorts, 3)))
     found = [emit.call(builder, "llvm.x86.avx512.permvar.hi.512", shorts, *lookup) for lookup in lookups]
     return emit.call(builder, "llvm.x86.avx512.pmul.hr.sw.512", shorts, *found)
