@@ -49,7 +49,7 @@ def engine_for(
     limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len, "max_num_tokens": max_num_tokens}
     tied_to: tuple[object, ...] = ()
     if backend == "tensorrt":
-        reason, tied_to = "asked for", (_local_target(source, recipe, kv_cache),)
+        reason, tied_to = "", (_local_target(source, recipe, kv_cache),)
     else:
         backend, reason = _backend(source, recipe, backend)
     if backend == "trtllm" and recipe != (stored_recipe(source) or Recipe()):
@@ -64,7 +64,8 @@ def engine_for(
         with _turn_to_write(folder):
             if not _is_whole(folder):
                 _make(source, recipe, backend, limits, logits, folder)
-                note(f"Built a {backend} engine ({recipe}), kept in {folder}. Why {backend}: {reason}.")
+                why = f" Why {backend}: {reason}." if reason else ""
+                note(f"Built a {backend} engine ({recipe}), kept in {folder}.{why}")
                 if source.revision is None:
                     _drop_earlier_states(folder, family)
     return folder
@@ -84,7 +85,7 @@ def _check_built_for(engine: Source, backend: str) -> None:
 def _backend(source: Source, recipe: Recipe, asked: str) -> tuple[str, str]:
     """As `build` would choose, but the engine must also run here, and the PyTorch backend will do for `trtllm`."""
     if asked in ("native", ANY_ON_CPU):
-        return "native", "asked for"
+        return "native", ""
     installed = machine.trtllm()
     if asked == "auto" and installed is None:  # spares every start the imports below
         return "native", "TensorRT-LLM is not installed"

@@ -21,7 +21,8 @@ from trtkit.model.files import read_json
 from trtkit.quantize import quantize
 from trtkit.quantize.modelopt import gptq_steps
 from trtkit.report import report
-from trtkit.tune import calibration, gptq, parts, search
+from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.tune import calibration, gptq, parts, search, texts
 from trtkit.tune.parts import Part, fewest, within_budget
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -32,7 +33,7 @@ needs_gptq = pytest.mark.skipif(not gptq_steps(), reason="this ModelOpt lacks GP
 def little_text(monkeypatch):
     monkeypatch.setattr(calibration, "WINDOWS", 12)
     monkeypatch.setattr(calibration, "WINDOW_LENGTH", 64)
-    monkeypatch.setattr(search, "HELD_OUT_WINDOWS", 4)
+    monkeypatch.setattr(texts, "HELD_OUT_WINDOWS", 4)
 
 
 @pytest.fixture(scope="module")
@@ -114,14 +115,17 @@ def test_a_limit_out_of_reach_exits_with_1_and_writes_nothing(source, tmp_path, 
     assert re.search(r"closest is [\d.e-]+ ± .*11 of 12 parts", capsys.readouterr().err)
 
 
-def test_the_end_of_a_text_is_held_out(source, tmp_path, monkeypatch):
-    (tmp_path / "text").write_text(" ".join(map(str, range(400))))
+def test_what_is_held_out_is_longer_and_from_all_over_the_rest_of_the_text(source, tmp_path, monkeypatch):
+    (tmp_path / "text").write_text(" ".join(map(str, range(2000))))
     seen, trial, ranked_parts = {}, search._Trial, search.ranked_parts
     monkeypatch.setattr(search, "_Trial", lambda *args: seen.update(held_out=args[2]) or trial(*args))
     monkeypatch.setattr(search, "ranked_parts", lambda *args: seen.update(used=args[2]) or ranked_parts(*args))
     quantize(source, tmp_path / "out", tune=True, text=tmp_path / "text")
     assert (len(seen["used"]), len(seen["held_out"])) == (12, 4)
-    assert not any(window in seen["used"] for window in seen["held_out"])
+    whole, tokenizer = (tmp_path / "text").read_text(), Tokenizer(source)
+    used, held_out = ([whole.index(tokenizer.decode(window[1:])) for window in seen[x]] for x in ("used", "held_out"))
+    assert max(used) + 63 <= min(held_out) < len(whole) / 2 and max(held_out) > 0.9 * len(whole)
+    assert {len(window) for window in seen["held_out"]} == {128}
 
     (tmp_path / "text").write_text("Too few words.")
     with pytest.raises(TrtkitError, match="too short"):

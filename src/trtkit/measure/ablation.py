@@ -45,11 +45,17 @@ def native_logits(
 
 
 class Ablation:
-    """It keeps the unquantized model's logits, so `windows` is a small sample."""
+    """It keeps the unquantized model's logits, so `windows` is a small sample unless they have a `file`."""
 
-    def __init__(self, unquantized: EngineFolder, windows: Windows) -> None:
+    def __init__(self, unquantized: EngineFolder, windows: Windows, file: Path | None = None) -> None:
         self._spec, self._weights, self._windows = unquantized.spec, unquantized.weights, windows
-        self._expected = list(native_logits(self._spec, self._weights, windows))
+        logits = native_logits(self._spec, self._weights, windows)
+        if file is None:
+            self._expected = list(logits)
+            return
+        with file.open("wb") as stored:  # not through a mapping, where a full disk would kill the process
+            stored.writelines(window.data for window in logits)
+        self._expected = list(np.memmap(file, np.float32, "r").reshape(len(windows), -1, self._spec.vocab_size))
 
     def kl(self, other: EngineFolder, names: Iterable[str], kv_format: KvFormat = AUTO_KV) -> NDArray[Any]:
         """[windows, positions], with the named weights taken from `other`."""

@@ -9,12 +9,11 @@ from pathlib import Path
 
 from trtkit.convert.model import Model, open_model
 from trtkit.convert.write import write_checkpoint
-from trtkit.errors import AccuracyError, TrtkitError
-from trtkit.llm import LLM
+from trtkit.errors import AccuracyError
 from trtkit.measure.ablation import Ablation, native_engine
 from trtkit.measure.divergence import check_limit, mean_and_error, with_error
 from trtkit.measure.reference import transformers_has
-from trtkit.measure.text import Windows, model_file_windows, own_windows
+from trtkit.measure.text import Windows
 from trtkit.model.engine import EngineFolder
 from trtkit.model.layout import Layout
 from trtkit.model.output import scratch_beside
@@ -25,32 +24,23 @@ from trtkit.progress import note, progress
 from trtkit.quantize.modelopt import gptq_steps, quantizer_for
 from trtkit.tune import calibration, gptq
 from trtkit.tune.parts import Part, fewest, ranked_parts, within_budget
+from trtkit.tune.texts import file_texts, own_texts
 
-HELD_OUT_WINDOWS = 8
-_MARGIN = 2  # standard errors, so that the limit also holds on the next text of the kind
+_MARGIN = 3  # standard errors: two of the difference from a report, whose sample is no larger
 
 
 def tune_checkpoint(
     model: Model, recipe: Recipe, output: str | Path, layout: Layout, text: str | Path | None, max_kl: float | None
 ) -> Path:
     check_limit(max_kl)
-    count, length = calibration.WINDOWS + HELD_OUT_WINDOWS, calibration.window_length(model)
     with scratch_beside(output) as scratch:
-        windows = None
-        if text is not None:
-            windows = model_file_windows(model, Path(text), scratch, count, length, special_tokens=True)
-            if len(windows) < 2:
-                raise TrtkitError(f"{text} is too short to tune on: it needs {2 * length} tokens, or better 10,000.")
+        given = None if text is None else file_texts(model, Path(text), scratch)  # may be refused, so it comes first
         unquantized = native_engine(model, scratch / "unquantized")
-        if windows is None:
-            with LLM(unquantized.folder, max_batch_size=count) as llm:
-                windows = own_windows(llm, count, length)
-        seen = len(windows) * calibration.WINDOWS // count
-        windows, held_out = windows[:seen], windows[seen:]
-
+        windows, held_out = given or own_texts(model, unquantized)
         quantized = _quantized(model, recipe, windows, scratch)
         engine = native_engine(quantized, scratch / "quantized")
-        ranking, trial = ranked_parts(unquantized, engine, windows), _Trial(unquantized, engine, held_out)
+        ranking = ranked_parts(unquantized, engine, windows)
+        trial = _Trial(unquantized, engine, held_out, scratch / "logits")
         kept = within_budget(ranking) if max_kl is None else _meeting(max_kl, ranking, trial, recipe)
         mean, error = trial.kl(kept)
         folder = write_checkpoint(_mixed(model, quantized, kept), output, layout, "auto")
@@ -65,8 +55,8 @@ def tune_checkpoint(
 class _Trial:
     """The KL on held-out text, with its standard error, for a choice of parts to keep."""
 
-    def __init__(self, unquantized: EngineFolder, quantized: EngineFolder, windows: Windows) -> None:
-        self._ablation, self._quantized = Ablation(unquantized, windows), quantized
+    def __init__(self, unquantized: EngineFolder, quantized: EngineFolder, windows: Windows, file: Path) -> None:
+        self._ablation, self._quantized = Ablation(unquantized, windows, file), quantized
         self._results: dict[frozenset[Part], tuple[float, float]] = {}
 
     def kl(self, kept: Sequence[Part]) -> tuple[float, float]:
