@@ -2,7 +2,7 @@
 FROM nvcr.io/nvidia/tensorrt-llm/release:1.2.1
 
 COPY . /opt/trtkit
-RUN pip install --no-cache-dir /opt/trtkit pytest hypothesis
+RUN pip install --no-cache-dir /opt/trtkit pytest hypothesis pytest-xdist
 
 # Mount a volume here to keep downloads and engines.
 ENV TRTKIT_HOME=/cache/trtkit HF_HOME=/cache/huggingface
