@@ -13,11 +13,11 @@ from trtkit.kernels.cpu import block_bytes
 from trtkit.model.kv_cache import KvFormat
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import Experts, Latent, Rope
-from trtkit.model.weights import FLOAT8, Weight, float8_table
+from trtkit.model.weights import Weight, float8_table
 from trtkit.runtime.step import Chunk, pack
 
-# The KV cache and the inputs of products are rounded to 16 bits. The range of FP8 weights leaves their inputs fewer.
-TOLERANCE, FP8_TOLERANCE = 5e-4, 1.5e-3
+# The KV cache and the inputs of products are rounded to 16 bits.
+TOLERANCE = 5e-4
 ONE_IN_FP8, ONE_IN_BFLOAT16 = 0x38, 0x3F80
 FORMATS = {
     "bfloat16": {},
@@ -49,8 +49,6 @@ def random_sequences(spec, lengths, seed=0):
 
 
 def check(spec, weights, lengths, chunks, threads=2, tolerance=TOLERANCE):
-    if any(weight.values.dtype == FLOAT8 for weight in weights.values()):
-        tolerance = FP8_TOLERANCE
     sequences = random_sequences(spec, lengths)
     decoder = decoder_for(spec, weights, threads)
     for tokens, logits in zip(sequences, run_sequences(decoder, sequences, chunks), strict=True):

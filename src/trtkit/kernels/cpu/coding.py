@@ -94,22 +94,37 @@ def note_excess(row: Stored, count: int) -> None:
 
 
 @kernel
+def _extremes(weights: Any, pairs: int) -> tuple[Vector, Vector, Vector]:
+    """For LANES channels of a panel: the largest magnitude, the largest norm of a stretch, and 0 unless one is NaN."""
+    peaks, squares, flaws = full(SMALLEST_PEAK), full(0.0), full(0.0)
+    for start in range(0, pairs, STRETCH // 2):
+        total = full(0.0)
+        for pair in range(start, min(pairs, start + STRETCH // 2)):
+            first, second = load_half(weights + pair * 2 * PANEL, 0), load_half(weights + pair * 2 * PANEL, 1)
+            peaks = maximum(peaks, maximum(magnitude(first), magnitude(second)))
+            total += fma(first, first, second * second)
+        squares, flaws = maximum(squares, total), flaws + (total - total)
+    return peaks, square_root(squares), flaws
+
+
+@kernel
 def survey(task: int, thread: int, rounders: Floats, scales: Floats, weights: Any, outputs: int, pairs: int) -> None:
     """Finds the scales that take one panel of 16-bit floats to codes. As powers of two, they keep most exact."""
     panels = (outputs + PANEL - 1) // PANEL
     for column in range(0, PANEL, LANES):
-        peaks, squares = full(SMALLEST_PEAK), full(0.0)
-        flaws = full(0.0)
-        for start in range(0, pairs, STRETCH // 2):
-            total = full(0.0)
-            for pair in range(start, min(pairs, start + STRETCH // 2)):
-                source = weights + ((task * pairs + pair) * PANEL + column) * 2
-                first, second = load_half(source, 0), load_half(source, 1)
-                peaks = maximum(peaks, maximum(magnitude(first), magnitude(second)))
-                total += fma(first, first, second * second)
-            squares, flaws = maximum(squares, total), flaws + (total - total)
-        scale = 2.0 * leading_power(maximum(peaks / LARGEST_WEIGHT, square_root(squares) / WEIGHT_NORM))
+        peaks, norms, flaws = _extremes(weights + (task * pairs * PANEL + column) * 2, pairs)
+        scale = 2.0 * leading_power(maximum(peaks / LARGEST_WEIGHT, norms / WEIGHT_NORM))
         store(rounders + (task * PANEL + column), scale * ROUNDER, LANES)
         output = task % panels * PANEL + column
         if output < outputs:
             store(scales + (task // panels * outputs + output), scale + flaws, outputs - output)
+
+
+@kernel
+def largest_norm(panels: int, thread: int, result: Floats, weights: Any, pairs: int) -> None:
+    """Of any stretch of any channel."""
+    largest = full(0.0)
+    for panel in range(panels):
+        for column in range(0, PANEL, LANES):
+            largest = maximum(largest, _extremes(weights + (panel * pairs * PANEL + column) * 2, pairs)[1])
+    result[0] = lane_maximum(largest)

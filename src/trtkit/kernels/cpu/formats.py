@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trtkit.kernels.cpu import routines
 from trtkit.kernels.cpu.layout import LARGEST_WEIGHT, STRETCH, WEIGHT_NORM, Cache, Coding, rounded_up
+from trtkit.kernels.cpu.pool import Call
 from trtkit.kernels.cpu.routines import Tile
 from trtkit.kernels.cpu.target import host
 from trtkit.kernels.panels import PANEL
@@ -57,9 +59,21 @@ def product_arithmetic(spec: ModelSpec, *weights: Weight) -> Arithmetic:
     largest = _largest_code(dtype)
     # A tile that crosses adds an input to a weight in 16 bits.
     peak = float(LARGEST_SHORT - largest)
-    if tile.needs_rounders:
-        return Arithmetic(tile, Coding(peak, LARGEST_SUM / WEIGHT_NORM, by_norm=True))
-    return Arithmetic(tile, Coding(peak, LARGEST_SUM / largest))
+    if dtype == np.int8:
+        return Arithmetic(tile, Coding(peak, LARGEST_SUM / largest))
+    norm = max(map(_fp8_code_norm, weights)) if dtype == FLOAT8 else WEIGHT_NORM
+    return Arithmetic(tile, Coding(peak, LARGEST_SUM / norm, by_norm=True))
+
+
+def _fp8_code_norm(weight: Weight) -> float:
+    """Measured, since the worst that FP8 allows would cost the inputs two or three bits."""
+    values, result = weight.values, np.zeros(1, np.float32)
+    call = Call("coding.largest_norm", result=result, weights=values, pairs=values.shape[-3])
+    routines.load(call.routines())
+    call.bind()
+    call(math.prod(values.shape[:-3]), 0)
+    rounding = math.sqrt(STRETCH) / 2
+    return float(result[0]) * Tile("uint8").unit / Tile("uint8", takes_codes=True).unit + rounding
 
 
 def _has_integer_tile(dtype: np.dtype[Any]) -> bool:

@@ -11,7 +11,7 @@ from trtkit.kernels.cpu.emit import F32, I16, I32, ITEMS
 
 
 def half_as_floats(builder: Any, pairs: Any, dtype: str, half: int) -> Any:
-    """The first or the second of each pair."""
+    """The first or the second of each pair. FP8 values come out 256 times too small."""
     words = ir.VectorType(I32, pairs.type.count // 2)
     floats = ir.VectorType(F32, words.count)
     if dtype in ("int8", "int16"):
@@ -20,6 +20,8 @@ def half_as_floats(builder: Any, pairs: Any, dtype: str, half: int) -> Any:
         both = builder.sext(both, words) if bits == 8 else both
         on_top, shift = (both, bits) if half else (builder.shl(both, emit.constant(words, 32 - bits)), 32 - bits)
         return builder.sitofp(builder.ashr(on_top, emit.constant(words, shift)), floats)
+    if dtype == "uint8":
+        return emit.widen(builder, fp8_half_as_float16(builder, pairs, half), "float16")
     if dtype == "uint16":
         both = builder.bitcast(pairs, words)
         alone = (
