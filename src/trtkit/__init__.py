@@ -5,14 +5,15 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from trtkit.version import __version__
+
 if TYPE_CHECKING:
     from trtkit.errors import TrtkitError
     from trtkit.llm import LLM
     from trtkit.runtime.outputs import CompletionOutput, RequestOutput
     from trtkit.runtime.params import SamplingParams
 
-__version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "TrtkitError"]
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "TrtkitError", "__version__"]
 
 # Imported on first use, so that the command line and each stage load only what they need.
 _MODULES = {

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtkit import __version__, machine
+from trtkit import machine
 from trtkit.errors import TrtkitError
 from trtkit.home import home
 from trtkit.model.checksums import json_checksum
@@ -21,6 +21,7 @@ from trtkit.model.output import check_output
 from trtkit.model.recipe import Recipe
 from trtkit.model.source import Source, chosen_recipe, locate, stored_recipe
 from trtkit.progress import note
+from trtkit.version import __version__
 
 
 def engine_for(
@@ -56,7 +57,9 @@ def engine_for(
         recipe = replace(recipe, kv_cache=KvFormat(kv_cache))
     if backend == "trtllm":
         tied_to = (logits, machine.trtllm_target())
-    key = (source.name, recipe, None if backend == PYTORCH_BACKEND else limits, *tied_to)
+    # The rest of a checkpoint's recipe is in its fingerprint, so that tuning it anew replaces its engine.
+    formats = (recipe.quant, recipe.layers, recipe.kv_cache.dtype)
+    key = (source.name, formats, None if backend == PYTORCH_BACKEND else limits, *tied_to)
     label = re.sub(r"[^\w.-]", "_", Path(source.name).name, flags=re.ASCII)[:60]
     family = f"{label}-{recipe.quant}-{json_checksum(repr(key))[:12]}"
     folder = home() / "engines" / f"{family}-{json_checksum([source.fingerprint, __version__])[:16]}"

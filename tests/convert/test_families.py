@@ -42,6 +42,7 @@ def test_float_model_matches_transformers(name, tmp_path):
 
     whole, split = (convert(source, tmp_path / f"tp{tp}", tp=tp) for tp in (1, 2))
 
+    assert_matches(whole, reference_model(source))
     assert_close(native_logits(whole), expected)
     assert_close(native_logits(split, step=1), expected)
     assert stored_weights(split) == stored_weights(whole)

@@ -144,16 +144,17 @@ def stored_weights(checkpoint):
     return {name: (w.values.tobytes(), w.scales is not None and w.scales.tobytes()) for name, w in weights}
 
 
-def assert_close(logits, expected):
+def assert_close(logits, expected, tolerance=1e-2):
+    """These models magnify the native kernels' 16-bit rounding to as much as half the default."""
     assert logits.shape == expected.shape
-    assert np.abs(logits - expected).max() < 3e-3 * expected.std()
+    assert np.abs(logits - expected).max() < tolerance * expected.std()
 
 
 def assert_matches(checkpoint, reference, tokens=TOKENS):
     """The checkpoint, computed in plain NumPy, gives the logits of a transformers model."""
     checkpoint = Checkpoint(checkpoint)
     weights = {name: checkpoint.weight(name) for name in checkpoint.inventory}
-    assert_close(plain_logits(checkpoint.spec, weights, tokens), reference_logits(reference, tokens))
+    assert_close(plain_logits(checkpoint.spec, weights, tokens), reference_logits(reference, tokens), 3e-3)
 
 
 def reference_model(source, checkpoint=None):

@@ -9,11 +9,11 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Option
 
-from trtkit import __version__
 from trtkit.cli import caching, examining, generating, serving, stages
 from trtkit.cli.printing import BAD_INPUT, MISSED_LIMIT
 from trtkit.errors import AccuracyError, TrtkitError
 from trtkit.progress import note
+from trtkit.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
