@@ -17,7 +17,7 @@ from statistics import median
 
 from peers.chart import chart
 from peers.install import Installation, Model
-from peers.rows import OURS, ROWS, TARGETS, WIDE, Row
+from peers.rows import MOST_ROUNDS, OURS, ROWS, TARGETS, WIDE, Row
 from peers.tables import tables
 from peers.worker import Worker
 
@@ -29,7 +29,6 @@ from trtkit.model.engine import EngineFolder
 from trtkit.progress import counted
 
 HOPELESS = 0.7  # a setting is dropped once its best round is below this share of what another reaches in the median
-MOST_ROUNDS = {"transformers": 2}  # which would otherwise take most of the time
 
 
 @dataclass
@@ -59,6 +58,7 @@ def entries_of(row, folder, peers):
 
 
 def measure(row, entries, workers, rounds):
+    """Yields the result so far after each round, so that an interruption loses little."""
     for key in workers.keys() - {entry.worker_key for entry in entries}:
         workers.pop(key).close()
     for entry in entries:
@@ -80,12 +80,12 @@ def measure(row, entries, workers, rounds):
             entry.result["agreed"].append(len(list(takewhile(bool, map(int.__eq__, ours[0], tokens[0])))))
             if entry is entries[0] and row.requests == 1 and row.prompt and row.figures == ("decode",):
                 bandwidths.append(round(cpu_read_bandwidth(row.threads)))
-    return {
-        "threads": row.threads,
-        "step_bytes": round(step_bytes(stored.spec, stored.weights, row.requests, row.prompt + row.reply // 2)),
-        "bandwidth": bandwidths,
-        "entries": [entry.result for entry in entries],
-    }
+        yield {
+            "threads": row.threads,
+            "step_bytes": round(step_bytes(stored.spec, stored.weights, row.requests, row.prompt + row.reply // 2)),
+            "bandwidth": bandwidths,
+            "entries": [entry.result for entry in entries],
+        }
 
 
 def is_done(entry, entries):
@@ -123,8 +123,9 @@ def main():
     workers = {}
     try:
         for key, row in rows.items() if options.rounds > 0 else ():
-            results[key] = measure(row, entries[key], workers, options.rounds)
-            file.write_text(json.dumps(results, indent=1))
+            for result in measure(row, entries[key], workers, options.rounds):
+                results[key] = result
+                file.write_text(json.dumps(results, indent=1))
     finally:
         for worker in workers.values():
             worker.close()

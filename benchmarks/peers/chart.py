@@ -1,9 +1,10 @@
 """Draws the target rows as bars. Its colours read on a light page and on a dark one, so it has no background."""
 
 from html import escape
+from statistics import median
 
 from peers.rows import OURS, TARGETS
-from peers.tables import fastest_peer, number, rates
+from peers.tables import number, rates
 
 CHARTED = ("prefill", "decode", "decode-16", "edit")
 COLUMNS, PANEL_WIDTH, PANEL_HEIGHT, TOP = 2, 420, 156, 34
@@ -18,13 +19,21 @@ def text(x, y, words, **attributes):
 
 def panel(row, result):
     [figure] = row.figures
-    found, peer = rates(result, figure), fastest_peer(result, figure)
+    found = rates(result, figure)
+    # The table's ratio is to plain decoding, but here a peer's own speculation counts.
+    guessing = [
+        entry for entry in result["entries"] if entry["engine"] != OURS and "prompt_lookup" in entry["settings"]
+    ]
+    found |= {entry["engine"]: median(entry[figure]) for entry in guessing}
+    peer = max(found.keys() - {OURS}, key=found.get, default=None)
     yield text(0, 16, row.title, font_size=15, font_weight="bold")
     for place, (name, rate) in enumerate(sorted(found.items(), key=lambda item: -item[1])):
         top, width, label = 28 + place * LINE, BAR_WIDTH * rate / max(found.values()), number(rate)
         style = {"fill": GREEN, "font_weight": "bold"} if name == OURS else {}
         if name == OURS and peer:
             label += f" ({rate / found[peer]:.1f}x)"
+        elif guessing and name != OURS:
+            label += ", with prompt lookup" if name in {entry["engine"] for entry in guessing} else ", plain decode"
         yield text(LABEL_WIDTH - 8, top + 12, name, text_anchor="end", **style)
         box = f'x="{LABEL_WIDTH}" y="{top}" width="{width:.1f}" height="{BAR_HEIGHT}"'
         yield f'<rect {box} rx="2" fill="{style.get("fill", GREY)}"/>'
@@ -34,7 +43,7 @@ def panel(row, result):
 def chart(results):
     keys = [key for key in CHARTED if key in results]
     threads = " or ".join(sorted({str(results[key]["threads"]) for key in keys}))
-    title = f"Tokens a second on SmolLM2-360M, {threads} CPU threads. Weights are 8-bit, but for transformers."
+    title = f"Tokens a second on SmolLM2-360M, {threads} CPU threads. Weights are 8-bit; transformers' are 16-bit."
     width, height = COLUMNS * PANEL_WIDTH, TOP + -(-len(keys) // COLUMNS) * PANEL_HEIGHT - 14
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '

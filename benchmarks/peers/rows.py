@@ -10,6 +10,7 @@ from trtkit.runtime.tokenizer import Tokenizer
 
 OURS = "trtkit"
 PEERS = ("llama.cpp", "OpenVINO", "CTranslate2", "transformers")
+MOST_ROUNDS = {"transformers": 2}  # which would otherwise take most of the time
 SMALL, SMALLER = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2, GRANITE = "openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"
 GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
@@ -59,9 +60,9 @@ class Row:
             return [*paged, {GROUP: 64, "paged": False, "KV_CACHE_PRECISION": "bf16"}]
         if engine == "CTranslate2":
             # It takes MKL, which is what packs, only on Intel, and is right to. It takes AVX-512 only when told.
-            widest = {"CT2_FORCE_CPU_ISA": "AVX512"} if "avx512bw" in Path("/proc/cpuinfo").read_text() else {}
+            widest = {"CT2_FORCE_CPU_ISA": "AVX512"} if cpu_has("avx512bw") else {}
             return [{"CT2_PACKED_GEMM": "1", **widest}]
-        return [{"dtype": "bfloat16"}, {"dtype": "float32"}]
+        return [{"dtype": "bfloat16" if cpu_has("bf16") else "float32"}]
 
     def job(self, engine_folder, vocab_size, number):
         """Every engine gets the same job in a round, and no round repeats a prompt."""
@@ -73,6 +74,10 @@ class Row:
             prompts = [edit_request(Tokenizer(engine_folder), number)]
         sampling = {"temperature": self.temperature, "top_p": self.top_p}
         return {"prompts": prompts, "reply": self.reply, "shared": self.shared, **sampling}
+
+
+def cpu_has(feature):
+    return feature in Path("/proc/cpuinfo").read_text()
 
 
 def edit_request(tokenizer, number):

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from peers.rows import OURS, PEERS, TARGETS, WIDE
+from peers.rows import MOST_ROUNDS, OURS, PEERS, TARGETS, WIDE
 
 
 def rounds_of(result, engine, figure):
@@ -12,8 +12,9 @@ def rounds_of(result, engine, figure):
 
 
 def rates(result, figure):
-    """By engine."""
-    return {name: median(rounds) for name in (OURS, *PEERS) if (rounds := rounds_of(result, name, figure))}
+    """By engine. With few rounds the best counts, since the first is slow and would weigh on a median."""
+    found = {name: rounds for name in (OURS, *PEERS) if (rounds := rounds_of(result, name, figure))}
+    return {name: max(rounds) if name in MOST_ROUNDS else median(rounds) for name, rounds in found.items()}
 
 
 def fastest_peer(result, figure):
@@ -25,8 +26,9 @@ def ratio(result, figure, spread=False):
     if not (peer := fastest_peer(result, figure)):
         return ""
     ours, theirs = rounds_of(result, OURS, figure), rounds_of(result, peer, figure)
-    each = [own / other for own, other in zip(ours, theirs, strict=True)]
-    return f"**{median(ours) / median(theirs):.2f}x**" + (f" ({min(each):.2f} to {max(each):.2f})" if spread else "")
+    each = [own / other for own, other in zip(ours, theirs, strict=False)]
+    found = rates(result, figure)
+    return f"**{found[OURS] / found[peer]:.2f}x**" + (f" ({min(each):.2f} to {max(each):.2f})" if spread else "")
 
 
 def number(rate):
