@@ -7,3 +7,8 @@ class TrtkitError(Exception):
 
 class AccuracyError(TrtkitError):
     """No quantization meets the limit that was asked for."""
+
+
+def install_extra(extra: str) -> str:
+    """By path, since a package index may have someone else's project under this name."""
+    return f"in trtkit's folder, run pip install '.[{extra}]'"

@@ -71,6 +71,12 @@ def test_a_long_context_builds(gpus, tmp_path):
     assert len(result.profiles) == 3 and "attention as one kernel" in result.fusions
 
 
+@pytest.mark.parametrize(("heads", "size"), [(2, 32), (4, 100), (4, 8)])
+def test_heads_that_the_kernel_for_decoding_does_not_take(heads, size, gpus, tmp_path):
+    model = save_tiny_model("llama", tmp_path / "model", num_hidden_layers=1, num_attention_heads=heads, head_dim=size)
+    assert "attention as one kernel" in build(model, tmp_path / "engine", backend="tensorrt", gpu="rtx4090").fusions
+
+
 def test_the_command_prints_the_target_and_the_fusions(checkpoint_of, gpus, tmp_path):
     words = ["build", str(checkpoint_of("llama")), "-o", str(tmp_path / "engine"), "--backend", "tensorrt"]
     planned = CliRunner().invoke(app, [*words, "--gpu", "rtx4090", "--dry-run"]).stdout

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from trtkit import machine
-from trtkit.errors import TrtkitError
+from trtkit.errors import TrtkitError, install_extra
 from trtkit.model.engine import ANY_ON_CPU, GRAPH_BACKENDS, PYTORCH_BACKEND, EngineFolder, check_backend, choose_limits
 from trtkit.model.kv_cache import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
@@ -143,7 +143,7 @@ def cuda_obstacle() -> str | None:
 
 def _library_obstacle() -> str | None:
     if find_spec("triton") is None:
-        return "the GPU kernels need Triton; install trtkit with its cuda extra"
+        return f"the GPU kernels need Triton; {install_extra('cuda')}"
 
     import torch
 

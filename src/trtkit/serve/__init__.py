@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trtkit.errors import TrtkitError
+from trtkit.errors import TrtkitError, install_extra
 
 if TYPE_CHECKING:
     from trtkit.serve.openai.server import serve
@@ -24,6 +24,4 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
-        raise TrtkitError(
-            f"This needs {error.name}, from trtkit's serve extra. In trtkit's folder: pip install '.[serve]'"
-        ) from error
+        raise TrtkitError(f"This needs the serve extra ({error}); {install_extra('serve')}.") from error

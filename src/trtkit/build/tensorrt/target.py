@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from packaging.version import Version
 
 from trtkit import machine
-from trtkit.errors import TrtkitError
+from trtkit.errors import TrtkitError, install_extra
 from trtkit.inspection.fit import find_gpu
 from trtkit.model.recipe import Recipe
 
@@ -104,7 +104,7 @@ def library_version(library: str) -> str | None:
 
 
 def library_obstacle(library: str) -> str | None:
-    version, install = library_version(library), f"pip install 'trtkit[{_EXTRAS[library]}]'"
+    version, install = library_version(library), install_extra(_EXTRAS[library])
     if library == STANDARD and machine.trtllm():
         install += f" in an environment of its own, as TensorRT-LLM {machine.TRTLLM_RELEASE} pins TensorRT 10.14"
     if version is None:
@@ -116,4 +116,4 @@ def library_obstacle(library: str) -> str | None:
 
 def onnx_obstacle(modules: tuple[str, ...] = ("onnx", "onnxruntime")) -> str | None:
     missing = next((name for name in modules if find_spec(name) is None), None)
-    return f"the {missing} package is not installed; pip install 'trtkit[onnx]'" if missing else None
+    return f"the {missing} package is not installed; {install_extra('onnx')}" if missing else None

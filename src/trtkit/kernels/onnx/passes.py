@@ -102,14 +102,16 @@ def profiles(spec: ModelSpec, limits: Limits) -> list[Size]:
     """
     pages, budget = limits.blocks_per_request, _COPIED_VALUES // (BLOCK_SIZE * spec.kv_values_per_token)
     rows = _MOST_VALUES // padded_vocabulary(spec)
-    requests = min(limits.max_batch_size, rows, budget)
-    short = Size(requests, 1, min(pages, budget // requests, _ONE_TOKEN_PAGES))
-    long = Size(min(requests, max(1, budget // pages)), 1 if pages <= _ONE_TOKEN_PAGES else 2, pages)
+    requests = min(limits.max_batch_size, rows // 2, budget)
+    # Its kernel for one query also needs these. A profile of two takes the kernel for prompts instead.
+    fewest = 1 if spec.heads >= 4 and spec.head_size >= 16 and spec.head_size % 8 == 0 else 2
+    short = Size(requests, fewest, min(pages, budget // requests, _ONE_TOKEN_PAGES))
+    long = Size(min(requests, max(1, budget // pages)), fewest if pages <= _ONE_TOKEN_PAGES else 2, pages)
     cells = min(rows, _MASK_VALUES // (pages * BLOCK_SIZE * (spec.heads if spec.positions == "alibi" else 1)))
     tokens = max(long.tokens, min(limits.max_num_tokens, limits.max_seq_len, _PROMPT_TOKENS, cells))
     prompts = Size(min(long.requests, _PROMPT_REQUESTS, max(1, cells // tokens)), tokens, pages)
     # Each profile adds to the time of a build, so the last must save more than one pass.
-    return list(dict.fromkeys([prompts, long, short if requests > 2 * long.requests or long.tokens > 1 else long]))
+    return list(dict.fromkeys([prompts, long, short if requests > 2 * long.requests or long.tokens > fewest else long]))
 
 
 class _Piece(NamedTuple):
