@@ -61,7 +61,7 @@ class Row:
         if engine == "CTranslate2":
             # It takes MKL, which is what packs, only on Intel, and is right to. It takes AVX-512 only when told.
             widest = {"CT2_FORCE_CPU_ISA": "AVX512"} if cpu_has("avx512bw") else {}
-            return [{"CT2_PACKED_GEMM": "1", **widest}]
+            return [{"CT2_PACKED_GEMM": "1", "CT2_CPU_ALLOCATOR_CACHE_MB": "1024", **widest}]
         return [{"dtype": "bfloat16" if cpu_has("bf16") else "float32"}]
 
     def job(self, engine_folder, vocab_size, number):
