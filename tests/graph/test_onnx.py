@@ -26,7 +26,7 @@ from trtkit.model.recipe import Recipe
 from trtkit.quantize import quantize
 from trtkit.report import report
 from trtkit.serve import export_triton
-from trtkit.tune import calibration, search
+from trtkit.tune import calibration, texts
 
 STORED = Path(__file__).parents[1] / "data/onnx_format_1"
 PROMPTS = [TOKENS, TOKENS[:30:-1], TOKENS[5:10], TOKENS[20:] + TOKENS[:78]]
@@ -69,7 +69,7 @@ def test_a_model_with_only_windows_runs_past_the_size_of_its_pool(checkpoint_of,
 def test_a_tuned_checkpoint_keeps_its_parts_as_floats(tmp_path, monkeypatch):
     monkeypatch.setattr(calibration, "WINDOWS", 4)
     monkeypatch.setattr(calibration, "WINDOW_LENGTH", 64)
-    monkeypatch.setattr(search, "HELD_OUT_WINDOWS", 2)
+    monkeypatch.setattr(texts, "HELD_OUT_WINDOWS", 2)
     with edit_tensors(save_chat_model(tmp_path / "model")) as tensors:
         tensors["model.layers.1.mlp.up_proj.weight"][7] = 0
         tensors["model.layers.1.mlp.down_proj.weight"][:, 7] = 8  # which makes the rest of its rows round badly

@@ -71,7 +71,7 @@ def test_a_long_context_builds(gpus, tmp_path):
     assert len(result.profiles) == 3 and "attention as one kernel" in result.fusions
 
 
-@pytest.mark.parametrize(("heads", "size"), [(2, 32), (4, 100), (4, 8)])
+@pytest.mark.parametrize(("heads", "size"), [(2, 32), (4, 100)])
 def test_heads_that_the_kernel_for_decoding_does_not_take(heads, size, gpus, tmp_path):
     model = save_tiny_model("llama", tmp_path / "model", num_hidden_layers=1, num_attention_heads=heads, head_dim=size)
     assert "attention as one kernel" in build(model, tmp_path / "engine", backend="tensorrt", gpu="rtx4090").fusions

@@ -9,6 +9,7 @@ from trtkit import LLM
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.runtime.engine import Engine
+from trtkit.runtime.pages import Pool
 from trtkit.runtime.params import SamplingParams
 from trtkit.serve.service import Load, Overloaded, Service
 
@@ -18,7 +19,7 @@ BLOCKS = 1000
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])
 def service(request):
-    engine = Engine(FakeExecutor(LIMITS, BLOCKS, request.param), LIMITS, vocab_size=VOCAB_SIZE)
+    engine = Engine(FakeExecutor(LIMITS, [Pool(BLOCKS)], request.param), LIMITS, vocab_size=VOCAB_SIZE)
     with closing(Service(engine, None, max_queue=2)) as service:
         yield service
 

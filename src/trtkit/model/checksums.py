@@ -13,9 +13,10 @@ import numpy as np
 
 from trtkit.progress import counted
 
-_PIECE = 16 * 2**20
+_PIECE = 4 * 2**20
+_LARGE = 2**25
 _known: dict[object, str] = {}  # of large files, which several stages of one command would each read again
-_QUIET_PIECES = 256  # a file this small is checked before anyone would wonder
+_QUIET_PIECES = 1024  # a file this small is checked before anyone would wonder
 
 
 def json_checksum(value: Any) -> str:
@@ -30,7 +31,7 @@ def text_checksum(path: Path) -> str:
 def binary_checksum(path: Path) -> str:
     """SHA-256 of the sums of 64-bit words in each 4 KiB, which runs at the speed of memory."""
     stat = path.stat()
-    if stat.st_size <= _PIECE:
+    if stat.st_size < _LARGE:
         return _read_checksum(path, stat.st_size)
     state = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     if state not in _known:
@@ -45,7 +46,7 @@ def _read_checksum(path: Path, size: int) -> str:
         return bytes(piece[:whole].view("<u8").reshape(-1, 512).sum(axis=1).tobytes() + piece[whole:].tobytes())
 
     starts, digest = range(0, size, _PIECE), hashlib.sha256()
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(4) as pool:
         pieces = pool.map(sums, starts)
         for piece in pieces if len(starts) <= _QUIET_PIECES else counted(pieces, f"Checking {path.name}", len(starts)):
             digest.update(piece)

@@ -80,7 +80,9 @@ def test_an_interrupted_build_ends_its_process(trtllm, stored, tmp_path, monkeyp
     monkeypatch.setattr(engine, "_TRTLLM_BUILD", "import time; time.sleep(100)")
     before, during = set(psutil.Process().children()), set()
 
-    def interrupt(*_):
+    def interrupt(_, pattern):
+        if pattern != "rank*.engine":
+            return []
         during.update(set(psutil.Process().children()) - before)
         raise KeyboardInterrupt
 

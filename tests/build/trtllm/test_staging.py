@@ -34,9 +34,9 @@ def made_up_input_scales(monkeypatch):
 
     def find(model, recipe, text, output):
         weights = filter(recipe.scales_input_of, inventory(model.manifest.spec).values())
-        return {weight.name: len(weight.name.replace("gate", "up")) / 512 for weight in weights}
+        return recipe, {weight.name: len(weight.name.replace("gate", "up")) / 512 for weight in weights}
 
-    monkeypatch.setattr(calibration, "find_input_scales", find)
+    monkeypatch.setattr(calibration, "calibrate_on_text", find)
 
 
 def built(checkpoint):

@@ -104,7 +104,7 @@ def profiles(spec: ModelSpec, limits: Limits) -> list[Size]:
     rows = _MOST_VALUES // padded_vocabulary(spec)
     requests = min(limits.max_batch_size, rows // 2, budget)
     # Its kernel for one query also needs these. A profile of two takes the kernel for prompts instead.
-    fewest = 1 if spec.heads >= 4 and spec.head_size >= 16 and spec.head_size % 8 == 0 else 2
+    fewest = 1 if spec.heads >= 4 and spec.head_size % 8 == 0 else 2
     short = Size(requests, fewest, min(pages, budget // requests, _ONE_TOKEN_PAGES))
     long = Size(min(requests, max(1, budget // pages)), fewest if pages <= _ONE_TOKEN_PAGES else 2, pages)
     cells = min(rows, _MASK_VALUES // (pages * BLOCK_SIZE * (spec.heads if spec.positions == "alibi" else 1)))
