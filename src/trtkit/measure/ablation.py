@@ -55,7 +55,7 @@ class Ablation:
             return
         with file.open("wb") as stored:  # not through a mapping, where a full disk would kill the process
             stored.writelines(window.data for window in logits)
-        self._expected = list(np.memmap(file, np.float32, "r").reshape(len(windows), -1, self._spec.vocab_size))
+        self._expected = list(np.memmap(file, np.float32, "c").reshape(len(windows), -1, self._spec.vocab_size))
 
     def kl(self, other: EngineFolder, names: Iterable[str], kv_format: KvFormat = AUTO_KV) -> NDArray[Any]:
         """[windows, positions], with the named weights taken from `other`."""

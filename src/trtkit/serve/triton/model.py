@@ -53,6 +53,7 @@ class TritonPythonModel:
                 engine = BackendEngine(folder.parent / BACKEND_MODEL / VERSION / ENGINE, options)
                 self._service = Service(stack.enter_context(closing(engine)), engine.tokenizer, max_queue)
             self._metrics = Metrics(self._service, self._make_metric)
+            self._metrics.refresh_gauges()
             self._resources = stack.pop_all()
         self._thread = threading.Thread(target=self._send_all, name="trtkit-sender", daemon=True)
         self._thread.start()
@@ -94,7 +95,8 @@ class TritonPythonModel:
                 if (call := self._news.get(timeout=_POLL_SECONDS)) is None:
                     return
                 self._send(call)
-            if time.monotonic() >= next_poll:
+            # Nothing is asked of an idle Triton: it may be unloading the model, and would then never answer.
+            if self._senders and time.monotonic() >= next_poll:
                 for call, sender in self._senders.copy().items():
                     if sender.is_cancelled():
                         self._service.cancel(call)
@@ -108,6 +110,8 @@ class TritonPythonModel:
         if outcome:
             del self._senders[call]
             self._metrics.count(call)
+            if not self._senders:
+                self._metrics.refresh_gauges()  # while the open response still keeps the model loaded
         try:
             if outcome == "cancelled":
                 _send_error(sender, "The request was cancelled.", triton.TritonError.CANCELLED)
