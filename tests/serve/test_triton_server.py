@@ -41,7 +41,7 @@ def over_http(server, **inputs):
 
 
 @contextmanager
-def grpc_call(server, **inputs):
+def grpc_call(server, cancels=True, **inputs):
     """Yields the queue of results. Leaving the block cancels the request."""
     tensors, results = [], SimpleQueue()
     for name, value in inputs.items():
@@ -53,11 +53,12 @@ def grpc_call(server, **inputs):
         try:
             yield results
         finally:
-            client.stop_stream(cancel_requests=True)
+            client.stop_stream(cancel_requests=cancels)
 
 
 def over_grpc(server, **inputs):
-    with grpc_call(server, **inputs) as results:
+    # Cancelling a stream just as it ends would keep this Triton from unloading the model.
+    with grpc_call(server, cancels=False, **inputs) as results:
         texts = []
         while True:
             result = results.get(timeout=60)

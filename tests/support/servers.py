@@ -71,6 +71,8 @@ def started(words, ports, ready_path, env=None):
         def is_ready():
             assert process.poll() is None, server.log.read_text()[-4000:]
             with suppress(ConnectionError):
+                for port in ports.values():  # Triton opens them one after another
+                    socket.create_connection((HOST, port)).close()
                 return server.ask(ready_path)[0] == 200
 
         try:
