@@ -45,6 +45,13 @@ def expected_logits(folder, tokens):
     return plain_logits(checkpoint.spec, weights, tokens, LIMITS["max_seq_len"])
 
 
+def assert_greedy(folder, results, count):
+    for result in results:
+        prompt, reply = result.prompt_token_ids, result.outputs[0].token_ids
+        rows = expected_logits(folder, prompt + reply[:-1])[len(prompt) - 1 :]
+        assert (rows.max(axis=1) - rows[range(count), reply] < 0.05 * rows.std()).all()
+
+
 @pytest.mark.parametrize("name", [name for name in COVERED if name in TINY_MODELS])
 def test_each_family_in_unequal_batches_and_token_by_token(name, checkpoint_of, tmp_path):
     checkpoint = checkpoint_of(name)
@@ -53,10 +60,20 @@ def test_each_family_in_unequal_batches_and_token_by_token(name, checkpoint_of, 
             assert_near(logits, expected_logits(checkpoint, prompt))
         prompts = [prompt[1:][:length] for prompt, length in zip(PROMPTS, (60, 28, 4), strict=False)]
         results = llm.generate(prompts, SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=0))
-    for prompt, result in zip(prompts, results, strict=True):
-        reply = result.outputs[0].token_ids
-        rows = expected_logits(checkpoint, prompt + reply[:-1])[len(prompt) - 1 :]
-        assert (rows.max(axis=1) - rows[range(8), reply] < 0.05 * rows.std()).all()
+    assert_greedy(checkpoint, results, 8)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_guesses_both_right_and_wrong_leave_the_reply_greedy(name, checkpoint_of, tmp_path):
+    checkpoint = checkpoint_of(name)
+    with edit_tensors(save_tiny_model(name, tmp_path / "draft")) as tensors:
+        tensors["model.layers.1.mlp.down_proj.weight"] *= 0.7
+    with LLM(export_onnx(checkpoint, tmp_path / "graph", **LIMITS), draft=tmp_path / "draft", threads=1) as llm:
+        speculator = llm.engine.speculator
+        speculator._clock = speculator.draft._clock = float  # so that the assumed costs hold
+        params = SamplingParams(max_tokens=100, temperature=0, ignore_eos=True)
+        assert_greedy(checkpoint, llm.generate([TOKENS[:9] * 3, TOKENS[9:14] * 2], params), 100)
+    assert 0 < speculator.confirmed < speculator.guessed
 
 
 def test_a_model_with_only_windows_runs_past_the_size_of_its_pool(checkpoint_of, tmp_path):
