@@ -103,6 +103,8 @@ def test_bytes_do_not_depend_on_the_cpu_nor_memory_on_the_depth(tmp_path):
     width = {"hidden_size": 256, "intermediate_size": 2048}
     shallow, deep = (save_tiny_model("llama", tmp_path / str(n), num_hidden_layers=n, **width) for n in (4, 32))
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "default", "PYTHONPATH": os.pathsep.join(sys.path)}
+    # Left to adapt, glibc keeps up to 25 MB of freed blocks, depending on how the threads interleave.
+    environment["MALLOC_MMAP_THRESHOLD_"] = str(2**17)
 
     peaks = subprocess.check_output([sys.executable, "-c", _ON_A_PLAIN_CPU, shallow, deep], env=environment).split()
 
