@@ -16,6 +16,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from functools import partial
+from operator import truediv
 from pathlib import Path
 
 import aiohttp
@@ -88,7 +89,7 @@ def main():
     parser.add_argument("--requests", type=int, default=2, help="of each client, in each round")
     parser.add_argument("--prompt", type=int, default=64)
     parser.add_argument("--reply", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
 
     with ExitStack() as stack:
@@ -116,11 +117,13 @@ def main():
                 prompts = new_prompts(clients * options.requests, options.prompt)
                 for name, way in ways.items():
                     results[name].append(way(prompts, clients, options.reply))
-            rates = {name: statistics.median(rate for rate, _ in rounds) for name, rounds in results.items()}
+            rates = {name: [rate for rate, _ in rounds] for name, rounds in results.items()}
             for name, rounds in results.items():
                 wait = f"{1000 * statistics.median(x for _, x in rounds):.0f}" if rounds[0][1] else ""
-                share = rates[name] / rates["LLM.generate"]
-                print(f"| {clients} | {name} | {rates[name]:.0f} | {share:.0%} | {wait} |", flush=True)
+                # Round by round, since the machine's own speed drifts by more than the servers cost.
+                share = statistics.median(map(truediv, rates[name], rates["LLM.generate"]))
+                rate = statistics.median(rates[name])
+                print(f"| {clients} | {name} | {rate:.0f} | {share:.0%} | {wait} |", flush=True)
 
 
 if __name__ == "__main__":

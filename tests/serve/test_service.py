@@ -1,3 +1,4 @@
+import math
 import threading
 from contextlib import closing
 
@@ -35,6 +36,24 @@ def test_replies_are_numbered_across_prompts(service):
     assert outcome() == "finished"
     assert [(piece.index, piece.token_ids) for piece in call.take()] == list(enumerate(r.reply for r in call.requests))
     assert (call.prompt_tokens, call.generated_tokens) == (3, 20)
+
+
+@pytest.mark.parametrize(("beat", "sizes"), [(0, [1] * 6), (math.inf, [1, 5])])
+def test_a_stream_begins_and_ends_at_once_and_grows_on_the_beat(service, monkeypatch, beat, sizes):
+    monkeypatch.setattr("trtkit.serve.service._BEAT_SECONDS_PER_CALL", beat)
+    monkeypatch.setattr("trtkit.serve.service._LONGEST_BEAT_SECONDS", beat)
+    call = service.prepare([[1, 2]], SamplingParams(max_tokens=6), streams=True)
+    pieces, over = [], threading.Event()
+
+    def wake():
+        pieces.extend(piece.token_ids for piece in call.take())
+        if call.outcome:
+            over.set()
+
+    service.submit(call, wake)
+    assert over.wait(30)
+    assert list(map(len, pieces)) == sizes
+    assert [token for piece in pieces for token in piece] == call.requests[0].reply
 
 
 def test_room_is_counted_in_replies_and_comes_back(service):

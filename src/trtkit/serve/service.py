@@ -26,6 +26,10 @@ DEFAULT_MAX_QUEUE = 1024
 # Each is looked for after every token, in the thread that all clients share.
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+# Sending every token by itself takes a tenth of a small machine. So streams go out together, on a beat that slows
+# with each call up to a limit.
+_BEAT_SECONDS_PER_CALL = 0.01
+_LONGEST_BEAT_SECONDS = 0.1
 
 Outcome = Literal["finished", "cancelled", "failed"]
 
@@ -56,7 +60,7 @@ class Call:
         self.generated_tokens = 0
         self.arrival = time.monotonic()
         self.first_token: float | None = None
-        self._interval = self._next_wake = 0.0
+        self._has_begun = False  # its first piece has been offered
         self._cached: dict[int, int] = {}  # by the number of a prompt's first reply
         self._pieces: deque[CompletionOutput] = deque()
 
@@ -80,9 +84,9 @@ class Call:
         ]
         self.prompt_tokens += self.requests[first].prompt_length
 
-    def _offer_pieces(self) -> None:
-        if self._pieces and (now := time.monotonic()) >= self._next_wake:
-            self._next_wake = now + self._interval
+    def _offer_pieces(self, on_beat: bool) -> None:
+        if self._pieces and (on_beat or not self._has_begun):
+            self._has_begun = True
             self.wake()
 
     def _hear(self, first: int, piece: CompletionOutput, cached_tokens: int) -> None:
@@ -114,6 +118,7 @@ class Service:
         self._arrived: list[Call] = []
         self._left: list[Call] = []
         self._closed = False
+        self._last_beat = 0.0
         self._thread = threading.Thread(target=self._run, name="trtkit-service", daemon=True)
         self._thread.start()
 
@@ -129,9 +134,9 @@ class Service:
             call._add_prompt(self.engine, self.tokenizer, prompt, params)
         return call
 
-    def submit(self, call: Call, wake: Callable[[], object], interval: float = 0.0) -> None:
-        """The engine's thread calls `wake` when the call is over, and as a stream grows, `interval` seconds apart."""
-        call.wake, call._interval = wake, interval
+    def submit(self, call: Call, wake: Callable[[], object]) -> None:
+        """The engine's thread calls `wake` when the call is over, and for a stream's first piece and each beat."""
+        call.wake = wake
         with self._changed:
             self._check_room(len(call.requests))
             self._taken += len(call.requests)
@@ -190,6 +195,9 @@ class Service:
             self._report(calls)
 
     def _report(self, calls: list[Call]) -> None:
+        now = time.monotonic()
+        if on_beat := now - self._last_beat >= min(len(calls) * _BEAT_SECONDS_PER_CALL, _LONGEST_BEAT_SECONDS):
+            self._last_beat = now
         for call in calls:
             if call.outcome:
                 continue
@@ -198,7 +206,7 @@ class Service:
             elif all(request.finish_reason for request in call.requests):
                 self._end([call], "finished")
             elif call.streams:
-                call._offer_pieces()
+                call._offer_pieces(on_beat)
 
     def _recover(self, calls: list[Call], error: Exception) -> None:
         is_known = isinstance(error, TrtkitError)

@@ -24,8 +24,7 @@ from trtkit.serve.triton.contract import BACKEND_MODEL, ENGINE, VERSION
 from trtkit.serve.triton.inputs import read_inputs
 
 _LAST = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-_POLL_SECONDS = 0.1  # Triton does not announce a cancellation, and each question is a trip to its process
-_STREAM_SECONDS = 0.02  # so is each response, and one for every token takes a tenth of a small machine
+_POLL_SECONDS = 0.25  # Triton does not announce a cancellation, and each question is a trip to its process
 _WORDS = {"true": True, "false": False}
 _UPDATES = {"counter": "increment", "gauge": "set", "histogram": "observe"}
 
@@ -83,7 +82,7 @@ class TritonPythonModel:
         call = self._service.prepare([prompt], params, streams)
         self._senders[call] = sender
         try:
-            self._service.submit(call, partial(self._news.put, call), _STREAM_SECONDS)
+            self._service.submit(call, partial(self._news.put, call))
         except TrtkitError:
             del self._senders[call]
             raise
