@@ -32,6 +32,7 @@ def trtkit(*arguments, stdin="", prelude=""):
 def succeeded(*arguments, **options):
     result = trtkit(*arguments, **options)
     assert result.returncode == 0, result.stderr.decode()
+    # nanobind reports leaks if the last garbage collection is skipped.
     assert not re.search(rb"Warning|Traceback|leaked", result.stderr)
     return result.stdout.decode()
 
