@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 from support.damage import edit_rank
 from support.graphs import COVERED, LIMITS, scheduled_logits
 from support.plain_ops import plain_logits
+from support.speculation import eager
 from support.tiny_chat import save_chat_model
 from support.tiny_models import TINY_MODELS, TOKENS, edit_tensors, save_tiny_model
 from trtkit import LLM, SamplingParams, TrtkitError
@@ -45,9 +46,9 @@ def expected_logits(folder, tokens):
     return plain_logits(checkpoint.spec, weights, tokens, LIMITS["max_seq_len"])
 
 
-def assert_greedy(folder, results, count):
-    for result in results:
-        prompt, reply = result.prompt_token_ids, result.outputs[0].token_ids
+def assert_greedy(folder, prompts, results, count):
+    for prompt, result in zip(prompts, results, strict=True):
+        reply = result.outputs[0].token_ids
         rows = expected_logits(folder, prompt + reply[:-1])[len(prompt) - 1 :]
         assert (rows.max(axis=1) - rows[range(count), reply] < 0.05 * rows.std()).all()
 
@@ -60,7 +61,7 @@ def test_each_family_in_unequal_batches_and_token_by_token(name, checkpoint_of, 
             assert_near(logits, expected_logits(checkpoint, prompt))
         prompts = [prompt[1:][:length] for prompt, length in zip(PROMPTS, (60, 28, 4), strict=False)]
         results = llm.generate(prompts, SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=0))
-    assert_greedy(checkpoint, results, 8)
+    assert_greedy(checkpoint, prompts, results, 8)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
@@ -69,10 +70,9 @@ def test_guesses_both_right_and_wrong_leave_the_reply_greedy(name, checkpoint_of
     with edit_tensors(save_tiny_model(name, tmp_path / "draft")) as tensors:
         tensors["model.layers.1.mlp.down_proj.weight"] *= 0.7
     with LLM(export_onnx(checkpoint, tmp_path / "graph", **LIMITS), draft=tmp_path / "draft", threads=1) as llm:
-        speculator = llm.engine.speculator
-        speculator._clock = speculator.draft._clock = float  # so that the assumed costs hold
-        params = SamplingParams(max_tokens=100, temperature=0, ignore_eos=True)
-        assert_greedy(checkpoint, llm.generate([TOKENS[:9] * 3, TOKENS[9:14] * 2], params), 100)
+        speculator, prompts = eager(llm).engine.speculator, [TOKENS[:9] * 3, TOKENS[9:14] * 2]
+        results = llm.generate(prompts, SamplingParams(max_tokens=100, temperature=0, ignore_eos=True))
+    assert_greedy(checkpoint, prompts, results, 100)
     assert 0 < speculator.confirmed < speculator.guessed
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from support.fake_executor import VOCAB_SIZE, text
+from support.speculation import eager
 from support.tiny_chat import save_chat_model
 from support.tiny_models import save_tiny_model
 from trtkit import LLM, SamplingParams, TrtkitError
@@ -88,14 +89,6 @@ def test_guessing_backs_off_where_it_does_not_pay(requests, row_seconds, kinds):
 def plain(tmp_path_factory):
     with LLM(save_chat_model(tmp_path_factory.mktemp("model")), device="cpu", prompt_lookup=False) as llm:
         yield llm
-
-
-def eager(llm):
-    """Stops the clocks, by which guesses for a model this small would soon be given up."""
-    llm.engine.speculator._clock = float
-    if llm.engine.speculator.draft:
-        llm.engine.speculator.draft._clock = float
-    return llm
 
 
 @pytest.fixture(scope="module")
