@@ -21,12 +21,12 @@ from peers.rows import MOST_ROUNDS, OURS, ROWS, TARGETS, WIDE, Row
 from peers.tables import tables
 from peers.worker import Worker
 
+from trtkit.bench.bandwidth import cpu_read_bandwidth
+from trtkit.bench.benchmark import step_bytes
 from trtkit.kernels.cpu import default_threads
-from trtkit.measure.bandwidth import cpu_read_bandwidth
-from trtkit.measure.benchmark import step_bytes
 from trtkit.measure.speed import summarize
-from trtkit.model.engine import EngineFolder
 from trtkit.progress import counted
+from trtkit.storage.engine_folder import EngineFolder
 
 HOPELESS = 0.7  # a setting is dropped once its best round is below this share of what another reaches in the median
 

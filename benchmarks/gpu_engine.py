@@ -10,9 +10,9 @@ import torch
 import triton
 from gpu_models import FULL, MODELS, ONE, USUAL, Workload
 
-from trtkit.measure.bandwidth import gpu_copy_bandwidth
-from trtkit.measure.benchmark import step_bytes
-from trtkit.measure.random_weights import random_weights
+from trtkit.bench.bandwidth import gpu_copy_bandwidth
+from trtkit.bench.benchmark import step_bytes
+from trtkit.bench.random_weights import random_weights
 from trtkit.measure.speed import measure_speed
 from trtkit.model.families import describe
 from trtkit.model.limits import BLOCK_SIZE, Limits

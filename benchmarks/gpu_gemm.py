@@ -12,9 +12,10 @@ import torch
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
-from trtkit.kernels.cuda import tile_product, vector_product
-from trtkit.kernels.cuda.library_product import library_product
-from trtkit.kernels.cuda.matrix import Matrix
+from trtkit.kernels.cuda.gemm import gemv as vector_product
+from trtkit.kernels.cuda.gemm import kernel as tile_product
+from trtkit.kernels.cuda.gemm.cublas import library_product
+from trtkit.kernels.cuda.gemm.matrix import Matrix
 
 SHAPES = {"gate_up": (28672, 4096), "down": (4096, 14336)}
 TOKENS = [1, 256, 2048, 16, 64, 1024, 8192]

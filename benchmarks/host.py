@@ -11,13 +11,13 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 from trtkit.model.limits import Limits
-from trtkit.runtime.detokenizer import Detokenizer
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.reply import Reply
 from trtkit.runtime.sampling import sample
 from trtkit.runtime.step import Draw, StepOutput
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.detokenizer import Detokenizer
+from trtkit.runtime.text.reply import Reply
+from trtkit.runtime.text.tokenizer import Tokenizer
 
 LENGTH = 128
 TOKENS = range(1000, 30_000)

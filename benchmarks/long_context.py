@@ -15,7 +15,7 @@ from statistics import median
 import numpy as np
 
 from trtkit import LLM, SamplingParams
-from trtkit.measure.random_weights import random_weights
+from trtkit.bench.random_weights import random_weights
 from trtkit.model.limits import Limits
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec, Rope

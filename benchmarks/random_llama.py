@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from trtkit.model.tensorfile import TensorInfo, TensorWriter
 from trtkit.model.weights import BFLOAT16
+from trtkit.storage.tensorfile import TensorInfo, TensorWriter
 
 # hidden, layers, heads, KV heads, FFN, vocabulary, tied head
 SHAPES = {

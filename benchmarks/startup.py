@@ -9,7 +9,7 @@ import sys
 import time
 
 from trtkit.cache import engine_for
-from trtkit.model.source import locate
+from trtkit.storage.source import locate
 
 PROMPT = "What is the capital of France?"
 ROUNDS = 5

@@ -10,10 +10,10 @@ from support.tiny_tokenizers import save_tokenizer
 from trtkit.cache import engine_for
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
-from trtkit.model.engine import EngineFolder
 from trtkit.model.recipe import Recipe
-from trtkit.model.source import Source
 from trtkit.quantize import quantize
+from trtkit.storage.engine_folder import EngineFolder
+from trtkit.storage.source import Source
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def test_a_cache_that_cannot_be_written_is_explained(model, engines):
 def test_a_hub_models_engine_is_replaced_when_its_tokenizer_arrives_and_other_commits_stay(model, engines, monkeypatch):
     def engine_at(commit):
         source = Source("huggingface", model, "owner/name", commit)
-        for module in ("trtkit.cache", "trtkit.build.stage", "trtkit.convert"):
+        for module in ("trtkit.cache", "trtkit.build.builder", "trtkit.convert"):
             monkeypatch.setattr(sys.modules[module], "locate", lambda *_, **__: source)
         return engine_for("owner/name", quant="none")
 

@@ -184,7 +184,7 @@ def when_writing(action):
     """A prelude that runs `action` at the first block of weights, while the output is half written."""
     return f"""
 import errno, os, time
-from trtkit.model.tensorfile import TensorWriter
+from trtkit.storage.tensorfile import TensorWriter
 def write(*arguments):
     {action}
 TensorWriter.write = write

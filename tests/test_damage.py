@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 from support.tiny_chat import save_chat_model
 from trtkit import LLM, SamplingParams
 from trtkit.build import build
+from trtkit.cli.prompt_file import read_entries
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
 from trtkit.inspection import inspect, render
-from trtkit.measure.text import file_windows
-from trtkit.model.tensorfile import OPAQUE, TensorFile
-from trtkit.runtime.prompt_file import read_entries
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.measure.corpus import file_windows
+from trtkit.runtime.text.tokenizer import Tokenizer
+from trtkit.storage.tensorfile import OPAQUE, TensorFile
 
 fuzzed = settings(
     max_examples=int(os.environ.get("TRTKIT_FUZZ", 15)),

@@ -8,12 +8,11 @@ import pytest
 
 from support.tiny_chat import save_chat_model
 from support.tiny_models import TOKENS, edit_tensors, save_tiny_model
-from trtkit import LLM, SamplingParams, TrtkitError
+from trtkit import LLM, SamplingParams, TrtkitError, memory
 from trtkit.build import build
 from trtkit.export import export_onnx
 from trtkit.housekeeping import clean_cache
-from trtkit.model import memory
-from trtkit.model.engine import EngineFolder
+from trtkit.storage.engine_folder import EngineFolder
 
 LIMITS = {"max_seq_len": 128, "max_batch_size": 2}
 MAKERS = {

@@ -11,10 +11,10 @@ from trtkit import LLM
 from trtkit.build import build
 from trtkit.convert import convert
 from trtkit.kernels.cpu import Precision, formats
-from trtkit.kernels.cpu.target import Target
-from trtkit.model.engine import EngineFolder
-from trtkit.model.kv_cache import KvFormat
-from trtkit.model.source import locate
+from trtkit.kernels.cpu.jit.target import Target
+from trtkit.model.kv_format import KvFormat
+from trtkit.storage.engine_folder import EngineFolder
+from trtkit.storage.source import locate
 
 pytestmark = pytest.mark.real_models
 

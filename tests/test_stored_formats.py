@@ -16,10 +16,10 @@ from support.plain_ops import plain_logits
 from trtkit import LLM
 from trtkit.build import build
 from trtkit.errors import TrtkitError
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.manifest import FORMAT_VERSION, read_fields, read_manifest
-from trtkit.model.output import check_output
-from trtkit.model.stored_files import files_in, has_changed, has_checksum, is_binary
+from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.manifest import FORMAT_VERSION, read_fields, read_manifest
+from trtkit.storage.output import check_output
+from trtkit.storage.stored_files import files_in, has_changed, has_checksum, is_binary
 
 DATA = Path(__file__).parent / "data"
 TOKENS = list(range(20))

@@ -14,8 +14,8 @@ from pathlib import Path
 from random_llama import SHAPES, write_random_llama
 
 from trtkit.cache import engine_for
-from trtkit.model.source import locate
 from trtkit.progress import note
+from trtkit.storage.source import locate
 
 LLAMA_CPP_PYTHON = "0.3.38"  # its source package holds llama.cpp, and bindings that match
 PACKAGES = {

@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.tokenizer import Tokenizer
 
 OURS = "trtkit"
 PEERS = ("llama.cpp", "OpenVINO", "CTranslate2", "transformers")

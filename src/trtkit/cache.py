@@ -13,14 +13,14 @@ from typing import Any
 from trtkit import machine
 from trtkit.errors import TrtkitError
 from trtkit.home import home
-from trtkit.model.checksums import json_checksum
-from trtkit.model.engine import ANY_ON_CPU, PYTORCH_BACKEND, EngineFolder, choose_limits
-from trtkit.model.kv_cache import KvFormat
-from trtkit.model.manifest import check_contents, read_manifest
-from trtkit.model.output import check_output, set_aside_if_changed
+from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import Recipe
-from trtkit.model.source import Source, chosen_recipe, locate, stored_recipe
 from trtkit.progress import note
+from trtkit.storage.checksums import json_checksum
+from trtkit.storage.engine_folder import ANY_ON_CPU, PYTORCH_BACKEND, EngineFolder, choose_limits
+from trtkit.storage.manifest import check_contents, read_manifest
+from trtkit.storage.output import check_output, set_aside_if_changed
+from trtkit.storage.source import Source, chosen_recipe, locate, stored_recipe
 from trtkit.version import __version__
 
 
@@ -59,7 +59,7 @@ def engine_for(
     if backend == "trtllm":
         recipe = for_trtllm
     if backend.startswith("trtllm"):
-        from trtkit.model.trtllm_support import REVISION
+        from trtkit.build.trtllm.support import REVISION
 
         release = machine.trtllm_release()  # which decides whether an export's length is capped
         tied_to = (REVISION, release) if backend == PYTORCH_BACKEND else (REVISION, logits, machine.trtllm_target())
@@ -99,11 +99,11 @@ def _backend(source: Source, recipe: Recipe, asked: str) -> tuple[str, str]:
     if asked == "auto" and installed is None:  # spares every start the imports below
         return "native", "TensorRT-LLM is not installed"
 
-    from trtkit.build.stage import choose_backend
+    from trtkit.build.build_input import BuildInput
+    from trtkit.build.builder import choose_backend
     from trtkit.build.trtllm.checks import machine_obstacle
-    from trtkit.model.subject import Subject
 
-    subject = Subject.of(source, recipe)
+    subject = BuildInput.of(source, recipe)
     if asked == "trtllm" and installed and not installed.has_engines:
         if obstacle := machine_obstacle(recipe, subject.spec, engines=False):
             raise TrtkitError(f"{obstacle}.")
@@ -119,11 +119,11 @@ def _backend(source: Source, recipe: Recipe, asked: str) -> tuple[str, str]:
 
 def _local_target(source: Source, recipe: Recipe, kv_cache: str) -> object:
     """What a plan for this machine is tied to."""
-    from trtkit.build.stage import plan_target
-    from trtkit.model.graph_support import check_graph_support
-    from trtkit.model.subject import Subject
+    from trtkit.build.build_input import BuildInput
+    from trtkit.build.builder import plan_target
+    from trtkit.kernels.onnx.support import check_graph_support
 
-    subject = Subject.of(source, recipe)
+    subject = BuildInput.of(source, recipe)
     check_graph_support(subject.spec, recipe if kv_cache == "auto" else replace(recipe, kv_cache=KvFormat(kv_cache)))
     if obstacle := machine.driver().obstacle:
         raise TrtkitError(
@@ -135,10 +135,10 @@ def _local_target(source: Source, recipe: Recipe, kv_cache: str) -> object:
 
 def _make(source: Source, recipe: Recipe, backend: str, limits: dict[str, Any], logits: bool, folder: Path) -> None:
     from trtkit.build import build
-    from trtkit.model.subject import Subject
+    from trtkit.build.build_input import BuildInput
 
     model = f"{source.name}@{source.revision}" if source.revision else source.folder
-    choose_limits(Subject.of(source).spec, **limits)  # finds bad limits before the long work
+    choose_limits(BuildInput.of(source).spec, **limits)  # finds bad limits before the long work
     if backend == PYTORCH_BACKEND:
         from trtkit.export import export_hf
 

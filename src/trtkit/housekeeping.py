@@ -11,9 +11,9 @@ from pathlib import Path
 
 from trtkit.errors import TrtkitError
 from trtkit.home import home
-from trtkit.model.manifest import read_manifest
-from trtkit.model.output import check_output
 from trtkit.progress import note
+from trtkit.storage.manifest import read_manifest
+from trtkit.storage.output import check_output
 
 # TRTKIT_HOME may be a folder with other things in it, so only names of trtkit's own making count.
 _ENGINE = re.compile(r"(?P<name>[\w.-]+-[0-9a-f]{12}-[0-9a-f]{16})(?P<unfinished>\.(checkpoint|trtkit-partial-).*)?")

@@ -18,22 +18,22 @@ from numpy.typing import NDArray
 
 from trtkit.cache import engine_for
 from trtkit.errors import TrtkitError
-from trtkit.model.engine import EngineFolder
-from trtkit.model.kv_cache import KvFormat
-from trtkit.model.source import Source, locate
+from trtkit.model.kv_format import KvFormat
 from trtkit.progress import counted
 from trtkit.runtime.device import backend_for, device_for, open_stored
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.outputs import CompletionOutput, RequestOutput
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.prompts import CHAT_OPTIONS, Prompt, token_ids
-from trtkit.runtime.reply import OnPiece, Preparer, Reply, cache_salt_of
 from trtkit.runtime.shared import SharedEngine
-from trtkit.runtime.speculation import Speculator
-from trtkit.runtime.tokenizer import Message, Tokenizer, end_tokens
+from trtkit.runtime.speculative.planner import Speculator
+from trtkit.runtime.text.prompts import CHAT_OPTIONS, Prompt, token_ids
+from trtkit.runtime.text.reply import OnPiece, Preparer, Reply, cache_salt_of
+from trtkit.runtime.text.tokenizer import Message, Tokenizer, end_tokens
+from trtkit.storage.engine_folder import EngineFolder
+from trtkit.storage.source import Source, locate
 
 if TYPE_CHECKING:
-    from trtkit.runtime.draft import DraftModel
+    from trtkit.runtime.speculative.draft_model import DraftModel
 
 Prompts = Prompt | Iterable[Prompt]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
@@ -183,7 +183,7 @@ class LLM:
         return request.logits
 
     def _open_draft(self, source: Source, stored: EngineFolder, threads: int | None) -> DraftModel:
-        from trtkit.runtime.draft_engine import open_draft
+        from trtkit.runtime.speculative.draft_engine import open_draft
 
         # A draft's errors cost only time, so it gets the fastest format.
         folder = engine_for(source.pinned, layers="all" if source.kind == "huggingface" else None, backend="native")

@@ -8,11 +8,11 @@ from trtkit.build import build, native
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
 from trtkit.kernels.panels import check_packed, unpack
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.engine import WEIGHTS_FILE, EngineFolder
 from trtkit.model.limits import Limits
-from trtkit.model.tensorfile import TensorFile
 from trtkit.quantize import quantize
+from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.engine_folder import WEIGHTS_FILE, EngineFolder
+from trtkit.storage.tensorfile import TensorFile
 
 
 @pytest.fixture(scope="module")

@@ -23,9 +23,9 @@ from support.tiny_models import (
 )
 from trtkit import LLM
 from trtkit.convert import convert
-from trtkit.model.checkpoint import Checkpoint
 from trtkit.model.families import FAMILIES
 from trtkit.quantize import quantize
+from trtkit.storage.checkpoint import Checkpoint
 
 
 def native_logits(checkpoint, tokens=TOKENS, step=None):

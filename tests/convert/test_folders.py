@@ -21,8 +21,8 @@ from support.tiny_models import (
 )
 from trtkit.convert import convert, pickles, stream
 from trtkit.errors import TrtkitError
-from trtkit.model.checkpoint import Checkpoint
 from trtkit.quantize import quantize
+from trtkit.storage.checkpoint import Checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1234\n"

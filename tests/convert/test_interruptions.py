@@ -9,8 +9,8 @@ import pytest
 from support.tiny_models import save_tiny_model
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
-from trtkit.model.tensorfile import TensorWriter
 from trtkit.quantize import quantize
+from trtkit.storage.tensorfile import TensorWriter
 
 
 def fill_the_disk():

@@ -13,8 +13,8 @@ from support.tiny_models import assert_matches, reference_model, save_tiny_model
 from trtkit.cli import app
 from trtkit.convert import convert, stream
 from trtkit.errors import TrtkitError
-from trtkit.model.checkpoint import Checkpoint
 from trtkit.quantize import quantize
+from trtkit.storage.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

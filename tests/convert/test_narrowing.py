@@ -8,9 +8,9 @@ from support.tiny_models import TINY_MODELS, edit_tensors, reference_model, save
 from trtkit.convert import convert, narrowing
 from trtkit.convert.model import open_model
 from trtkit.model.decoder import forward
-from trtkit.model.manifest import read_manifest
-from trtkit.model.source import locate
 from trtkit.quantize import quantize
+from trtkit.storage.manifest import read_manifest
+from trtkit.storage.source import locate
 
 
 def chosen(source, stage=convert):

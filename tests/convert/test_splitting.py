@@ -16,12 +16,13 @@ from trtkit import LLM, SamplingParams
 from trtkit.convert import convert
 from trtkit.convert.ranks import RankFiles
 from trtkit.errors import TrtkitError
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.layout import Layout, stack_shape
-from trtkit.model.manifest import Manifest, write_manifest
+from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.model.weights import Weight, inventory
 from trtkit.quantize import quantize
+from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.manifest import Manifest, write_manifest
+from trtkit.storage.placement import stack_shape
 
 
 @st.composite

@@ -22,8 +22,7 @@ from support.tiny_models import (
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
 from trtkit.export import export_hf
-from trtkit.quantize import quantize
-from trtkit.tune import calibration
+from trtkit.quantize import calibration, quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}

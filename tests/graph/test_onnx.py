@@ -19,15 +19,15 @@ from support.tiny_models import TINY_MODELS, TOKENS, edit_tensors, save_tiny_mod
 from trtkit import LLM, SamplingParams, TrtkitError
 from trtkit.cli import app
 from trtkit.export import export_onnx
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.graph_support import graph_obstacle
-from trtkit.model.kv_cache import KvFormat
-from trtkit.model.manifest import read_manifest, write_manifest
+from trtkit.kernels.onnx.support import graph_obstacle
+from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import Recipe
-from trtkit.quantize import quantize
+from trtkit.quantize import calibration, quantize
+from trtkit.quantize import data as texts
 from trtkit.report import report
 from trtkit.serve import export_triton
-from trtkit.tune import calibration, texts
+from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.manifest import read_manifest, write_manifest
 
 STORED = Path(__file__).parents[1] / "data/onnx_format_1"
 PROMPTS = [TOKENS, TOKENS[:30:-1], TOKENS[5:10], TOKENS[20:] + TOKENS[:78]]

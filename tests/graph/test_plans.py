@@ -18,11 +18,12 @@ from support.tiny_chat import save_chat_model
 from support.tiny_models import TINY_MODELS, TOKENS, save_tiny_model
 from trtkit import LLM, TrtkitError, doctor, machine
 from trtkit.build import build
-from trtkit.build.tensorrt import engine, plan, target
+from trtkit.build.tensorrt import plan, target
+from trtkit.build.tensorrt import writer as engine
 from trtkit.build.tensorrt.target import RTX, STANDARD, Target, choose_target
 from trtkit.cli import app
 from trtkit.quantize import quantize
-from trtkit.runtime import tensorrt_session
+from trtkit.runtime.executors import tensorrt_session
 from trtkit.serve import export_triton
 
 api = pytest.importorskip(RTX)

@@ -10,8 +10,8 @@ from trtkit.build import build
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
 from trtkit.inspection import inspect, render
-from trtkit.model.checkpoint import Checkpoint
 from trtkit.quantize import quantize
+from trtkit.storage.checkpoint import Checkpoint
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ from trtkit.convert import convert
 from trtkit.convert.model import open_model
 from trtkit.errors import TrtkitError
 from trtkit.measure.reference import Reference
-from trtkit.model.source import locate
 from trtkit.model.weights import layer_weights
+from trtkit.storage.source import locate
 
 WINDOWS = [TOKENS[:35], TOKENS[35:]]
 

@@ -5,8 +5,8 @@ import pytest
 from support.tiny_chat import save_chat_model
 from trtkit import LLM
 from trtkit.errors import TrtkitError
-from trtkit.measure import text
-from trtkit.measure.text import file_windows, own_windows
+from trtkit.measure import corpus as text
+from trtkit.measure.corpus import file_windows, own_windows
 
 PARAGRAPHS = [f"Paragraph {number}: the café is open.\nSo is the shop." for number in range(40)]
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from support.tiny_models import TINY_MODELS
 from trtkit.errors import TrtkitError
+from trtkit.kernels.onnx.support import graph_obstacle
 from trtkit.model.families import FAMILIES, describe
-from trtkit.model.graph_support import graph_obstacle
 from trtkit.model.spec import ModelSpec
 
 

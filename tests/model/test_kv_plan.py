@@ -13,12 +13,11 @@ from trtkit import LLM
 from trtkit.errors import TrtkitError
 from trtkit.kernels.panels import pack_weight, packed_magnitudes
 from trtkit.model import kv_plan
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.kv_cache import KvFormat
+from trtkit.model.kv_format import KvFormat
 from trtkit.model.kv_plan import check_calibrated_cache, note_departures, plan_kv_cache
 from trtkit.model.spec import Rope
-from trtkit.quantize import quantize
-from trtkit.tune import calibration
+from trtkit.quantize import calibration, quantize
+from trtkit.storage.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

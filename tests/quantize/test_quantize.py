@@ -13,8 +13,8 @@ from support.tiny_models import edit_tensors, save_tiny_model, stored_weights
 from trtkit.build import build
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
-from trtkit.model.checkpoint import Checkpoint
 from trtkit.quantize import quantize
+from trtkit.storage.checkpoint import Checkpoint
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 formats = pytest.mark.parametrize("quant", ["int8", "fp8"])

@@ -8,8 +8,8 @@ from modelopt.torch.export import export_tensorrt_llm_checkpoint
 from safetensors.torch import load_file
 
 from support.tiny_models import edit_tensors, save_tiny_model
-from trtkit.model.source import locate
 from trtkit.quantize import quantize
+from trtkit.storage.source import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -3,9 +3,9 @@ import torch
 
 from support.real_text import TEXT
 from support.tiny_models import reference_model
-from trtkit.model.source import locate
 from trtkit.report import report
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.tokenizer import Tokenizer
+from trtkit.storage.source import locate
 
 GPT2 = "openai-community/gpt2"
 

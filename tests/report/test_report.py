@@ -20,12 +20,12 @@ from trtkit.cli import app
 from trtkit.convert import convert
 from trtkit.convert.ranks import RankFiles
 from trtkit.errors import TrtkitError
-from trtkit.model.manifest import read_manifest, write_manifest
 from trtkit.quantize import quantize
 from trtkit.report import report
 from trtkit.report.document import visible
-from trtkit.report.text import summary
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.report.plain_text import summary
+from trtkit.runtime.text.tokenizer import Tokenizer
+from trtkit.storage.manifest import read_manifest, write_manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

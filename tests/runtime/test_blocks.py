@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trtkit.model.limits import BLOCK_SIZE
-from trtkit.runtime.blocks import BlockAllocator, longer_prefix
+from trtkit.runtime.kv_cache.block_pool import BlockAllocator, longer_prefix
 
 
 def prefixes_of(pages):

@@ -15,8 +15,8 @@ from transformers import AutoTokenizer
 
 from support.tiny_tokenizers import byte_level, save_tokenizer
 from trtkit.errors import TrtkitError
-from trtkit.runtime.prompts import token_ids
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.prompts import token_ids
+from trtkit.runtime.text.tokenizer import Tokenizer
 
 if (TRL := find_spec("trl")) is None:
     pytest.skip("needs trl's templates: pip install --no-deps trl", allow_module_level=True)

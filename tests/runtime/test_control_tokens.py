@@ -8,8 +8,8 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
 from support.tiny_tokenizers import SPECIAL, byte_level, save_tokenizer, sentencepiece
-from trtkit.runtime.prompts import token_ids
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.prompts import token_ids
+from trtkit.runtime.text.tokenizer import Tokenizer
 
 TEMPLATE = "{% for m in messages %}<mark> {{ m.role }} <turn> {{ m.content }}</s>{% endfor %}"
 # The template never writes these, so a tokenizer that lacks them shows what they are as text.
@@ -119,5 +119,5 @@ def test_raw_prompts_and_system_messages_still_take_control_tokens(tmp_path):
 
 def test_an_ordinary_chat_is_rendered_and_tokenized_once(tmp_path, monkeypatch):
     tokenizer = Tokenizer(saved(tmp_path, byte_level))
-    monkeypatch.delattr("trtkit.runtime.control_tokens.ControlTokens.aliased")
+    monkeypatch.delattr("trtkit.runtime.text.control_tokens.ControlTokens.aliased")
     assert tokenizer.token_id("<b>") in chat(tokenizer, "if a < b: print('<b>bold</b>')")

@@ -9,8 +9,8 @@ from trtkit.errors import TrtkitError
 from trtkit.kernels.cuda import ops
 from trtkit.kernels.panels import pack_weight
 from trtkit.model.spec import Experts
-from trtkit.runtime import cuda_check, cuda_sampling
-from trtkit.runtime.router_ties import near_ties
+from trtkit.runtime.executors import cuda_check, cuda_sampling
+from trtkit.runtime.executors.router_ties import near_ties
 
 
 @pytest.fixture(autouse=True)

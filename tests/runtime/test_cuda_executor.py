@@ -9,15 +9,15 @@ from support.gpu import DEVICE, TOLERANCE, as_asked, on_device, relative_error
 from support.plain_ops import plain_logits
 from support.specs import BASE, random_weights
 from trtkit.errors import TrtkitError
-from trtkit.model.kv_cache import AUTO_KV
+from trtkit.model.kv_format import AUTO_KV
 from trtkit.model.limits import Limits
-from trtkit.runtime.cuda_executor import CudaExecutor
-from trtkit.runtime.cuda_sampling import CudaSampler
-from trtkit.runtime.draft import DraftModel
 from trtkit.runtime.engine import Engine
+from trtkit.runtime.executors.cuda import CudaExecutor
+from trtkit.runtime.executors.cuda_sampling import CudaSampler
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.sampling import logprobs_of, sample
-from trtkit.runtime.speculation import Speculator
+from trtkit.runtime.speculative.draft_model import DraftModel
+from trtkit.runtime.speculative.planner import Speculator
 from trtkit.runtime.step import PENDING, Draw
 
 SETTINGS = [
@@ -171,7 +171,7 @@ def test_a_draft_guesses_on_the_device():
 
 
 def test_logits_of_prompts_beside_a_running_reply(monkeypatch):
-    monkeypatch.setattr("trtkit.runtime.cuda_executor._LOGIT_ROWS", 20)
+    monkeypatch.setattr("trtkit.runtime.executors.cuda._LOGIT_ROWS", 20)
     engine, tokens = start_engine(kv_cache_tokens=1000), list(range(60))
     scored = [engine.prepare(tokens[:length], None) for length in (5, 60)]
     reply = engine.prepare([1, 2], SamplingParams(max_tokens=3, temperature=0))

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.tiny_tokenizers import byte_level, save_tokenizer, sentencepiece
-from trtkit.runtime.detokenizer import Detokenizer
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.detokenizer import Detokenizer
+from trtkit.runtime.text.tokenizer import Tokenizer
 
 texts = st.lists(st.sampled_from([" ", " the", "a", "é", "你好", "🙂", "\n", "END!", "EN", "�"])).map("".join)
 

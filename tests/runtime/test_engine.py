@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from support.fake_executor import VOCAB_SIZE, FakeExecutor, logits_of, states, text
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import BLOCK_SIZE, Limits
-from trtkit.runtime.draft import DraftModel
 from trtkit.runtime.engine import Engine
-from trtkit.runtime.pages import Pool
+from trtkit.runtime.kv_cache.manager import Pool
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import Group
 from trtkit.runtime.sampling import logprobs_of, sample
-from trtkit.runtime.speculation import Speculator
+from trtkit.runtime.speculative.draft_model import DraftModel
+from trtkit.runtime.speculative.planner import Speculator
 
 END_TOKEN = 7
 both_modes = pytest.mark.parametrize("overlaps", [False, True])

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from support.fake_executor import VOCAB_SIZE, FakeExecutor, text
 from trtkit.model.limits import Limits
-from trtkit.runtime.draft import DraftModel
 from trtkit.runtime.engine import Engine
-from trtkit.runtime.pages import Pool
+from trtkit.runtime.kv_cache.manager import Pool
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import Group
-from trtkit.runtime.speculation import Speculator
+from trtkit.runtime.speculative.draft_model import DraftModel
+from trtkit.runtime.speculative.planner import Speculator
 
 
 def make_engine(overlaps=False, batch=8, step_tokens=512, blocks=400, errs=False, **options):

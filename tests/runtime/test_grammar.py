@@ -14,7 +14,7 @@ from support.servers import wait_until
 from support.tiny_chat import save_chat_model
 from support.tiny_tokenizers import byte_level, save_tokenizer, sentencepiece
 from trtkit import LLM, SamplingParams, TrtkitError
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.tokenizer import Tokenizer
 
 SCHEMA = {
     "type": "object",

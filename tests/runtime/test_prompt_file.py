@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from trtkit.cli.prompt_file import read_entries
 from trtkit.errors import TrtkitError
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.prompt_file import read_entries
 
 PARAMS = SamplingParams(max_tokens=9)
 REQUESTS = [{"prompt": "Café\u2028line"}, {"messages": [{"role": "user", "content": "Hi"}]}, {"prompt_token_ids": [1]}]
@@ -55,6 +55,6 @@ def test_refusals(tmp_path, content, message):
 
 
 def test_a_file_without_an_end_is_refused(monkeypatch):
-    monkeypatch.setattr("trtkit.runtime.prompt_file.MAX_BYTES", 2**20)
+    monkeypatch.setattr("trtkit.cli.prompt_file.MAX_BYTES", 2**20)
     with pytest.raises(TrtkitError, match="larger than 1 MiB"):
         read_entries(Path("/dev/zero"), SamplingParams())

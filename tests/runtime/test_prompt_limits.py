@@ -10,10 +10,10 @@ from tokenizers import Tokenizer as Backend
 from support.real_text import TEXT
 from support.tiny_tokenizers import SPECIAL, byte_level, save_tokenizer
 from trtkit.errors import ContextLengthError, TrtkitError
-from trtkit.runtime import encoding, sandbox
-from trtkit.runtime.prompts import token_ids
-from trtkit.runtime.sandbox import SandboxedTemplate
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text import encoding, sandbox
+from trtkit.runtime.text.prompts import token_ids
+from trtkit.runtime.text.sandbox import SandboxedTemplate
+from trtkit.runtime.text.tokenizer import Tokenizer
 
 HUGE, LIMIT = 4 * 2**20, 8192
 

@@ -13,9 +13,9 @@ from support.tiny_models import save_tiny_model
 from trtkit import LLM, SamplingParams, TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.runtime.engine import Engine
-from trtkit.runtime.lookup import Lookup
 from trtkit.runtime.sampling import draw_step
-from trtkit.runtime.speculation import MAX_GUESSES, Speculator
+from trtkit.runtime.speculative.ngram import Lookup
+from trtkit.runtime.speculative.planner import MAX_GUESSES, Speculator
 from trtkit.runtime.step import pack
 
 GREEDY = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)

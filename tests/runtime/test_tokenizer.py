@@ -6,8 +6,8 @@ from transformers import AutoTokenizer
 
 from support.tiny_tokenizers import TEMPLATE, byte_level, save_tokenizer, sentencepiece
 from trtkit.errors import TrtkitError
-from trtkit.runtime.prompts import token_ids
-from trtkit.runtime.tokenizer import Tokenizer, end_tokens
+from trtkit.runtime.text.prompts import token_ids
+from trtkit.runtime.text.tokenizer import Tokenizer, end_tokens
 
 TEXT = " the café, 你好 🙂\n\n  <b>1234</b> {{ 7 * 7 }} <ne w>"
 CHAT = [

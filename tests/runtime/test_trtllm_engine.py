@@ -19,16 +19,16 @@ from typer.testing import CliRunner
 from support.tiny_chat import save_chat_model
 from support.tiny_models import TOKENS, WINDOW, assert_close, save_tiny_model
 from trtkit import LLM, SamplingParams
+from trtkit.bench.hardware import Hardware
 from trtkit.build import build
 from trtkit.cli import app
 from trtkit.convert import convert
 from trtkit.errors import ContextLengthError, TrtkitError
 from trtkit.export import export_hf
 from trtkit.measure import bench
-from trtkit.measure.hardware import Hardware
-from trtkit.model.manifest import read_manifest, write_manifest
 from trtkit.model.recipe import Recipe
 from trtkit.quantize import quantize
+from trtkit.storage.manifest import read_manifest, write_manifest
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
 PROMPTS = ["Hello", "The quick brown fox", [5, 6, 7]]
@@ -211,7 +211,7 @@ def test_a_small_step_still_holds_a_chunk_of_a_long_prompt(backend, trtllm, tmp_
 
 def test_an_engine_whose_step_holds_no_chunk_refuses_a_longer_prompt(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr("trtkit.build.stage.step_tokens", lambda limits: 0)
+        earlier.setattr("trtkit.build.builder.step_tokens", lambda limits: 0)
         engine = build(save_tiny_model("mistral", tmp_path / "model"), tmp_path / "engine", max_num_tokens=64).folder
     with LLM(engine) as llm, pytest.raises(ContextLengthError, match=r"65 tokens.*take 64"):
         llm.generate([1] * 65, GREEDY)
@@ -246,7 +246,7 @@ def test_the_pytorch_backend_takes_int8_where_its_release_and_gpu_can(model, trt
 def test_a_kept_gate_and_up_turn_off_the_fusion_that_needs_their_scale(model, trtllm, tmp_path, monkeypatch):
     trtllm.set_gpus(count=2)
     monkeypatch.setattr("trtkit.quantize.Recipe", partial(Recipe, kept=("layers.1.ffn.gate_up",)))
-    monkeypatch.setattr("trtkit.tune.calibration.calibration_windows", lambda *_: [TOKENS])
+    monkeypatch.setattr("trtkit.quantize.calibration.calibration_windows", lambda *_: [TOKENS])
     with LLM(export_hf(quantize(model, tmp_path / "fp8", quant="fp8-w8a8", tp=2), tmp_path / "exported")) as llm:
         assert llm.generate([1], GREEDY)[0].outputs[0].token_ids
 

@@ -10,7 +10,7 @@ from trtkit.kernels.panels import pack_weight
 from trtkit.model.limits import Limits
 from trtkit.runtime.device import open_engine
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.speculation import Speculator
+from trtkit.runtime.speculative.planner import Speculator
 
 GREEDY = SamplingParams(max_tokens=70, temperature=0, logprobs=0)
 SPEC = replace(BASE, layers=3)

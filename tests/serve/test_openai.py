@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 from support.servers import HOST, events, openai_server, wait_until
 from support.tiny_tokenizers import TEMPLATE, save_tokenizer
 from trtkit import SamplingParams, TrtkitError
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.serve import serve
 from trtkit.serve.openai.reasoning import reasoning_variables
 

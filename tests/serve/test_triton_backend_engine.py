@@ -10,8 +10,8 @@ from support.tiny_chat import save_chat_model
 from trtkit import SamplingParams
 from trtkit.build import build
 from trtkit.errors import ContextLengthError, TrtkitError
-from trtkit.model.engine import EngineFolder
 from trtkit.serve.triton.configs import backend_config
+from trtkit.storage.engine_folder import EngineFolder
 
 pytestmark = pytest.mark.usefixtures("trtllm")
 

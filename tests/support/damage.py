@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from trtkit.model.tensorfile import TensorFile
+from trtkit.storage.tensorfile import TensorFile
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from trtkit.kernels.cuda.weights import upload  # noqa: E402
 from trtkit.kernels.panels import pack_weight  # noqa: E402
 from trtkit.model.decoder import forward  # noqa: E402
 from trtkit.model.kv_plan import LayerCache  # noqa: E402
-from trtkit.runtime.router_ties import near_ties  # noqa: E402
+from trtkit.runtime.executors.router_ties import near_ties  # noqa: E402
 from trtkit.runtime.step import Chunk, pack  # noqa: E402
 
 INTERPRETED = triton.knobs.runtime.interpret

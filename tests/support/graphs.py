@@ -8,8 +8,8 @@ from support.golden import save_golden_model
 from support.tiny_models import TINY_MODELS, save_tiny_model
 from trtkit import SamplingParams
 from trtkit.build.tensorrt.log import open_library
-from trtkit.model.checkpoint import Checkpoint
 from trtkit.quantize import quantize
+from trtkit.storage.checkpoint import Checkpoint
 
 _REFUSED = ("mixtral", "moe", "deepseek")
 COVERED = [name for name in TINY_MODELS if not any(word in name for word in _REFUSED) and "multimodal" not in name]

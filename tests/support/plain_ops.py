@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from trtkit.model.decoder import forward
-from trtkit.model.kv_cache import AUTO_KV, LARGEST_CODE
+from trtkit.model.kv_format import AUTO_KV, LARGEST_CODE
 from trtkit.model.positions import alibi_slopes, rope_table
 
 

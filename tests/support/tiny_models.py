@@ -11,8 +11,8 @@ from safetensors.torch import load, save_file
 
 from support.plain_ops import plain_logits
 from trtkit.convert.huggingface import HuggingFaceModel
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.source import locate
+from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.source import locate
 
 WINDOW, ORIGINAL_LENGTH = 24, 32
 TOKENS = np.random.default_rng(0).integers(3, 200, 70).tolist()  # these reach past both

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from trtkit import machine
-from trtkit.build.trtllm import engine
+from trtkit.build.trtllm import writer as engine
 
 TESTS = Path(__file__).parents[1]
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from peers.engines import Recorder
 from peers.gguf_file import write_gguf
-from trtkit.model.engine import EngineFolder
+from trtkit.storage.engine_folder import EngineFolder
 
 BATCH = 2048  # llama.cpp's default, which it splits into passes of 512
 

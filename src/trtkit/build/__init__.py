@@ -1,5 +1,5 @@
 """Checkpoint to engine."""
 
-from trtkit.build.stage import BuildResult, build
+from trtkit.build.builder import BuildResult, build
 
 __all__ = ["BuildResult", "build"]

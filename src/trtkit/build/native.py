@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from trtkit.kernels.panels import PANEL, pack, packed_shape
-from trtkit.model.checkpoint import ONE_SCALE, Checkpoint
-from trtkit.model.engine import INPUT_SCALE, SCALES, WEIGHTS_FILE, engine_details
 from trtkit.model.limits import Limits
-from trtkit.model.manifest import write_manifest
-from trtkit.model.output import staged_folder
 from trtkit.model.spec import ModelSpec
-from trtkit.model.tensorfile import TensorInfo, TensorWriter
-from trtkit.model.text_files import copy_text_files
 from trtkit.progress import progress
+from trtkit.storage.checkpoint import ONE_SCALE, Checkpoint
+from trtkit.storage.engine_folder import INPUT_SCALE, SCALES, WEIGHTS_FILE, engine_details
+from trtkit.storage.manifest import write_manifest
+from trtkit.storage.output import staged_folder
+from trtkit.storage.tensorfile import TensorInfo, TensorWriter
+from trtkit.storage.text_files import copy_text_files
 
 BLOCK_VALUES = 2**21  # moved at a time
 WORKERS = 4

@@ -12,7 +12,7 @@ import typer
 from typer import Option
 from typer.core import TyperCommand
 
-from trtkit.cli import caching, examining, generating, report, serving, stages
+from trtkit.cli import cache, inspect, pipeline, report, run, serve
 from trtkit.cli.printing import BAD_INPUT, MISSED_LIMIT
 from trtkit.errors import AccuracyError, TrtkitError
 from trtkit.progress import note
@@ -41,29 +41,29 @@ class _App(typer.Typer):
 
 app = _App(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
-    generating.run,
-    stages.convert,
-    stages.quantize,
-    stages.build,
+    run.run,
+    pipeline.convert,
+    pipeline.quantize,
+    pipeline.build,
     report.report,
-    serving.serve,
-    serving.triton,
-    examining.inspect,
-    examining.bench,
-    examining.doctor,
+    serve.serve,
+    serve.triton,
+    inspect.inspect,
+    inspect.bench,
+    inspect.doctor,
 ):
     app.command()(command)
 
 export = _App(no_args_is_help=True, help="Write a model in a form that another program loads.")
-export.command("hf")(stages.export_hf)
-export.command("onnx")(stages.export_onnx)
-export.command("triton")(serving.export_triton)
+export.command("hf")(pipeline.export_hf)
+export.command("onnx")(pipeline.export_onnx)
+export.command("triton")(serve.export_triton)
 app.add_typer(export, name="export")
 
-cache = _App(no_args_is_help=True, help="List or remove what trtkit has kept under TRTKIT_HOME.")
-cache.command("list")(caching.list_cache)
-cache.command("clean")(caching.clean_cache)
-app.add_typer(cache, name="cache")
+cache_commands = _App(no_args_is_help=True, help="List or remove what trtkit has kept under TRTKIT_HOME.")
+cache_commands.command("list")(cache.list_cache)
+cache_commands.command("clean")(cache.clean_cache)
+app.add_typer(cache_commands, name="cache")
 
 
 def _print_version(wanted: bool) -> None:

@@ -9,7 +9,7 @@ MISSED_LIMIT, BAD_INPUT = 1, 2
 
 
 def print_checkpoint(folder: Path, as_json: bool) -> None:
-    from trtkit.model.manifest import read_manifest
+    from trtkit.storage.manifest import read_manifest
 
     manifest = read_manifest(folder)
     size = sum(file["size"] for file in manifest.files.values())

@@ -37,7 +37,7 @@ def report(
 ) -> None:
     """Measure what quantization cost, and find where: writes report.html, report.md and report.json."""
     from trtkit.report import report
-    from trtkit.report.text import summary
+    from trtkit.report.plain_text import summary
 
     result = report(
         models,

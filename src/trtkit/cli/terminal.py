@@ -10,12 +10,12 @@ from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from trtkit.cli.prompt_file import Entry
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
 from trtkit.progress import counted, note
 from trtkit.runtime.outputs import CompletionOutput, RequestOutput
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.prompt_file import Entry
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from trtkit.convert.model import Adapters, check_dtype, open_model
 from trtkit.convert.write import write_checkpoint
-from trtkit.model.output import check_output
-from trtkit.model.source import Source, locate
+from trtkit.storage.output import check_output
+from trtkit.storage.source import Source, locate
 
 __all__ = ["convert"]
 

@@ -21,11 +21,11 @@ from trtkit.convert.values import concatenate
 from trtkit.errors import TrtkitError
 from trtkit.model.families import describe, is_multimodal
 from trtkit.model.families.tensors import Span
-from trtkit.model.files import read_json
-from trtkit.model.layout import stack_shape
 from trtkit.model.recipe import FLOAT_DTYPES
-from trtkit.model.source import CONFIG, Source, weight_files
 from trtkit.model.weights import Weight, WeightInfo, inventory, to_float32
+from trtkit.storage.files import read_json
+from trtkit.storage.placement import stack_shape
+from trtkit.storage.source import CONFIG, Source, weight_files
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ from trtkit.convert.source_tensors import SourceTensor, equal, open_tensors
 from trtkit.convert.tensor_names import unwrapped
 from trtkit.errors import TrtkitError
 from trtkit.model.families.config import Config
-from trtkit.model.files import read_json
-from trtkit.model.hub import Repository
-from trtkit.model.source import ADAPTER_CONFIG, ADAPTER_FILES, local_folder
-from trtkit.model.text_files import GENERATION_CONFIG, TOKENIZER_FILES
 from trtkit.model.weights import to_float32
+from trtkit.storage.files import read_json
+from trtkit.storage.hub import Repository
+from trtkit.storage.source import ADAPTER_CONFIG, ADAPTER_FILES, local_folder
+from trtkit.storage.text_files import GENERATION_CONFIG, TOKENIZER_FILES
 
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.default)?(\.weight)?")
 # Any other setting that is switched on may make the adapter more than a sum of low-rank products.

@@ -10,16 +10,16 @@ from trtkit.convert.huggingface import HuggingFaceModel
 from trtkit.convert.lora import Adapter
 from trtkit.convert.narrowing import narrow_dtype
 from trtkit.errors import TrtkitError
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.checksums import binary_checksum, json_checksum, text_checksum
 from trtkit.model.families import Description, describe
-from trtkit.model.layout import Layout
-from trtkit.model.manifest import Manifest
+from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import FLOAT_DTYPES, Recipe
-from trtkit.model.source import ADAPTER_CONFIG, Source
-from trtkit.model.stored_files import is_binary
 from trtkit.model.weights import Weight
 from trtkit.progress import note
+from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.checksums import binary_checksum, json_checksum, text_checksum
+from trtkit.storage.manifest import Manifest
+from trtkit.storage.source import ADAPTER_CONFIG, Source
+from trtkit.storage.stored_files import is_binary
 
 Adapters = str | Path | Sequence[str | Path] | None
 

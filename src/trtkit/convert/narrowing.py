@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from trtkit.model.decoder import forward
 from trtkit.model.families import Description
-from trtkit.model.layout import stack_shape
 from trtkit.model.weights import Weight, inventory
 from trtkit.progress import progress
+from trtkit.storage.placement import stack_shape
 
 Rows = NDArray[np.float32]
 Block = Callable[[str, range, int], Weight]

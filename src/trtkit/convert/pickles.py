@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from trtkit.convert.values import to_numpy, torch_dtype
 from trtkit.errors import TrtkitError
-from trtkit.model.files import refuse_lfs_pointer
-from trtkit.model.tensorfile import OPAQUE, WEIGHT_DTYPES, TensorInfo
+from trtkit.storage.files import refuse_lfs_pointer
+from trtkit.storage.tensorfile import OPAQUE, WEIGHT_DTYPES, TensorInfo
 
 if TYPE_CHECKING:
     import torch

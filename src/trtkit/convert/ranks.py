@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from trtkit.model.checkpoint import ONE_SCALE
-from trtkit.model.layout import Layout, Placement, input_scale_name, kv_scale_name, rank_file, scale_name
+from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
-from trtkit.model.tensorfile import TensorInfo, TensorWriter
 from trtkit.model.weights import Weight, WeightInfo, inventory
+from trtkit.storage.checkpoint import ONE_SCALE
+from trtkit.storage.placement import Placement, input_scale_name, kv_scale_name, rank_file, scale_name
+from trtkit.storage.tensorfile import TensorInfo, TensorWriter
 
 _FLOAT32 = np.dtype(np.float32)
 

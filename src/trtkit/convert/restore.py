@@ -10,8 +10,8 @@ import numpy as np
 from trtkit.convert.model import Model
 from trtkit.model.families.family import Family
 from trtkit.model.families.tensors import Span
-from trtkit.model.layout import stack_shape
 from trtkit.model.weights import Weight, WeightInfo
+from trtkit.storage.placement import stack_shape
 
 _BLOCK_ELEMENTS = 1 << 22
 

@@ -16,8 +16,8 @@ from trtkit.convert.values import cast
 from trtkit.errors import TrtkitError
 from trtkit.model.families.config import Config
 from trtkit.model.recipe import FLOAT_DTYPES
-from trtkit.model.tensorfile import TensorFile, TensorInfo
 from trtkit.model.weights import FLOAT8
+from trtkit.storage.tensorfile import TensorFile, TensorInfo
 
 _FLOAT32 = np.dtype(np.float32)
 _COMPARED_ROWS = 512

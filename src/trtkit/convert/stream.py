@@ -16,10 +16,10 @@ from trtkit.convert.model import Model
 from trtkit.convert.ranks import RankFiles
 from trtkit.convert.values import all_finite, cast, concatenate, row_peaks
 from trtkit.errors import TrtkitError
-from trtkit.model.layout import stack_shape
 from trtkit.model.recipe import Recipe
 from trtkit.model.weights import Weight, WeightInfo, inventory, to_float32
 from trtkit.progress import progress
+from trtkit.storage.placement import stack_shape
 
 BLOCK_ELEMENTS = 1 << 21
 _MAX_THREADS = 8  # more would only queue for the disk

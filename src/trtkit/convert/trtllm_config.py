@@ -6,7 +6,7 @@ from typing import Any
 
 from trtkit.model.families import Description
 from trtkit.model.families.rope import trtllm_scaling
-from trtkit.model.layout import Layout
+from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import Experts, ModelSpec
 

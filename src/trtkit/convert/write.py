@@ -9,15 +9,15 @@ from trtkit.convert.model import Model
 from trtkit.convert.ranks import RankFiles
 from trtkit.convert.stream import Quantizer, Stream
 from trtkit.convert.trtllm_config import trtllm_config
-from trtkit.model.checkpoint import EXACT_FILE
-from trtkit.model.files import write_json
-from trtkit.model.layout import Layout
-from trtkit.model.manifest import write_manifest
-from trtkit.model.output import staged_folder
-from trtkit.model.source import CONFIG
-from trtkit.model.tensorfile import TensorInfo, TensorWriter
-from trtkit.model.text_files import copy_text_files
+from trtkit.model.parallelism import Layout
 from trtkit.model.weights import inventory
+from trtkit.storage.checkpoint import EXACT_FILE
+from trtkit.storage.files import write_json
+from trtkit.storage.manifest import write_manifest
+from trtkit.storage.output import staged_folder
+from trtkit.storage.source import CONFIG
+from trtkit.storage.tensorfile import TensorInfo, TensorWriter
+from trtkit.storage.text_files import copy_text_files
 
 
 def write_checkpoint(

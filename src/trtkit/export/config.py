@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from trtkit.build.trtllm.support import unapplied_window
 from trtkit.model.families import Description
 from trtkit.model.families.portable import portable_config
 from trtkit.model.families.rope import trtllm_scaling
-from trtkit.model.trtllm_support import unapplied_window
 
 # TensorRT-LLM obeys keys that transformers ignores, such as a leftover `rotary_pct`, so only these are carried over.
 _COPIED = {

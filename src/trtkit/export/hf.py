@@ -10,24 +10,8 @@ from typing import Any
 import numpy as np
 
 from trtkit import machine
-from trtkit.convert.model import Model, open_model
-from trtkit.convert.restore import Part, parts_of
-from trtkit.convert.trtllm_config import ALGORITHMS
-from trtkit.convert.values import cast
-from trtkit.errors import TrtkitError
-from trtkit.export.config import exported_config
-from trtkit.export.widening import widened
-from trtkit.model.engine import PYTORCH_BACKEND, choose_limits, engine_details
-from trtkit.model.files import write_json
-from trtkit.model.layout import is_expert, stack_shape
-from trtkit.model.manifest import write_manifest
-from trtkit.model.output import check_output, scratch_beside, staged_folder
-from trtkit.model.recipe import CODE_DTYPES, FLOAT_DTYPES
-from trtkit.model.source import CONFIG, Source, chosen_recipe, locate
-from trtkit.model.subject import Subject
-from trtkit.model.tensorfile import TensorInfo, TensorWriter
-from trtkit.model.text_files import copy_text_files
-from trtkit.model.trtllm_support import (
+from trtkit.build.build_input import BuildInput
+from trtkit.build.trtllm.support import (
     REVISION,
     gpu_obstacle,
     misorders_int8,
@@ -36,8 +20,24 @@ from trtkit.model.trtllm_support import (
     pytorch_obstacle,
     unapplied_window,
 )
+from trtkit.convert.model import Model, open_model
+from trtkit.convert.restore import Part, parts_of
+from trtkit.convert.trtllm_config import ALGORITHMS
+from trtkit.convert.values import cast
+from trtkit.errors import TrtkitError
+from trtkit.export.config import exported_config
+from trtkit.export.widening import widened
+from trtkit.model.recipe import CODE_DTYPES, FLOAT_DTYPES
 from trtkit.model.weights import inventory
 from trtkit.progress import note, progress
+from trtkit.storage.engine_folder import PYTORCH_BACKEND, choose_limits, engine_details
+from trtkit.storage.files import write_json
+from trtkit.storage.manifest import write_manifest
+from trtkit.storage.output import check_output, scratch_beside, staged_folder
+from trtkit.storage.placement import is_expert, stack_shape
+from trtkit.storage.source import CONFIG, Source, chosen_recipe, locate
+from trtkit.storage.tensorfile import TensorInfo, TensorWriter
+from trtkit.storage.text_files import copy_text_files
 
 WEIGHTS_FILE = "model.safetensors"
 QUANT_CONFIG = "hf_quant_config.json"
@@ -53,7 +53,7 @@ def export_hf(
 ) -> Path:
     """Writes a checkpoint's weights, or a Hugging Face model's once they are quantized, and returns the folder."""
     source = locate(model, weights=False)
-    stored = Subject.of(source)
+    stored = BuildInput.of(source)
     subject = replace(stored, recipe=chosen_recipe(source, quant, layers))
     _check(subject)
     check_output(output, source=source.folder)
@@ -77,7 +77,7 @@ def export_hf(
     return Path(output).expanduser()
 
 
-def _check(subject: Subject) -> None:
+def _check(subject: BuildInput) -> None:
     obstacle = pytorch_obstacle(subject)
     # An export may be for another machine. Of this one's limits, only that which raises no error there is a refusal.
     if not obstacle and misorders_int8(subject.recipe, subject.spec) and not machine.trtllm_obstacle(engines=False):
@@ -86,7 +86,7 @@ def _check(subject: Subject) -> None:
         raise TrtkitError(f"Cannot export this model: {obstacle}.")
 
 
-def _remarks(subject: Subject) -> Iterator[str]:
+def _remarks(subject: BuildInput) -> Iterator[str]:
     if subject.recipe.quant == "fp8":
         yield (
             "TensorRT-LLM would round the activations of FP8 weights too, so they are widened to 16 bits. That keeps "

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from trtkit.build.build_input import BuildInput
 from trtkit.build.tensorrt.target import onnx_obstacle
 from trtkit.errors import TrtkitError
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.engine import choose_limits
-from trtkit.model.graph_support import check_graph_support
-from trtkit.model.output import check_output, scratch_beside
-from trtkit.model.source import chosen_recipe, locate
-from trtkit.model.subject import Subject
+from trtkit.kernels.onnx.support import check_graph_support
 from trtkit.progress import note
+from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.engine_folder import choose_limits
+from trtkit.storage.output import check_output, scratch_beside
+from trtkit.storage.source import chosen_recipe, locate
 
 
 def export_onnx(
@@ -27,7 +27,7 @@ def export_onnx(
 ) -> Path:
     """Writes the graph of a checkpoint, or of a Hugging Face model once it is quantized, and returns the folder."""
     source = locate(model, weights=False)
-    stored, recipe = Subject.of(source), chosen_recipe(source, quant, layers)
+    stored, recipe = BuildInput.of(source), chosen_recipe(source, quant, layers)
     check_graph_support(stored.spec, recipe)
     limits = choose_limits(stored.spec, max_batch_size, max_seq_len, max_num_tokens)
     folder = Path(output).expanduser()
@@ -35,7 +35,7 @@ def export_onnx(
     if obstacle := onnx_obstacle():
         raise TrtkitError(f"Cannot write the graph: {obstacle}.")
 
-    from trtkit.build.tensorrt.engine import write_engine
+    from trtkit.build.tensorrt.writer import write_engine
 
     with scratch_beside(folder) as scratch:
         checkpoint = source.folder

@@ -11,11 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from trtkit.build.trtllm.support import multiple_for, padded_width
 from trtkit.convert.model import Model
-from trtkit.model.layout import Layout, stack_shape
+from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
-from trtkit.model.trtllm_support import multiple_for, padded_width
 from trtkit.model.weights import Weight, inventory
+from trtkit.storage.placement import stack_shape
 
 _DEEPSEEK_MULTIPLE = 128  # its FFNs are split in blocks of this size
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from trtkit import machine
-from trtkit.inspection.fit import USABLE_SHARE, Gpu, Planner
-from trtkit.model.engine import PYTORCH_BACKEND
-from trtkit.model.graph_support import graph_obstacle
+from trtkit.build.build_input import BuildInput
+from trtkit.build.fit import USABLE_SHARE, Gpu, Planner
+from trtkit.build.trtllm.support import engine_obstacle, gpu_obstacle, pytorch_obstacle
+from trtkit.kernels.onnx.support import graph_obstacle
 from trtkit.model.recipe import Recipe
-from trtkit.model.subject import Subject
-from trtkit.model.trtllm_support import engine_obstacle, gpu_obstacle, pytorch_obstacle
+from trtkit.storage.engine_folder import PYTORCH_BACKEND
 
 
-def obstacles(subject: Subject, gpu: Gpu | None, batch_size: int, seq_len: int) -> dict[str, str | None]:
+def obstacles(subject: BuildInput, gpu: Gpu | None, batch_size: int, seq_len: int) -> dict[str, str | None]:
     """For each backend, why it cannot run `batch_size` requests of `seq_len` tokens; None if it can."""
     found = {
         "native": None,
@@ -33,7 +33,9 @@ def obstacles(subject: Subject, gpu: Gpu | None, batch_size: int, seq_len: int) 
     return found | {backend: found[backend] or on_one_gpu for backend in ("native", "tensorrt")}
 
 
-def trtllm_obstacle(subject: Subject, gpu: Gpu | None, batch_size: int, seq_len: int, *, engines: bool) -> str | None:
+def trtllm_obstacle(
+    subject: BuildInput, gpu: Gpu | None, batch_size: int, seq_len: int, *, engines: bool
+) -> str | None:
     obstacle, recipe = (engine_obstacle if engines else pytorch_obstacle)(subject), subject.recipe
     if obstacle or gpu is None:
         return obstacle
@@ -44,7 +46,7 @@ def trtllm_obstacle(subject: Subject, gpu: Gpu | None, batch_size: int, seq_len:
     return obstacle or _memory_obstacle(subject, gpu, batch_size, seq_len)
 
 
-def _memory_obstacle(subject: Subject, gpu: Gpu, batch_size: int, seq_len: int) -> str | None:
+def _memory_obstacle(subject: BuildInput, gpu: Gpu, batch_size: int, seq_len: int) -> str | None:
     dtype = "float16" if subject.dtype == "auto" else subject.dtype
     fit = Planner(subject.spec, subject.layout, gpu, batch_size, seq_len).fit(dtype, subject.recipe)
     if fit.fits:

@@ -7,21 +7,21 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from trtkit.build.build_input import BuildInput
+from trtkit.build.fit import Fit, Gpu, Planner, find_gpu, kv_bits
 from trtkit.convert.source_tensors import fp8_block
 from trtkit.errors import TrtkitError
 from trtkit.inspection.backends import obstacles
-from trtkit.inspection.costs import Cost, attention_flops, costs, kv_bytes_per_layer, model_bytes
-from trtkit.inspection.fit import Fit, Gpu, Planner, find_gpu, kv_bits
+from trtkit.model.costs import Cost, attention_flops, costs, kv_bytes_per_layer, model_bytes
 from trtkit.model.families import FAMILIES, Description, describe
-from trtkit.model.files import read_json
-from trtkit.model.kv_cache import KvFormat
-from trtkit.model.layout import Layout
-from trtkit.model.manifest import Manifest, read_manifest
+from trtkit.model.kv_format import KvFormat
+from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import CODE_DTYPES, Recipe
-from trtkit.model.source import CONFIG, locate
 from trtkit.model.spec import ModelSpec
-from trtkit.model.subject import Subject
 from trtkit.model.weights import inventory, layer_weights
+from trtkit.storage.files import read_json
+from trtkit.storage.manifest import Manifest, read_manifest
+from trtkit.storage.source import CONFIG, locate
 
 _USUAL_SEQ_LEN = 4096
 # INT8 and FP8 take the same room.
@@ -122,7 +122,7 @@ def inspect(
     family, _, spec = described
     layout = _layout(described, stored, tp)
     recipe = replace(stored.recipe if stored else Recipe(), kv_cache=kv_format)
-    subject = Subject(described, stored.dtype if stored else "auto", recipe, layout)
+    subject = BuildInput(described, stored.dtype if stored else "auto", recipe, layout)
     seq_len = seq_len or min(spec.max_positions, _USUAL_SEQ_LEN)
     planner = Planner(spec, layout, card, batch_size, seq_len) if card else None
     parts = costs(spec, inventory(spec).values())

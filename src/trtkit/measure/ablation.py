@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from trtkit.build import build
 from trtkit.convert.model import Model
 from trtkit.convert.write import write_checkpoint
+from trtkit.measure.corpus import Windows
 from trtkit.measure.divergence import Logits, kl_divergence
-from trtkit.measure.text import Windows
-from trtkit.model.engine import DEFAULT_NUM_TOKENS, EngineFolder
-from trtkit.model.kv_cache import AUTO_KV, KvFormat
+from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 from trtkit.runtime.device import open_engine
+from trtkit.storage.engine_folder import DEFAULT_NUM_TOKENS, EngineFolder
 
 
 def native_engine(model: Model, folder: Path, dtype: str = "auto", max_seq_len: int | None = None) -> EngineFolder:

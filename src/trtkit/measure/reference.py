@@ -19,8 +19,8 @@ from trtkit.convert.model import Model
 from trtkit.convert.restore import Part, parts_of
 from trtkit.errors import TrtkitError
 from trtkit.model.families.portable import portable_config
-from trtkit.model.layout import stack_shape
 from trtkit.model.weights import WeightInfo, inventory, layer_weights
+from trtkit.storage.placement import stack_shape
 
 # Hears a weight's name, which matrix of its stack is meant, and the rows that this is about to multiply.
 Observer = Callable[[str, int, torch.Tensor], None]

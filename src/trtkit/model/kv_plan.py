@@ -15,12 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.kv_cache import LARGEST_CODE, KvFormat
+from trtkit.model.kv_format import LARGEST_CODE, KvFormat
 from trtkit.model.magnitudes import Floats, Heads, Magnitudes, in_range, over_budget
 from trtkit.model.spec import ModelSpec, Rope
 from trtkit.model.weights import Weight
 from trtkit.progress import note
+from trtkit.storage.checkpoint import Checkpoint
 
 # A layer's noise is the variance that rounding adds to its attention scores, plus VALUE_WEIGHT times the relative
 # variance that it adds to attention's output. The KL that results is up to four times the mean over the layers.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtkit.errors import TrtkitError
-from trtkit.model.kv_cache import AUTO_KV, KvFormat
+from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import BFLOAT16, FLOAT8, WeightInfo
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from trtkit.convert.model import Adapters, check_dtype, open_model
 from trtkit.convert.write import write_checkpoint
 from trtkit.errors import TrtkitError
-from trtkit.model.kv_cache import KvFormat
-from trtkit.model.output import check_output
+from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import Recipe
-from trtkit.model.source import Source, locate
 from trtkit.progress import progress
+from trtkit.storage.output import check_output
+from trtkit.storage.source import Source, locate
 
 __all__ = ["quantize"]
 
@@ -69,12 +69,12 @@ def quantize(
         from trtkit.quantize.modelopt import quantizer_for
     # Tuning and calibration run the model, so they lie above this stage.
     if tune:
-        from trtkit.tune.search import tune_checkpoint
+        from trtkit.quantize.search import tune_checkpoint
 
         return tune_checkpoint(opened, recipe, output, layout, text, max_kl)
     input_scales: dict[str, float] = {}
     if recipe.is_calibrated:
-        from trtkit.tune.calibration import calibrate_on_text
+        from trtkit.quantize.calibration import calibrate_on_text
 
         recipe, input_scales = calibrate_on_text(opened, recipe, text, output)
     with quantizer_for(recipe, input_scales) as quantizer:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trtkit.measure.accuracy import SAMPLE_LEN, SAMPLE_WINDOWS, TIMED_PROMPT, TIMED_REPLY
 from trtkit.measure.divergence import figure, with_error
-from trtkit.measure.findings import Candidate, Findings, LayerBlame, Rates, WeightError
 from trtkit.measure.reference import KV_CACHE
+from trtkit.report.accuracy import SAMPLE_LEN, SAMPLE_WINDOWS, TIMED_PROMPT, TIMED_REPLY
+from trtkit.report.findings import Candidate, Findings, LayerBlame, Rates, WeightError
 
 FORMAT_VERSION = 1
 UNQUOTED = "The text is not quoted, since it may be private. --quote-text shows it."

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from trtkit.measure.divergence import figure
-from trtkit.measure.findings import Candidate
 from trtkit.report.document import Report, megabytes
+from trtkit.report.findings import Candidate
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 28, 14, 42
 _HEIGHT = 270

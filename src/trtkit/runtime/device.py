@@ -14,14 +14,21 @@ from typing import Any
 
 from trtkit import machine
 from trtkit.errors import TrtkitError, install_extra
-from trtkit.model.engine import ANY_ON_CPU, GRAPH_BACKENDS, PYTORCH_BACKEND, EngineFolder, check_backend, choose_limits
-from trtkit.model.kv_cache import AUTO_KV, KvFormat
+from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 from trtkit.progress import note
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.engine import Engine
+from trtkit.storage.engine_folder import (
+    ANY_ON_CPU,
+    GRAPH_BACKENDS,
+    PYTORCH_BACKEND,
+    EngineFolder,
+    check_backend,
+    choose_limits,
+)
 
 
 def backend_for(backend: str, device: str) -> str:
@@ -93,12 +100,12 @@ def open_stored(
         return open_engine(stored.spec, weights, limits, device, kv_format=kv_format, threads=threads, **options)
 
     if stored.backend in GRAPH_BACKENDS:
-        from trtkit.runtime.graph_engine import open_graph_executor
+        from trtkit.runtime.executors.graph_loading import open_graph_executor
 
         executor = open_graph_executor(stored, limits, kv_cache_tokens=kv_cache_tokens, threads=threads)
         return Engine(executor, limits, vocab_size=stored.spec.vocab_size, end_tokens=end_tokens, pools=executor.pools)
 
-    from trtkit.runtime.trtllm_engine import TrtllmEngine
+    from trtkit.runtime.trtllm.engine import TrtllmEngine
 
     return TrtllmEngine(stored, limits, logits=logits, **options)
 
@@ -128,12 +135,12 @@ def open_engine(
 ) -> Engine:
     """`weights` are as an engine stores them, and `device` comes from `choose_device`."""
     if device == "cuda":
-        from trtkit.runtime.cuda_executor import open_cuda_executor
+        from trtkit.runtime.executors.cuda import open_cuda_executor
 
         gpu = open_cuda_executor(spec, weights, limits, kv_format, kv_cache_tokens)
         return Engine(gpu, limits, vocab_size=spec.vocab_size, end_tokens=end_tokens, pools=gpu.pools)
 
-    from trtkit.runtime.cpu_executor import MAX_STEP_TOKENS, CpuExecutor, prompt_share
+    from trtkit.runtime.executors.cpu import MAX_STEP_TOKENS, CpuExecutor, prompt_share
 
     limits = replace(limits, max_num_tokens=min(limits.max_num_tokens, MAX_STEP_TOKENS))
     cpu = CpuExecutor(spec, weights, limits, kv_format=kv_format, kv_cache_tokens=kv_cache_tokens, threads=threads)

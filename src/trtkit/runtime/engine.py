@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.runtime.base import BaseEngine
-from trtkit.runtime.pages import Pool
+from trtkit.runtime.kv_cache.manager import Pool
 from trtkit.runtime.request import NO_SLOT, Request
 from trtkit.runtime.scheduler import PromptShare, Scheduler, Step
-from trtkit.runtime.speculation import Speculator
+from trtkit.runtime.speculative.planner import Speculator
+from trtkit.runtime.speculative.verify import verified
 from trtkit.runtime.step import PENDING, Chunk, Executor, StepOutput
-from trtkit.runtime.verify import verified
 
 # How long a step waits for masks. A request whose mask takes longer misses steps, and the others go on.
 _MASK_PATIENCE_SECONDS = 0.005

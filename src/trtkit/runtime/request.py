@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.runtime.blocks import Prefix
+from trtkit.runtime.kv_cache.block_pool import Prefix
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.step import Draw, Logprobs, TokenMask
 

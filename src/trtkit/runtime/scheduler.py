@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from trtkit.model.limits import BLOCK_SIZE, Limits
-from trtkit.runtime.blocks import Prefix
-from trtkit.runtime.pages import Pages, Pool, chunk_of
+from trtkit.runtime.kv_cache.block_pool import Prefix
+from trtkit.runtime.kv_cache.manager import Pages, Pool, chunk_of
 from trtkit.runtime.request import NO_SLOT, Group, Request
 from trtkit.runtime.step import PENDING, Chunk
 from trtkit.runtime.waiting import WaitingQueue

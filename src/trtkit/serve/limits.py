@@ -1,4 +1,4 @@
-"""What one request may ask of either server. Those of a JSON schema are in `runtime/grammar.py`."""
+"""What one request may ask of either server. Those of a JSON schema are in `runtime/guided/grammar.py`."""
 
 DEFAULT_MAX_QUEUE = 1024
 DEFAULT_MAX_BODY_BYTES = 4 * 2**20

@@ -16,9 +16,9 @@ from trtkit.errors import TrtkitError
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.prompts import Prompt
-from trtkit.runtime.reply import Preparer
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.prompts import Prompt
+from trtkit.runtime.text.reply import Preparer
+from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.serve.call import Call, Outcome
 from trtkit.serve.limits import DEFAULT_MAX_QUEUE, MAX_BACKLOG, MAX_PROMPT_TOKENS, MAX_STOP_LENGTH, MAX_STOPS
 

@@ -11,12 +11,12 @@ import pytest
 from support.tiny_models import edit_config, edit_tensors, save_tiny_model
 from trtkit import machine
 from trtkit.build import build
-from trtkit.build.trtllm import engine
+from trtkit.build.trtllm import writer as engine
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
 from trtkit.inspection import inspect
-from trtkit.model.engine import EngineFolder
 from trtkit.quantize import quantize
+from trtkit.storage.engine_folder import EngineFolder
 
 REDUCE = "all-reduce + bias + residual + RMSNorm"
 
@@ -58,7 +58,7 @@ def test_a_build_in_its_own_process_makes_a_whole_engine_and_nothing_else(trtllm
 
 @pytest.mark.parametrize(("quant", "kv_cache"), [("int8", "int8"), ("fp8", "fp8")])
 def test_an_8_bit_kv_cache_is_built_without_paged_context(trtllm, stored, quant, kv_cache, tmp_path, monkeypatch):
-    monkeypatch.setattr("trtkit.tune.calibration.WINDOWS", 2)
+    monkeypatch.setattr("trtkit.quantize.calibration.WINDOWS", 2)
     checkpoint = quantize(stored["model"], tmp_path / "checkpoint", quant=quant, kv_cache=kv_cache, pp=2)
     result = build(checkpoint, tmp_path / "engine", backend="trtllm")
     config = json.loads((result.folder / "config.json").read_text())
@@ -68,7 +68,7 @@ def test_an_8_bit_kv_cache_is_built_without_paged_context(trtllm, stored, quant,
 
 
 def test_a_kv_cache_that_one_scale_would_ruin_goes_to_the_native_backend(trtllm, tmp_path, monkeypatch):
-    monkeypatch.setattr("trtkit.tune.calibration.WINDOWS", 2)
+    monkeypatch.setattr("trtkit.quantize.calibration.WINDOWS", 2)
     with edit_tensors(model := save_tiny_model("qwen2", tmp_path / "model")) as tensors:
         for layer in range(2):
             tensors[f"model.layers.{layer}.self_attn.k_proj.bias"][[14, 15, 31]] = 400

@@ -24,11 +24,10 @@ from support.tiny_models import (
 )
 from trtkit.build import build
 from trtkit.convert import convert
-from trtkit.model.checkpoint import Checkpoint
 from trtkit.model.recipe import Recipe
 from trtkit.model.weights import Weight, inventory
-from trtkit.quantize import quantize
-from trtkit.tune import calibration
+from trtkit.quantize import calibration, quantize
+from trtkit.storage.checkpoint import Checkpoint
 
 QUANTIZED = json.loads((Path(__file__).parent / "golden_quantized.json").read_text())
 RECORDED = json.loads((Path(__file__).parent / "recorded_parameters.json").read_text())["cases"]

@@ -11,7 +11,7 @@ from support.specs import BASE, SPECS, random_weights
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import Precision
 from trtkit.kernels.panels import pack_weight
-from trtkit.model.kv_cache import AUTO_KV, KvFormat
+from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import Experts, Latent, Rope
 from trtkit.model.weights import Weight, float8_table

@@ -12,7 +12,7 @@ from support.plain_ops import plain_logits
 from support.rescaling import KINDS, rescaled, rescalings
 from support.specs import BASE, SPECS, random_weights
 from trtkit.kernels.cpu import Precision, formats
-from trtkit.kernels.cpu.target import Target
+from trtkit.kernels.cpu.jit.target import Target
 from trtkit.kernels.panels import pack_weight
 from trtkit.model.weights import Weight, inventory
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 import trtkit
-from trtkit.kernels.cpu.target import host
+from trtkit.kernels.cpu.jit.target import host
 
 LOAD = """
 import sys
-from trtkit.kernels.cpu import routines
+from trtkit.kernels.cpu.jit import routines
 routines.load([routines.Tile("float32")])
 print("numba" in sys.modules)
 """
@@ -51,7 +51,7 @@ def test_code_is_compiled_again_only_if_it_is_damaged_or_stale(tmp_path):
 
     copy = shutil.copytree(Path(trtkit.__file__).parent, tmp_path / "install/trtkit")
     assert not compiles(cache, PYTHONPATH=str(copy.parent))
-    with (copy / "kernels/cpu/emit.py").open("a") as source:
+    with (copy / "kernels/cpu/jit/emit.py").open("a") as source:
         source.write("\n")
     assert compiles(cache, PYTHONPATH=str(copy.parent))
 

@@ -17,13 +17,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from support.sass import early_writes
-from trtkit.kernels.cuda import tile_product
 from trtkit.kernels.cuda.decoder import CudaDecoder
+from trtkit.kernels.cuda.gemm import kernel as tile_product
 from trtkit.kernels.cuda.penalties import penalize
 from trtkit.kernels.cuda.sampling import sample
 from trtkit.kernels.cuda.state import DeviceState
 from trtkit.kernels.cuda.weights import Fetched, arrange
-from trtkit.model.kv_cache import AUTO_KV, KvFormat
+from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import LayerCache
 from trtkit.model.limits import Limits
 from trtkit.model.spec import Experts, Latent, ModelSpec, Rope

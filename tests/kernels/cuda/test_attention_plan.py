@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from support.specs import BASE
-from trtkit.kernels.cuda import attention
-from trtkit.kernels.cuda.attention_plan import AttentionPlanner
+from trtkit.kernels.cuda.attention import kernel as attention
+from trtkit.kernels.cuda.attention.plan import AttentionPlanner
 from trtkit.kernels.cuda.decoder import graph_size
 from trtkit.kernels.cuda.launch import Card
 from trtkit.runtime.step import Chunk, pack

@@ -34,7 +34,7 @@ def compiled(job, card):
 def test_every_kernel_at_real_shapes(card):
     sm, shared_bytes = CARDS[card]
     kernels = compiled("real_shapes", card)
-    source = "".join(path.read_text() for path in Path(trtkit.kernels.cuda.__file__).parent.glob("*.py"))
+    source = "".join(path.read_text() for path in Path(trtkit.kernels.cuda.__file__).parent.rglob("*.py"))
     launched = set(re.findall(r"\blaunch\(\s*(_\w+)", source)) - (set() if sm >= 89 else {"_quantize_inputs"})
     assert {kernel["name"] for kernel in kernels} == launched
     assert [kernel for kernel in kernels if kernel["shared"] > shared_bytes or kernel["early_writes"]] == []

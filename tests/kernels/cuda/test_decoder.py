@@ -19,7 +19,7 @@ from support.specs import BASE, SPECS, random_weights
 from trtkit.kernels.cuda.decoder import CudaDecoder, graph_size
 from trtkit.kernels.cuda.state import DeviceState, plan_pages
 from trtkit.kernels.panels import pack_weight
-from trtkit.model.kv_cache import AUTO_KV, KvFormat
+from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import Experts, Latent, Rope
 

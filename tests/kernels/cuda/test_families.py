@@ -10,9 +10,9 @@ from trtkit.convert import convert
 from trtkit.kernels.cuda.decoder import CudaDecoder
 from trtkit.kernels.cuda.state import DeviceState
 from trtkit.kernels.cuda.weights import upload
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.engine import EngineFolder
 from trtkit.model.weights import inventory
+from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.engine_folder import EngineFolder
 
 # The interpreter is slow, and the others differ from these only in what conversion does.
 INTERPRETED_FAMILIES = ["llama3", "gpt2", "gemma2", "falcon_alibi", "granitemoe", "deepseek_v2_lite"]

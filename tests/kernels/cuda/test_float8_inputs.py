@@ -8,11 +8,11 @@ from support.gpu import DEVICE, INTERPRETED, on_device, relative_error, run_step
 from support.plain_ops import plain_logits
 from support.specs import SPECS, random_weights
 from trtkit.kernels.cuda.decoder import CudaDecoder
-from trtkit.kernels.cuda.float8_inputs import round_to_float8
+from trtkit.kernels.cuda.gemm.float8_inputs import round_to_float8
+from trtkit.kernels.cuda.gemm.kernel import tile_product
+from trtkit.kernels.cuda.gemm.matrix import Matrix
 from trtkit.kernels.cuda.launch import Card
-from trtkit.kernels.cuda.matrix import Matrix
 from trtkit.kernels.cuda.state import DeviceState
-from trtkit.kernels.cuda.tile_product import tile_product
 from trtkit.model.limits import Limits
 
 

@@ -10,9 +10,9 @@ from trtkit.build import build
 from trtkit.kernels.cuda.decoder import CudaDecoder
 from trtkit.kernels.cuda.state import DeviceState
 from trtkit.kernels.cuda.weights import upload
-from trtkit.model.engine import EngineFolder
 from trtkit.model.recipe import Recipe
 from trtkit.quantize import quantize
+from trtkit.storage.engine_folder import EngineFolder
 
 
 @pytest.mark.parametrize("quant", ["int8", "fp8"])

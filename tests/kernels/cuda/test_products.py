@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from support.gpu import DEVICE, FLOAT_FORMATS, INTERPRETED, TOLERANCE, needs_gpu, relative_error
-from trtkit.kernels.cuda.library_product import library_product
-from trtkit.kernels.cuda.matrix import Matrix
-from trtkit.kernels.cuda.tile_product import tile_product
-from trtkit.kernels.cuda.vector_product import vector_product
+from trtkit.kernels.cuda.gemm.cublas import library_product
+from trtkit.kernels.cuda.gemm.gemv import vector_product
+from trtkit.kernels.cuda.gemm.kernel import tile_product
+from trtkit.kernels.cuda.gemm.matrix import Matrix
 
 
 def product(form, x, matrix, dtype):

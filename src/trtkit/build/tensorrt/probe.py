@@ -15,7 +15,7 @@ from onnx import ModelProto, NodeProto, helper
 
 from trtkit.kernels.batch import Batch
 from trtkit.kernels.onnx.passes import Size, kv_width, passes, pool_names
-from trtkit.model.graph_support import overflow
+from trtkit.kernels.onnx.support import overflow
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import ModelSpec
 from trtkit.progress import counted

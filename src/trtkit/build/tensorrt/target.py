@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from packaging.version import Version
 
 from trtkit import machine
+from trtkit.build.fit import find_gpu
 from trtkit.errors import TrtkitError, install_extra
-from trtkit.inspection.fit import find_gpu
 from trtkit.model.recipe import Recipe
 
 RTX, STANDARD = "tensorrt_rtx", "tensorrt"  # the modules

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from trtkit import machine
+from trtkit.build.trtllm.support import gpu_obstacle
 from trtkit.errors import TrtkitError
-from trtkit.model.checkpoint import Checkpoint
 from trtkit.model.recipe import Recipe
-from trtkit.model.source import Source, stored_recipe
 from trtkit.model.spec import ModelSpec
-from trtkit.model.trtllm_support import gpu_obstacle
+from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.source import Source, stored_recipe
 
 
 def machine_obstacle(recipe: Recipe, spec: ModelSpec | None = None, *, engines: bool = True) -> str | None:

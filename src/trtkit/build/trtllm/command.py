@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from trtkit.build.build_input import BuildInput
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import BLOCK_SIZE, Limits
-from trtkit.model.subject import Subject
 
 TIMING_CACHE = "timing.cache"
 
@@ -30,7 +30,7 @@ _RESERVED = {
 }
 
 
-def switches(subject: Subject) -> dict[str, str]:
+def switches(subject: BuildInput) -> dict[str, str]:
     """The plugins and fusions that trtkit asks for."""
     return {
         "tokens_per_block": str(BLOCK_SIZE),
@@ -46,7 +46,7 @@ def switches(subject: Subject) -> dict[str, str]:
     }
 
 
-def reduce_fusion_obstacle(subject: Subject) -> str | None:
+def reduce_fusion_obstacle(subject: BuildInput) -> str | None:
     architecture = subject.family.trtllm.architecture
     if subject.layout.tp == 1:
         return "one rank has no all-reduce, and residual and norm are left for TensorRT to fuse"
@@ -58,7 +58,7 @@ def reduce_fusion_obstacle(subject: Subject) -> str | None:
 
 
 def arguments(
-    subject: Subject, checkpoint: Path, output: Path, limits: Limits, logits: bool, flags: Sequence[str]
+    subject: BuildInput, checkpoint: Path, output: Path, limits: Limits, logits: bool, flags: Sequence[str]
 ) -> list[str]:
     """The user's `flags` come last, where they overrule ours."""
     rope = subject.spec.rope

@@ -6,15 +6,15 @@ from argparse import ArgumentParser
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trtkit.build.build_input import BuildInput
 from trtkit.build.trtllm.command import reduce_fusion_obstacle, switches
 from trtkit.convert.trtllm_config import trtllm_config
-from trtkit.model.subject import Subject
 
 PAGED_CONTEXT = "paged context attention"
 Fusions = dict[str, str | None]  # for each, why it is off; None where it is on
 
 
-def built_fusions(subject: Subject, plugins: Mapping[str, Any]) -> Fusions:
+def built_fusions(subject: BuildInput, plugins: Mapping[str, Any]) -> Fusions:
     """`plugins` is the `plugin_config` that the engine was saved with, after the builder's own overrides."""
 
     def needs(*names: str) -> str | None:
@@ -40,7 +40,7 @@ def built_fusions(subject: Subject, plugins: Mapping[str, Any]) -> Fusions:
     return fusions
 
 
-def planned_fusions(subject: Subject, flags: Sequence[str]) -> Fusions:
+def planned_fusions(subject: BuildInput, flags: Sequence[str]) -> Fusions:
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     for name, value in (switches(subject) | {"moe_plugin": "auto"}).items():
         parser.add_argument(f"--{name}", nargs="?", default=value)
@@ -48,7 +48,7 @@ def planned_fusions(subject: Subject, flags: Sequence[str]) -> Fusions:
     return built_fusions(subject, plugins | {"weight_only_quant_matmul_plugin": True})
 
 
-def _gate_up_obstacle(subject: Subject) -> str | None:
+def _gate_up_obstacle(subject: BuildInput) -> str | None:
     """The saved config says that this fusion is on even where the builder skipped it."""
     if subject.recipe.quant == "int8":
         return "TensorRT-LLM skips it for INT8 weights"

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from trtkit.build.trtllm.staging import stage_tensors, staged_config
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.files import read_json
-from trtkit.model.source import CONFIG
+from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.files import read_json
+from trtkit.storage.source import CONFIG
 
 if TYPE_CHECKING:
     from torch import Tensor

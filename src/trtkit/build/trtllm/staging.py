@@ -11,13 +11,14 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from trtkit.build.trtllm.support import multiple_for, padded_width, sums_biases
 from trtkit.convert.trtllm_config import NEVER_QUANTIZED, trtllm_config
 from trtkit.model.families import describe
-from trtkit.model.layout import Layout, scale_name
-from trtkit.model.manifest import Manifest
+from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import CODE_DTYPES
-from trtkit.model.tensorfile import TensorInfo
-from trtkit.model.trtllm_support import multiple_for, padded_width, sums_biases
+from trtkit.storage.manifest import Manifest
+from trtkit.storage.placement import scale_name
+from trtkit.storage.tensorfile import TensorInfo
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.batch import Batch
+from trtkit.kernels.cpu.jit.threads import Pool, default_threads
 from trtkit.kernels.cpu.ops import CpuOps
-from trtkit.kernels.cpu.pool import Pool, default_threads
 from trtkit.kernels.cpu.precision import Precision
 from trtkit.kernels.cpu.sampler import Order, Sampler
 from trtkit.model.decoder import forward
-from trtkit.model.kv_cache import AUTO_KV, KvFormat
+from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight

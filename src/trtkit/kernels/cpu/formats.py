@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtkit.kernels.cpu import routines
-from trtkit.kernels.cpu.layout import (
+from trtkit.kernels.cpu.jit import routines
+from trtkit.kernels.cpu.jit.routines import Tile
+from trtkit.kernels.cpu.jit.target import host
+from trtkit.kernels.cpu.jit.threads import Call
+from trtkit.kernels.cpu.records import (
     LARGEST_WEIGHT,
     SMALLEST_PEAK,
     STRETCH,
@@ -24,11 +27,8 @@ from trtkit.kernels.cpu.layout import (
     TurningBias,
     rounded_up,
 )
-from trtkit.kernels.cpu.pool import Call
-from trtkit.kernels.cpu.routines import Tile
-from trtkit.kernels.cpu.target import host
 from trtkit.kernels.panels import PANEL, pack
-from trtkit.model.kv_cache import LARGEST_CODE
+from trtkit.model.kv_format import LARGEST_CODE
 from trtkit.model.kv_plan import LayerCache
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import ModelSpec
@@ -99,7 +99,7 @@ def weight_steps(sample: Weight, squares: Floats) -> Floats | None:
 def _fp8_code_norm(weight: Weight) -> float:
     """Measured, since the worst that FP8 allows would cost the inputs two or three bits."""
     values, result = weight.values, np.zeros(1, np.float32)
-    call = Call("coding.largest_norm", result=result, weights=values, pairs=values.shape[-3])
+    call = Call("gemm.quantize.largest_norm", result=result, weights=values, pairs=values.shape[-3])
     routines.load(call.routines())
     call.bind()
     call(math.prod(values.shape[:-3]), 0)

@@ -13,7 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.kernels.cpu.layout import (
+from trtkit.kernels.cpu.attention.kv_memory import reserve_pool, reserve_workspace
+from trtkit.kernels.cpu.jit.routines import Tile
+from trtkit.kernels.cpu.jit.threads import Call, Program
+from trtkit.kernels.cpu.precision import Precision
+from trtkit.kernels.cpu.records import (
     ACTIVATIONS,
     GROUP_ROWS,
     LANES,
@@ -37,10 +41,6 @@ from trtkit.kernels.cpu.layout import (
     reserve,
     rounded_up,
 )
-from trtkit.kernels.cpu.paging import reserve_pool, reserve_workspace
-from trtkit.kernels.cpu.pool import Call, Program
-from trtkit.kernels.cpu.precision import Precision
-from trtkit.kernels.cpu.routines import Tile
 from trtkit.kernels.panels import PANEL
 from trtkit.model.limits import Limits
 from trtkit.model.positions import alibi_slopes, rope_table
@@ -103,7 +103,7 @@ class CpuOps:
         for name, scale in ("embedding", self.spec.embedding_scale), ("positions", 1):
             if name in self.shapes:
                 self._each_token(
-                    "rows.embed", target=result.values, table=self.weights[name].values, step=self.step,
+                    "elementwise.embed", target=result.values, table=self.weights[name].values, step=self.step,
                     by_position=name == "positions", scale=float(scale), width=result.width,
                 )  # fmt: skip
         return result
@@ -121,7 +121,7 @@ class CpuOps:
         spec = self.spec
         queries, held = self._rows(spec.head_size, spec.heads), self._precision.caches[layer].held
         call = Call(
-            "caching.cache_heads", queries=queries.values, qkv=qkv.values, group=spec.heads // spec.kv_heads,
+            "attention.kv_write.cache_heads", queries=queries.values, qkv=qkv.values, group=spec.heads // spec.kv_heads,
             query_norm=self._norm(f"layers.{layer}.query_norm", spec.norm_eps),
             key_norm=self._norm(f"layers.{layer}.key_norm", spec.norm_eps),
             smoothing=Smoothing(held.key_factors, held.key_bias), rotation=self._rotations[spec.rope_of(layer)],
@@ -139,7 +139,8 @@ class CpuOps:
         absorbed = self._rows(self._caches[layer].key_dims, spec.heads)
         self._product(Rows(queries.values, spec.head_size), f"{prefix}.key_up", by_head, result=absorbed)
         self._each_token(
-            "caching.cache_latent", absorbed=absorbed.values, queries=queries.values, compressed=compressed.values,
+            "attention.kv_write.cache_latent", absorbed=absorbed.values, queries=queries.values,
+            compressed=compressed.values,
             heads=spec.heads, head_size=spec.head_size, norm=self._norm(f"{prefix}.kv_norm", spec.latent.norm_eps),
             rotation=self._rotations[spec.rope_of(layer)], **self._caching(layer),
         )  # fmt: skip
@@ -196,7 +197,7 @@ class CpuOps:
         total, normed = self._rows(residual.width) if updates else residual, self._rows(residual.width)
         first, second, third = [update.values for update in updates] + [None] * (3 - len(updates))
         self._each_token(
-            "rows.add_norm", normed=normed.values, total=total.values, residual=residual.values, first=first,
+            "elementwise.add_norm", normed=normed.values, total=total.values, residual=residual.values, first=first,
             second=second, third=third, scale=float(self.spec.residual_scale), width=residual.width, norm=norm,
         )  # fmt: skip
         return total, normed
@@ -204,8 +205,8 @@ class CpuOps:
     def _mix(self, rows: Rows, shares: Rows, gated: bool = False) -> Rows:
         result = self._rows(rows.width)
         self._each_token(
-            "rows.mix", target=result.values, source=rows.values, shares=shares.values, count=shares.width, gated=gated,
-            width=rows.width,
+            "elementwise.mix", target=result.values, source=rows.values, shares=shares.values, count=shares.width,
+            gated=gated, width=rows.width,
         )  # fmt: skip
         return result
 
@@ -215,7 +216,7 @@ class CpuOps:
 
     def _sort(self, groups: Groups, tokens: Longs, kinds: int = 1, choices: Ints = NO_INTS) -> Groups:
         places = np.zeros(kinds, np.int32)
-        call = Call("products.group_rows", groups=groups, choices=choices, kinds=kinds, places=places, tokens=tokens)
+        call = Call("gemm.kernel.group_rows", groups=groups, choices=choices, kinds=kinds, places=places, tokens=tokens)
         self.program.add(call, self.program.once)
         return groups
 
@@ -249,7 +250,7 @@ class CpuOps:
             panels = math.prod(values.shape[:-3])
             rounders, scales = np.empty(panels * PANEL, np.float32), np.empty((*stack, outputs), np.float32)
             call = Call(
-                "coding.survey",
+                "gemm.quantize.survey",
                 rounders=rounders,
                 scales=scales,
                 weights=values,
@@ -280,7 +281,7 @@ class CpuOps:
         memory = self._rows(-(-inputs // STRETCH) * ROW_STRIDE, groups.each)
         staged = Staged(memory.values.view(arithmetic.input_dtype), inputs)
         call = Call(
-            "products.stage_row", staged=staged, coding=arithmetic.coding, groups=groups, source=rows.values,
+            "gemm.kernel.stage_row", staged=staged, coding=arithmetic.coding, groups=groups, source=rows.values,
             stride=rows.width, picks=picks, copies=copies,
         )  # fmt: skip
         self.program.add(call, groups.row_count)
@@ -293,7 +294,7 @@ class CpuOps:
             else matrix
         )
         call = Call(
-            "products.multiply", target=result.values, stride=result.width, outputs=outputs, groups=groups,
+            "gemm.kernel.multiply", target=result.values, stride=result.width, outputs=outputs, groups=groups,
             staged=staged, matrix=matrix, activation=ACTIVATIONS.index(activation), up=second, gated=bool(up),
             cap=float(cap), scratch=self._sums, zeros=self._zeros,
         )  # fmt: skip
@@ -321,7 +322,9 @@ class CpuOps:
                 window=window,
             )  # fmt: skip
             enough = TASKS_PER_THREAD * self.threads if self.threads > 1 else 0
-            call = Call("attention.plan", tiles=tiles, step=self.step, enough_tasks=enough, split_tokens=SPLIT_TOKENS)
+            call = Call(
+                "attention.kernel.plan", tiles=tiles, step=self.step, enough_tasks=enough, split_tokens=SPLIT_TOKENS
+            )
             self.program.add(call, self.program.once)
         return self._tiles_by_window[window]
 
@@ -334,14 +337,16 @@ class CpuOps:
         staged = {name: getattr(self._workspace, name).view(scoring.input_dtype) for name in ("queries", "shares")}
         bias = cache_format.turning_bias(self._rotations[spec.rope_of(layer)])
         call = Call(
-            "attention.attend", target=result.values, queries=queries.values, scale=spec.attention_scale * LOG2_E,
+            "attention.kernel.attend", target=result.values, queries=queries.values,
+            scale=spec.attention_scale * LOG2_E,
             cap=spec.attention_cap * LOG2_E, slopes=self._slopes, bias=bias, cache=cache, tile_code=tile,
             unit=tile.unit, query_coding=scoring.coding, share_coding=weighing.coding, tiles=tiles,
             step=self._step_of(layer), workspace=self._workspace._replace(**staged), partials=self._partials,
         )  # fmt: skip
         self.program.add(call, tiles.task_count)
         call = Call(
-            "attention.merge", target=result.values, dims=cache.value_dims, tiles=tiles, workspace=self._workspace,
+            "attention.kernel.merge", target=result.values, dims=cache.value_dims, tiles=tiles,
+            workspace=self._workspace,
             partials=self._partials,
         )  # fmt: skip
         self.program.add(call, tiles.merge_count)

@@ -20,9 +20,9 @@ from trtkit.kernels.cpu.formats import (
     product_arithmetic,
     weight_steps,
 )
-from trtkit.kernels.cpu.layout import STRETCH
+from trtkit.kernels.cpu.records import STRETCH
 from trtkit.kernels.panels import check_packed, packed_magnitudes
-from trtkit.model.kv_cache import AUTO_KV, KvFormat
+from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import plan_kv_cache
 from trtkit.model.magnitudes import Magnitudes, in_range, over_budget
 from trtkit.model.spec import ModelSpec

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from trtkit.kernels.cpu.layout import LANES, Floats, Ints, Router
-from trtkit.kernels.cpu.rows import sigmoid
-from trtkit.kernels.cpu.vectors import exp, kernel, load, store
+from trtkit.kernels.cpu.elementwise import sigmoid
+from trtkit.kernels.cpu.jit.vectors import exp, kernel, load, store
+from trtkit.kernels.cpu.records import LANES, Floats, Ints, Router
 
 LOWEST = -3e38
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.kernels.cpu import routines
-from trtkit.kernels.cpu.layout import reserve
-from trtkit.kernels.cpu.pool import Call, Program
+from trtkit.kernels.cpu.jit import routines
+from trtkit.kernels.cpu.jit.threads import Call, Program
+from trtkit.kernels.cpu.records import reserve
 
 RUN = 512  # weights that are summed together
 UNIFORM_STEPS = 2**53
@@ -34,7 +34,7 @@ class Sampler:
         self._settings, self._places = np.zeros(3 * rows, np.float32), np.zeros(3 * rows, np.int64)
         self._tokens, stride = np.zeros(rows, np.int64), (width // RUN + 2) * RUN
         self.call = Call(
-            "drawing.draw", logits=self._settings, settings=self._settings, places=self._places, tokens=self._tokens,
+            "sampling.draw", logits=self._settings, settings=self._settings, places=self._places, tokens=self._tokens,
             scratch=reserve(2 * threads * stride), stride=stride,
         )  # fmt: skip
         program.add(self.call, self._count)

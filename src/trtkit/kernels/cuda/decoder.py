@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from trtkit.kernels.batch import Batch
-from trtkit.kernels.cuda.attention_plan import DECODING_TOKENS, AttentionPlanner
+from trtkit.kernels.cuda.attention.plan import DECODING_TOKENS, AttentionPlanner
 from trtkit.kernels.cuda.launch import ceil_div, padded
-from trtkit.kernels.cuda.layout import Sections, flatten, padding, view
 from trtkit.kernels.cuda.ops import CudaOps
+from trtkit.kernels.cuda.packed_batch import Sections, flatten, padding, view
 from trtkit.kernels.cuda.state import DeviceState
 from trtkit.kernels.cuda.transfer import staged
 from trtkit.model.decoder import forward

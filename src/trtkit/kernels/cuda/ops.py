@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from trtkit.kernels.cuda import residual as stream
-from trtkit.kernels.cuda.attention import attend
-from trtkit.kernels.cuda.cache_write import write_cache
-from trtkit.kernels.cuda.layout import DeviceBatch
-from trtkit.kernels.cuda.library_product import library_product, suits_library
-from trtkit.kernels.cuda.matrix import Matrix
+from trtkit.kernels.cuda.attention.kernel import attend
+from trtkit.kernels.cuda.attention.kv_write import write_cache
+from trtkit.kernels.cuda.gemm.cublas import library_product, suits_library
+from trtkit.kernels.cuda.gemm.gemv import vector_product
+from trtkit.kernels.cuda.gemm.kernel import tile_product
+from trtkit.kernels.cuda.gemm.matrix import Matrix
+from trtkit.kernels.cuda.packed_batch import DeviceBatch
 from trtkit.kernels.cuda.routing import route
 from trtkit.kernels.cuda.state import DeviceState
-from trtkit.kernels.cuda.tile_product import tile_product
-from trtkit.kernels.cuda.vector_product import vector_product
 
 
 @dataclass(frozen=True)

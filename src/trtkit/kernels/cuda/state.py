@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from trtkit.kernels.cuda.cache_write import Pages
-from trtkit.kernels.cuda.library_product import suits_library
+from trtkit.kernels.cuda.attention.kv_write import Pages
+from trtkit.kernels.cuda.gemm.cublas import suits_library
 from trtkit.kernels.cuda.weights import DeviceWeights
 from trtkit.kernels.panels import check_packed, packed_magnitudes
-from trtkit.model.kv_cache import KvFormat
+from trtkit.model.kv_format import KvFormat
 from trtkit.model.kv_plan import LayerCache, plan_kv_cache
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.positions import alibi_slopes, rope_table

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 
-from trtkit.kernels.cuda.matrix import Matrix
+from trtkit.kernels.cuda.gemm.matrix import Matrix
 from trtkit.kernels.panels import check_packed, unpack
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import BFLOAT16, Weight, WeightInfo, inventory

@@ -17,13 +17,13 @@ from trtkit.kernels.onnx.attention import PagedAttention
 from trtkit.kernels.onnx.graph import Graph
 from trtkit.kernels.onnx.passes import DATA_FILE, GRAPH_FILE, LOGITS, padded_vocabulary
 from trtkit.kernels.onnx.weights import GraphWeights
-from trtkit.model.checkpoint import Checkpoint
 from trtkit.model.decoder import forward
 from trtkit.progress import progress
+from trtkit.storage.checkpoint import Checkpoint
 
 
 def write_graph(checkpoint: Checkpoint, folder: Path, max_seq_len: int) -> ModelProto:
-    """For a model that `trtkit.model.graph_support` passes."""
+    """For a model that `trtkit.kernels.onnx.support` passes."""
     values = sum(math.prod(info.shape) for info in checkpoint.inventory.values())
     with (folder / DATA_FILE).open("wb") as data, progress("Writing the graph", values) as advance:
         graph = Graph(data)

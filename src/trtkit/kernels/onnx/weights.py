@@ -13,9 +13,9 @@ from onnx import TensorProto
 from trtkit.errors import TrtkitError
 from trtkit.kernels.onnx.graph import Graph
 from trtkit.kernels.onnx.passes import padded_vocabulary
-from trtkit.model.checkpoint import Checkpoint
-from trtkit.model.graph_support import overflow
+from trtkit.kernels.onnx.support import overflow
 from trtkit.model.weights import FLOAT8, Weight, to_float32
+from trtkit.storage.checkpoint import Checkpoint
 
 FP16_MAX = float(np.finfo(np.float16).max)
 _BLOCK_VALUES = 2**21  # moved at a time

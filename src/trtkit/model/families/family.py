@@ -8,7 +8,7 @@ from typing import Any
 
 from trtkit.model.families.config import Config
 from trtkit.model.families.tensors import Span, Spelling, whole
-from trtkit.model.layout import Layout
+from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import WeightInfo
 

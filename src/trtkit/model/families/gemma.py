@@ -9,7 +9,7 @@ from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family, Trtllm
 from trtkit.model.families.llama import TENSORS, trtllm_biases, with_attention_bias
 from trtkit.model.families.rope import read_rope
-from trtkit.model.layout import Layout
+from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
 
 _DEFAULTS = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}

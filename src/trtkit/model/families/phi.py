@@ -8,7 +8,7 @@ from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family, Trtllm
 from trtkit.model.families.llama import TENSORS, windowed
 from trtkit.model.families.tensors import fused_ffn
-from trtkit.model.layout import Layout
+from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
 
 

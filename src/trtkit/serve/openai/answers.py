@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.serve.call import Call, Piece
 from trtkit.serve.openai.bodies import StreamOptions
 

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 from trtkit.runtime.params import MAX_LOGPROBS, SamplingParams
-from trtkit.runtime.prompts import Prompt
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.prompts import Prompt
+from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.serve.limits import MAX_JSON_VALUES
 from trtkit.serve.openai.errors import ApiError
 from trtkit.serve.openai.reasoning import reasoning_variables

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from trtkit.runtime.prompts import token_ids
-from trtkit.runtime.tokenizer import Tokenizer
+from trtkit.runtime.text.prompts import token_ids
+from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.serve.openai.errors import ApiError
 
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's name, and DeepSeek's and Granite's

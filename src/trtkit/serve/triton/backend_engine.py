@@ -15,14 +15,14 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from trtkit.errors import TrtkitError
-from trtkit.model.engine import EngineFolder
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.device import limits_for
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import Request
-from trtkit.runtime.tokenizer import Tokenizer, end_tokens
-from trtkit.runtime.trtllm_options import Abilities, check_prompt_length, longest_prompt, sampling_options
+from trtkit.runtime.text.tokenizer import Tokenizer, end_tokens
+from trtkit.runtime.trtllm.options import Abilities, check_prompt_length, longest_prompt, sampling_options
 from trtkit.serve.triton.contract import BACKEND_INPUTS, BACKEND_MODEL, BACKEND_OUTPUTS
+from trtkit.storage.engine_folder import EngineFolder
 
 _STEP_SECONDS = 0.005  # the longest that a new request waits to be sent on
 # The backend's tensor for each keyword of TensorRT-LLM's own SamplingParams.

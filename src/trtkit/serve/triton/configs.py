@@ -8,10 +8,10 @@ from pathlib import PurePosixPath
 
 from tritonclient.grpc import model_config_pb2 as schema
 
-from trtkit.model.engine import EngineFolder
-from trtkit.runtime.trtllm_options import Abilities, kv_cache_options
+from trtkit.runtime.trtllm.options import Abilities, kv_cache_options
 from trtkit.serve.triton import contract
 from trtkit.serve.triton.contract import BACKEND_MODEL, ENGINE, VERSION, Tensor
+from trtkit.storage.engine_folder import EngineFolder
 
 MOUNT = PurePosixPath("/models")  # the repository, inside the container
 

@@ -14,10 +14,10 @@ from packaging.requirements import Requirement
 from trtkit.build.tensorrt.target import Target
 from trtkit.errors import TrtkitError
 from trtkit.machine import TRTLLM_RELEASE
-from trtkit.model.engine import EngineFolder
-from trtkit.model.layout import Layout
 from trtkit.serve.triton.configs import MOUNT
 from trtkit.serve.triton.contract import BACKEND_MODEL
+from trtkit.storage.engine_folder import EngineFolder
+from trtkit.storage.placement import stored_layout
 
 _IMAGE = "nvcr.io/nvidia/tritonserver:26.05"  # whose TensorRT-LLM is TRTLLM_RELEASE
 _NATIVE_IMAGE = "trtkit-triton"  # what the Dockerfile is built as
@@ -86,7 +86,7 @@ def _server_words(stored: EngineFolder) -> list[str]:
         return server  # TensorRT-LLM's PyTorch backend starts its own ranks
     # A call to the backend holds one of these threads until its first token, and one must be left to cancel with.
     leader = [*server, f"--backend-config=python,thread-pool-size={stored.limits.max_batch_size + 1}"]
-    ranks = Layout.stored_in(stored.manifest.details, stored.folder).ranks
+    ranks = stored_layout(stored.manifest.details, stored.folder).ranks
     if ranks == 1:
         return leader
     follower = [*server, "--model-control-mode=explicit", f"--load-model={BACKEND_MODEL}"]

@@ -16,8 +16,6 @@ import trtkit
 from trtkit import machine
 from trtkit.cache import engine_for
 from trtkit.errors import TrtkitError
-from trtkit.model.engine import ANY_ON_CPU, EngineFolder
-from trtkit.model.manifest import MANIFEST, check_contents
 from trtkit.progress import progress
 from trtkit.runtime.device import device_for, kv_format_for, limits_for
 from trtkit.serve.service import DEFAULT_MAX_QUEUE
@@ -33,6 +31,8 @@ from trtkit.serve.triton.repository import (
     staged_models,
     turn_to_write,
 )
+from trtkit.storage.engine_folder import ANY_ON_CPU, EngineFolder
+from trtkit.storage.manifest import MANIFEST, check_contents
 
 _ENTRY = '''"""Triton's entry point. Where trtkit is not installed, the copy beside this file is used."""
 

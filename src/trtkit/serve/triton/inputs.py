@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trtkit.errors import TrtkitError
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.prompts import Prompt
+from trtkit.runtime.text.prompts import Prompt
 from trtkit.serve.service import check_stops
 
 _SAME_NAME = ("max_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos")

@@ -11,13 +11,13 @@ from filelock import FileLock
 
 from trtkit.errors import TrtkitError
 from trtkit.home import home
-from trtkit.model.checksums import json_checksum
-from trtkit.model.engine import EngineFolder
-from trtkit.model.manifest import MANIFEST, read_fields, write_fields
-from trtkit.model.output import check_output, first_unrecorded, not_ours, staged_folder, staging_area
-from trtkit.model.stored_files import FileRecord, files_in, record_files
 from trtkit.progress import note
 from trtkit.serve.triton.contract import BACKEND_MODEL, ENGINE, VERSION
+from trtkit.storage.checksums import json_checksum
+from trtkit.storage.engine_folder import EngineFolder
+from trtkit.storage.manifest import MANIFEST, read_fields, write_fields
+from trtkit.storage.output import check_output, first_unrecorded, not_ours, staged_folder, staging_area
+from trtkit.storage.stored_files import FileRecord, files_in, record_files
 
 CONFIG = "config.pbtxt"
 DOCKERFILE = "Dockerfile"

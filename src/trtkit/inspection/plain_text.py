@@ -1,0 +1,134 @@
+"""An inspection as plain text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from trtkit.build.fit import USABLE_SHARE, kv_bits
+from trtkit.inspection.summary import Inspection, Stored
+from trtkit.model.costs import Cost
+from trtkit.model.spec import ModelSpec
+from trtkit.storage.engine_folder import PYTORCH_BACKEND
+
+_KINDS = {"huggingface": "Hugging Face model", "checkpoint": "checkpoint", "engine": "engine"}
+_BACKENDS = {
+    "native": "Native backend",
+    "trtllm": "TensorRT-LLM",
+    PYTORCH_BACKEND: "TensorRT-LLM, PyTorch",
+    "tensorrt": "TensorRT",
+}
+
+
+def render(inspection: Inspection) -> str:
+    facts = [*_facts(inspection), *(_stored(inspection.stored) if inspection.stored else ())]
+    width = max(len(label) for label, _ in facts)
+    sections = [
+        f"{inspection.model} ({_KINDS[inspection.kind]})",
+        "\n".join(f"{label:{width}}  {text}" for label, text in facts),
+        _costs(inspection),
+        _formats(inspection),
+        *([_backends_on_gpu(inspection)] if inspection.gpu else []),
+    ]
+    return "\n\n".join(sections)
+
+
+def _facts(inspection: Inspection) -> Iterator[tuple[str, str]]:
+    spec = inspection.spec
+    yield "Family", f"{inspection.family}: {spec.layers} layers, hidden size {spec.hidden_size:,}"
+    active = f" ({inspection.active_parameters:,} active for a token)" if spec.experts else ""
+    yield "Parameters", f"{inspection.parameters:,}{active}"
+    yield "Vocabulary", f"{spec.vocab_size:,}" + ", tied to the head" * spec.tied_head
+    cache = f"a cache of rank {spec.latent.kv_rank}" if spec.latent else f"{spec.kv_heads} for keys and values"
+    yield "Attention", f"{inspection.attention}: {spec.heads} heads of size {spec.head_size}, {cache}"
+    yield "Positions", _positions(spec)
+    yield "FFN", _ffn(spec)
+    bits = kv_bits(inspection.kv_cache)
+    yield "KV cache", f"{_size(inspection.kv_bytes_per_token)} a token, in {bits} bits"
+    yield "tp sizes", ", ".join(map(str, inspection.tp_sizes))
+    for backend, label in _BACKENDS.items():
+        obstacle = inspection.obstacles[backend]
+        yield label, f"cannot build it: {obstacle}" if obstacle else "supports this architecture"
+
+
+def _positions(spec: ModelSpec) -> str:
+    text = f"{spec.max_positions:,}, " + {"rope": "RoPE", "alibi": "ALiBi", "learned": "learned"}[spec.positions]
+    if spec.rope and spec.rope.scaling != "none":
+        text += f" with {spec.rope.scaling} scaling"
+    if windowed := [size for size in spec.windows if size]:
+        text += f"; a window of {windowed[0]:,} in {len(windowed)} of the layers"
+    return text
+
+
+def _ffn(spec: ModelSpec) -> str:
+    activation = "gated " * spec.gated + spec.activation
+    if not (experts := spec.experts):
+        return f"width {spec.ffn_width:,}, {activation}"
+    shared = f" and a shared one of {experts.shared_width:,}" if experts.shared_width else ""
+    return f"{experts.top_k} of {experts.count} experts of width {experts.width:,}{shared}, {activation}"
+
+
+def _stored(stored: Stored) -> Iterator[tuple[str, str]]:
+    revision, lora = f" at {stored.revision[:12]}" if stored.revision else "", f", merged with {stored.lora}"
+    yield "Made from", stored.source + revision + (lora if stored.lora else "")
+    yield "Recipe", f"{stored.recipe}; floats are {stored.dtype}"
+    yield "On disk", _size(stored.file_bytes)
+    if stored.backend:
+        yield "Backend", stored.backend
+    for label, sizes in (("Built for", stored.target), ("Split", stored.layout), ("Limits", stored.limits)):
+        if sizes:
+            yield label, ", ".join(f"{name} {size}" for name, size in sizes.items() if size)
+    for index, fusion in enumerate(stored.fusions or ()):
+        yield "" if index else "Fusions", fusion
+
+
+def _costs(inspection: Inspection) -> str:
+    def row(label: str, cost: Cost) -> list[str]:
+        return [label, f"{cost.parameters:,}", f"{cost.flops:,}"]
+
+    rows = [["", "Parameters", "FLOPs a token"]]
+    for group in inspection.layers:
+        rows.append([f"Each of layers {group.first} to {group.last}", "", ""])
+        rows += [row(f"  {part}", cost) for part, cost in group.parts.items()]
+    rows.append(["Whole model", "", ""])
+    rows += [row(f"  {part}", cost) for part, cost in inspection.parts.items()]
+    rows.append(["  total", f"{inspection.parameters:,}", f"{inspection.flops_per_token:,}"])
+    rows.append([f"  attending to {inspection.seq_len:,} tokens", "", f"+{inspection.attention_flops_per_token:,}"])
+    return _table(rows)
+
+
+def _formats(inspection: Inspection) -> str:
+    if not (gpu := inspection.gpu):
+        return _table([["Format", "Weights"], *([name, _size(size)] for name, size in inspection.weight_bytes.items())])
+    rows = [["Format", "Weights", "On each GPU", "Fits", "Room for KV tokens", "Decode ceiling"]]
+    for name, fit in inspection.fits.items():
+        ceiling = f"{fit.decode_tokens_per_s:,.0f} tokens/s" if fit.fits else "-"
+        sizes = _size(inspection.weight_bytes[name]), _size(fit.weight_bytes)
+        rows.append([name, *sizes, "yes" if fit.fits else "no", f"{fit.kv_tokens:,}", ceiling])
+    needed = _size(next(iter(inspection.fits.values())).kv_bytes)
+    card = f"{gpu.name} ({USABLE_SHARE:.0%} of {gpu.memory_gib} GiB, {gpu.bandwidth_gb_per_s:,} GB/s)"
+    return (
+        f"On {inspection.gpus} x {card}, "
+        f"{inspection.batch_size:,} x {inspection.seq_len:,} tokens take {needed} of KV cache on each GPU.\n"
+        + _table(rows)
+    )
+
+
+def _backends_on_gpu(inspection: Inspection) -> str:
+    """Each "no" has the number of its reason, as many share one."""
+    reasons: dict[str, int] = {}
+    rows = [["Runs there, with --quant", *_BACKENDS]]
+    for quant, obstacles in inspection.gpu_obstacles.items():
+        whys = (obstacles[backend] for backend in _BACKENDS)
+        rows.append([quant, *(f"no ({reasons.setdefault(why, len(reasons) + 1)})" if why else "yes" for why in whys)])
+    return "\n".join([_table(rows), *(f"({number}) {why[0].upper()}{why[1:]}." for why, number in reasons.items())])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ("  ".join([label.ljust(first), *map(str.rjust, cells, others)]) for label, *cells in rows)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _size(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 10) // 10, 4)
+    return f"{size / 1024**power:.4g} {'KMGT'[power - 1]}iB"

@@ -1,0 +1,77 @@
+"""LLVM IR that turns a panel's stored pairs into what a tile multiplies: float32 values, or 16-bit codes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from trtkit.kernels.cpu.jit import emit
+from trtkit.kernels.cpu.jit.emit import F32, I16, I32, ITEMS
+
+
+def half_as_floats(builder: Any, pairs: Any, dtype: str, half: int) -> Any:
+    """The first or the second of each pair. FP8 values come out 256 times too small."""
+    words = ir.VectorType(I32, pairs.type.count // 2)
+    floats = ir.VectorType(F32, words.count)
+    if dtype in ("int8", "int16"):
+        bits = ITEMS[dtype].width
+        both = builder.bitcast(pairs, ir.VectorType(ir.IntType(2 * bits), words.count))
+        both = builder.sext(both, words) if bits == 8 else both
+        on_top, shift = (both, bits) if half else (builder.shl(both, emit.constant(words, 32 - bits)), 32 - bits)
+        return builder.sitofp(builder.ashr(on_top, emit.constant(words, shift)), floats)
+    if dtype == "uint8":
+        return emit.widen(builder, fp8_half_as_float16(builder, pairs, half), "float16")
+    if dtype == "uint16":
+        both = builder.bitcast(pairs, words)
+        alone = (
+            builder.and_(both, emit.constant(words, -65536)) if half else builder.shl(both, emit.constant(words, 16))
+        )
+        return builder.bitcast(alone, floats)
+    return emit.widen(builder, emit.shuffle(builder, pairs, range(half, pairs.type.count, 2)), dtype)
+
+
+def fp8_half_as_float16(builder: Any, pairs: Any, half: int) -> Any:
+    """The bits of values that are 256 times too small, since the exponents' biases differ."""
+    shorts = ir.VectorType(I16, pairs.type.count // 2)
+    both = builder.bitcast(pairs, shorts)
+    on_top = both if half else builder.shl(both, emit.constant(shorts, 8))
+    return builder.and_(builder.ashr(on_top, emit.constant(shorts, 1)), emit.constant(shorts, 0xBF80))
+
+
+def as_codes(builder: Any, pairs: Any, dtype: str, rounders: Any) -> Any:
+    """Pairs of int16. FP8 values are multiplied by 32, and 16-bit floats divided by their channels' scales.
+
+    `rounders` holds ROUNDER times each of those scales, so that one addition both divides and rounds.
+    """
+    shorts = emit.like(pairs, I16)
+    if dtype in ("int8", "int16"):
+        return builder.sext(pairs, shorts) if dtype == "int8" else pairs
+    if dtype == "uint8":
+        return _fp8_as_codes(builder, builder.zext(pairs, shorts))
+    lanes = rounders.type.count
+    if dtype == "uint16":
+        parts = [(half_as_floats(builder, pairs, dtype, half), rounders) for half in (0, 1)]
+        order = [2 * lane + half * shorts.count for lane in range(lanes) for half in (0, 1)]
+    else:
+        spans = range(lanes), range(lanes, 2 * lanes)
+        parts = [
+            (
+                emit.widen(builder, emit.shuffle(builder, pairs, span), dtype),
+                emit.shuffle(builder, rounders, (lane // 2 for lane in span)),
+            )
+            for span in spans
+        ]
+        order = list(range(0, 2 * shorts.count, 2))
+    first, second = (builder.bitcast(builder.fadd(*part), shorts) for part in parts)
+    return emit.shuffle(builder, first, order, second)
+
+
+def _fp8_as_codes(builder: Any, codes: Any) -> Any:
+    """The significand times a signed power of two, each from a table. Values under 1/64 round to zero."""
+    shorts = codes.type
+    significands = shorts([(8 + index % 8) << 11 for index in range(32)])
+    powers = shorts([sign * (1 << exponent >> 1) for sign in (1, -1) for exponent in range(16)])
+    lookups = (significands, codes), (powers, builder.lshr(codes, emit.constant(shorts, 3)))
+    found = [emit.call(builder, "llvm.x86.avx512.permvar.hi.512", shorts, *lookup) for lookup in lookups]
+    return emit.call(builder, "llvm.x86.avx512.pmul.hr.sw.512", shorts, *found)

@@ -1,0 +1,145 @@
+"""Text to calibrate or measure on, as windows of token ids: from a file, or written by the model itself."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from trtkit.convert.model import Model
+from trtkit.errors import TrtkitError
+from trtkit.llm import LLM
+from trtkit.progress import counted
+from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.text.prompts import Prompt, token_ids
+from trtkit.runtime.text.tokenizer import Tokenizer
+from trtkit.storage.text_files import copy_text_files
+
+Windows = list[list[int]]
+
+# Spread over the kinds of text that a model meets, as each drives different channels to their extremes.
+_OPENINGS = (
+    "The history of the printing press begins",
+    "import sys\n\n\ndef main(arguments):\n",
+    "It was nearly midnight when the ferry finally",
+    "Theorem. Every bounded sequence of real numbers has a convergent subsequence.\nProof.",
+    "Le château fut construit au début du",
+    "Abstract. We study the effect of",
+    '{"id": 4172, "name": "',
+    "人工智能是计算机科学的一个分支",
+    "Shares fell 3.2% on Tuesday after the company",
+    "Ingredients:\n- 250 g flour\n-",
+    "#include <stdio.h>\n\nstatic int",
+    "Die Stadt liegt am Ufer des",
+    "1. DEFINITIONS. In this Agreement,",
+    "| Year | Population | Change |\n|---|---|---|\n| 1950 |",
+    "The patient, a 54-year-old woman, presented with",
+    "hey, anyone know why my",
+)
+_REQUESTS = (
+    "Explain how vaccines work.",
+    "Write a Python function that merges two sorted lists, with tests.",
+    "A train covers 180 km in 2.5 hours. How far does it get in 40 minutes? Show each step.",
+    "Write a short story about a lighthouse keeper.",
+    "¿Cuáles son las principales causas de la inflación?",
+    "Draft an email that asks a supplier to correct an invoice.",
+    "Compare SQL and document databases in a table.",
+    "日本の四季について説明してください。",
+    "Plan three days in Lisbon on a small budget.",
+    "Why does this fail? TypeError: 'NoneType' object is not subscriptable",
+    "Write a poem about the first snow.",
+    "Summarise the causes of the First World War.",
+    "Расскажи, как устроена Солнечная система.",
+    "Give me a JSON schema for a library's catalogue.",
+    "I can't sleep before exams. What should I do?",
+    "Is it ever right to lie? Argue both sides.",
+)
+_PIECE_CHARACTERS = 2**16
+
+
+def own_prompts(llm: LLM, count: int, length: int) -> Windows:
+    """Built-in prompts, each shorter than `length`."""
+    tokenizer, prompts = llm.tokenizer, Windows()
+    for index in range(count):
+        opening, request = (texts[index // 2 % len(texts)] for texts in (_OPENINGS, _REQUESTS))
+        if tokenizer is None:
+            prompts.append([index * llm.spec.vocab_size // count])
+            continue
+        chats = index % 2 and tokenizer.has_chat_template
+        prompt: Prompt = (
+            {"messages": [{"role": "user", "content": request}]} if chats else (opening, request)[index % 2]
+        )
+        prompts.append(list(token_ids(prompt, tokenizer, length)[: length - 1]))
+    return prompts
+
+
+def own_windows(llm: LLM, count: int, length: int, seed: int = 0) -> Windows:
+    """Each is a built-in prompt and what the model makes of it. Another `seed` gives other continuations."""
+    prompts = own_prompts(llm, count, length)
+    params = [
+        SamplingParams(max_tokens=length - len(prompt), ignore_eos=True, seed=seed * count + index)
+        for index, prompt in enumerate(prompts)
+    ]
+    results = counted(llm.generate_each(prompts, params), "Letting the model write its own text", count)
+    return [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
+
+
+def model_file_windows(
+    model: Model, path: Path, scratch: Path, count: int, length: int, *, special_tokens: bool
+) -> Windows:
+    """`file_windows` by the model's own tokenizer, which is put together in `scratch`."""
+    copy_text_files(model.folders[0], scratch, *model.folders[1:])
+    if not (scratch / "tokenizer.json").exists():
+        raise TrtkitError(f"{model.manifest.source} has no tokenizer to read {path} with. Leave out --text.")
+    windows = file_windows(path, Tokenizer(scratch), count, length, special_tokens=special_tokens)
+    if (highest := max(map(max, windows))) >= model.manifest.spec.vocab_size:
+        raise TrtkitError(f"{path} gives token {highest}, which the model lacks. Check that the tokenizer is its own.")
+    return windows
+
+
+def file_windows(path: Path, tokenizer: Tokenizer, count: int, length: int, *, special_tokens: bool) -> Windows:
+    """Up to `count` windows that do not overlap, from the start of plain text or of JSON Lines with a "text" each.
+
+    A text shorter than `length` is one window. With `special_tokens`, each starts as a prompt would.
+    """
+    lead = tokenizer.added_around[0] if special_tokens else []
+    step, text, tokens = length - len(lead), "", list[int]()
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            for piece in _pieces(file, path):
+                text += piece
+                # A window more, so that the cut at the end of this piece changes no token that is kept.
+                if len(tokens := tokenizer.encode(text, add_special_tokens=False)) > (count + 1) * step:
+                    break
+    except OSError as error:
+        raise TrtkitError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise TrtkitError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    if not text.strip() or len(tokens) < 2:
+        raise TrtkitError(f"{path} holds no text.")
+    return [lead + tokens[index * step : (index + 1) * step] for index in range(min(len(tokens) // step or 1, count))]
+
+
+def _pieces(file: TextIO, path: Path) -> Iterator[str]:
+    """Each is twice the one before, so that tokenizing all the text again for each takes linear time."""
+    size = _PIECE_CHARACTERS
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+        while piece := file.read(size):
+            yield piece
+            size *= 2
+        return
+    piece = ""
+    for number, line in enumerate(file, 1):
+        try:
+            piece += json.loads(line)["text"] + "\n\n" if line.strip() else ""
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise TrtkitError(
+                f'{path}, line {number}: each line must be an object such as {{"text": "..."}}.'
+            ) from None
+        if len(piece) >= size:
+            yield piece
+            piece, size = "", size * 2
+    yield piece

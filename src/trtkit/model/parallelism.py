@@ -1,0 +1,67 @@
+"""How a model is split over ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from trtkit.errors import TrtkitError
+from trtkit.model.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model is split, and the two choices that TensorRT-LLM makes by family."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1  # the `tp` ranks form this many groups, each with its own experts
+    fused_gate_up: bool = False  # a dense FFN's two input matrices are one tensor
+    split_embedding: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+    def layers_of(self, spec: ModelSpec, stage: int) -> range:
+        each, longer = divmod(spec.layers, self.pp)
+        first = stage * each + min(stage, longer)
+        return range(first, first + each + (stage < longer))
+
+    def obstacle(self, spec: ModelSpec) -> str | None:
+        """Why the model cannot be split over `tp` and `ep` ranks."""
+        tp, experts = self.tp, spec.experts
+        if tp % self.ep:
+            return f"ep {self.ep} does not divide it"
+        sizes = [(spec.heads, tp, "{} attention heads")]
+        if spec.kv_heads >= tp or tp % spec.kv_heads:
+            sizes.append((spec.kv_heads, tp, "{} KV heads"))
+        if not spec.experts_of(0):
+            sizes.append((spec.ffn_width, tp, "{} FFN columns"))
+        if experts:
+            sizes.append((experts.width, tp // self.ep, "an expert's {} columns"))
+            sizes.append((experts.shared_width, tp, "the shared expert's {} columns"))
+        if self.split_embedding:
+            sizes.append((spec.vocab_size, tp, "{} embedding rows"))
+        return next((f"{what.format(size)} do not divide evenly" for size, parts, what in sizes if size % parts), None)
+
+    def working_tp_sizes(self, spec: ModelSpec) -> list[int]:
+        return [tp for tp in range(1, spec.heads + 1) if not replace(self, tp=tp).obstacle(spec)]
+
+    def check(self, spec: ModelSpec) -> None:
+        for option, size in (("tp", self.tp), ("pp", self.pp), ("ep", self.ep)):
+            if not isinstance(size, int) or size < 1:
+                raise TrtkitError(f"{option} must be a whole number of at least 1, not {size!r}.")
+        if self.pp > spec.layers:
+            raise TrtkitError(f"pp {self.pp} is more than the model's {spec.layers} layers.")
+        if self.ep > 1 and not spec.experts:
+            raise TrtkitError("ep splits a mixture of experts, and this model has none. Use tp or pp.")
+        if spec.experts and spec.experts.count % self.ep:
+            sizes = [ep for ep in range(1, spec.experts.count + 1) if spec.experts.count % ep == 0]
+            raise TrtkitError(f"ep {self.ep} does not divide {spec.experts.count} experts. {_choices('ep', sizes)}")
+        if obstacle := self.obstacle(spec):
+            choices = _choices("tp", self.working_tp_sizes(spec))
+            raise TrtkitError(f"This model cannot be split at tp {self.tp}: {obstacle}. {choices}")
+
+
+def _choices(option: str, sizes: list[int]) -> str:
+    return f"Sizes of {option} that work: {', '.join(map(str, sizes))}." if sizes else "Choose a smaller ep."

@@ -1,0 +1,160 @@
+"""Where a candidate's divergence comes from, and whether rounding can explain it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.convert.model import Model
+from trtkit.kernels.panels import PANEL, unpack
+from trtkit.measure.ablation import Ablation, native_logits
+from trtkit.measure.divergence import Logits, compare
+from trtkit.measure.reference import KV_CACHE, Reference
+from trtkit.model.kv_format import KvFormat
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import FLOAT8, Weight, WeightInfo, inventory
+from trtkit.progress import counted
+from trtkit.report.findings import LayerBlame, WeightError
+from trtkit.storage.engine_folder import EngineFolder
+from trtkit.storage.placement import stack_shape
+
+_BLOCK_ELEMENTS = 1 << 18
+# How many times the worst case of rounding to nearest a row may be off. GPTQ moves weights on purpose.
+_SLACK, _TUNED_SLACK = 1.5, 8.0
+_RESEMBLANCE = 0.25  # unrelated matrices differ by about 1.4 times their norm
+_TINY = 1e-30
+
+
+def weight_errors(source: EngineFolder, candidate: EngineFolder) -> list[WeightError]:
+    """For each weight that differs from the source: the faulty ones first, then by error."""
+    weights, errors = inventory(source.spec), []
+    for name, info in counted(weights.items(), "Comparing weights", len(weights)):
+        expected, found = source.mapped_weights[name], candidate.mapped_weights[name]
+        if found.values.dtype == expected.values.dtype and np.array_equal(found.values, expected.values):
+            continue
+        slack = _TUNED_SLACK if candidate.manifest.recipe.tuned and found.scales is not None else _SLACK
+        norms, distances, bounds = np.concatenate([_row_norms(*pair) for pair in _pairs(info, expected, found)], axis=1)
+        if not distances.any() and found.input_scale is None:
+            continue
+        faulty = int(np.count_nonzero(distances > slack * bounds))
+        twin = _twin(info, found, source) if faulty else None
+        error = float(np.linalg.norm(distances) / (np.linalg.norm(norms) + _TINY))
+        errors.append(WeightError(name, error, faulty, len(norms), twin))
+    return sorted(errors, key=lambda weight: (not weight.faulty_rows, -weight.error))
+
+
+def layer_blame(
+    ablation: Ablation, candidate: EngineFolder, differing: list[WeightError], kv_format: KvFormat
+) -> list[LayerBlame]:
+    """Every layer, and the embedding, the head and the KV cache where they differ. The costliest come first."""
+    groups: dict[str | int, list[str]] = defaultdict(list, {index: [] for index in range(candidate.spec.layers)})
+    for weight in differing:
+        top, _, rest = weight.name.partition(".")
+        outside = "embedding" if top in ("embedding", "positions") else "head"
+        groups[int(rest.partition(".")[0]) if top == "layers" else outside].append(weight.name)
+    costs = {
+        key: float(ablation.kl(candidate, names).mean()) if names else 0.0
+        for key, names in counted(groups.items(), "Trying each layer alone", len(groups))
+    }
+    if kv_format.quantized:
+        costs[KV_CACHE] = float(ablation.kl(candidate, [], kv_format).mean())
+    total = max(sum(costs.values()), _TINY)
+    blamed = []
+    for key, kl in sorted(costs.items(), key=lambda item: -item[1]):
+        name, index = (f"layer {key}", key) if isinstance(key, int) else (key, None)
+        blamed.append(LayerBlame(name, index, kl, kl / total))
+    return blamed
+
+
+def weight_faults(errors: list[WeightError]) -> Iterator[str]:
+    for weight in errors:
+        if weight.resembles:
+            yield f"{weight.name} holds the values of {weight.resembles}"
+        elif weight.faulty_rows:
+            yield f"{weight.name} is further off than rounding allows in {weight.faulty_rows:,} of {weight.rows:,} rows"
+
+
+def setting_faults(source: ModelSpec, candidate: ModelSpec) -> Iterator[str]:
+    found = asdict(candidate)
+    for name, expected in asdict(source).items():
+        if name not in ("tied_head", "family") and found[name] != expected:
+            yield f"{name} is {found[name]} instead of {expected}"
+
+
+def run_kl(reference: Reference, logits: Logits, window: list[int]) -> float:
+    """The mean over the reference's first window."""
+    with closing(reference.logits()) as windows:
+        return float(compare(next(windows), logits, window)["kl"].mean())
+
+
+def first_wrong_layer(model: Model, unquantized: EngineFolder, window: list[int], max_kl: float) -> int:
+    """Where trtkit's own run parts from transformers: both are cut off after each layer in turn, and compared."""
+    reference, spec = Reference(model), unquantized.spec
+    reference.start([window])
+    for layer in counted(range(spec.layers - 1), "Finding where the runs part", spec.layers - 1):
+        reference.run_layer(layer)
+        cut = replace(spec, layers=layer + 1, windows=spec.windows[: layer + 1])
+        [found] = native_logits(cut, unquantized.mapped_weights, [window])
+        if run_kl(reference, found, window) > max_kl:
+            return layer
+    return spec.layers - 1
+
+
+def _row_norms(source: Weight, found: Weight) -> NDArray[Any]:
+    """[3, rows]: of the source, of the difference, and of the most that rounding to nearest can differ by."""
+    expected = source.dequantized()
+    norms = _norms(expected)
+    with np.errstate(over="ignore", invalid="ignore"):
+        distances = np.nan_to_num(_norms(found.dequantized() - expected), nan=1 / _TINY, posinf=1 / _TINY)
+    root = math.sqrt(expected.shape[1])
+    if found.scales is None:
+        bounds = norms * 2**-8 + root * 2**-24  # bfloat16 has the fewest digits, and float16 the least range
+    elif found.values.dtype == FLOAT8:
+        bounds = norms / 16 + root * np.minimum(found.scales, np.abs(expected).max()) * 2**-10
+    else:
+        bounds = root * np.abs(expected).max(1) / 254  # not from its own scales, which may be what is damaged
+    return np.stack([norms, distances, bounds])
+
+
+def _norms(rows: NDArray[np.float32]) -> NDArray[np.float64]:
+    norms: NDArray[np.float64] = np.sqrt(np.einsum("ij,ij->i", rows, rows), dtype=np.float64)
+    return norms
+
+
+def _twin(info: WeightInfo, found: Weight, source: EngineFolder) -> str | None:
+    """Goes by the first rows. Vectors are left out, as the norms of a model are all much alike."""
+
+    def is_near(other: WeightInfo) -> bool:
+        norms, distances, _ = _row_norms(*next(_pairs(info, source.mapped_weights[other.name], found)))
+        return bool(np.linalg.norm(distances) < _RESEMBLANCE * np.linalg.norm(norms))
+
+    if len(info.shape) == 1 or is_near(info):
+        return None
+    return next((x.name for x in inventory(source.spec).values() if x.shape == info.shape and is_near(x)), None)
+
+
+def _pairs(info: WeightInfo, source: Weight, found: Weight) -> Iterator[tuple[Weight, Weight]]:
+    return zip(_blocks(info, source), _blocks(info, found), strict=True)
+
+
+def _blocks(info: WeightInfo, stored: Weight) -> Iterator[Weight]:
+    """An engine's weight as blocks of plain rows. A vector is one row."""
+    if len(info.shape) == 1:
+        yield Weight(stored.values[None])
+        return
+    matrices, height, width = stack_shape(info)
+    panels = stored.values.reshape(matrices, *stored.values.shape[-4:])
+    step = max(_BLOCK_ELEMENTS // (width * PANEL), 1) * PANEL
+    for matrix in range(matrices):
+        for start in range(0, height, step):
+            rows = min(step, height - start)
+            values = unpack(panels[matrix, start // PANEL : (start + step) // PANEL], (rows, width))
+            scales = None if stored.scales is None else stored.scales.reshape(-1, height)[matrix, start : start + rows]
+            yield Weight(values, scales)

@@ -1,0 +1,78 @@
+"""A report for the terminal, and as Markdown."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from trtkit.measure.divergence import figure
+from trtkit.report import document
+from trtkit.report.document import Report, Table, visible
+from trtkit.report.findings import Candidate, Choice
+
+# An underscore inside a word is no markup. Colons and at signs would make links, mentions and emoji.
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
+
+
+def summary(report: Report) -> str:
+    rows = [[visible(cell) for cell in row] for row in document.headline_table(report)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip() for name, *rest in rows]
+    remarks = [f"{x.name}: {x.label}. {x.text}" for x in document.verdicts(report)] + list(document.caveats(report))
+    return "\n".join([*lines, "", *map(visible, remarks)])
+
+
+def markdown(report: Report) -> str:
+    return "\n\n".join(_blocks(report)) + "\n"
+
+
+def _blocks(report: Report) -> Iterator[str]:
+    yield f"# Accuracy of {_plain(report.reference.model)}"
+    yield "\n".join(f"- **{x.label}** ({_plain(x.name)}). {_plain(x.text)}" for x in document.verdicts(report))
+    yield from map(_plain, document.caveats(report))
+    yield _table(document.headline_table(report))
+    yield _table(document.spread_table(report))
+    for candidate in report.candidates:
+        yield from _candidate(candidate)
+    yield "## To reproduce"
+    yield "\n".join(f"    {line}" for line in report.command.splitlines())
+    yield "\n".join(f"- {name}: {_plain(fact)}" for name, fact in document.method(report).items())
+
+
+def _candidate(candidate: Candidate) -> Iterator[str]:
+    yield f"## {_plain(candidate.name)}"
+    if candidate.weights:
+        yield from ("### Blame", _table(document.layer_table(candidate)), _table(document.weight_table(candidate)))
+    yield "### Positions that moved most"
+    if any(x.context is None for x in candidate.moved):
+        yield from (_plain(document.UNQUOTED), _table(document.position_table(candidate)))
+    else:
+        moved = [
+            [f"…{x.context}", f'"{x.next_token}"', _choice(x.reference), _choice(x.candidate), figure(x.kl)]
+            for x in candidate.moved
+        ]
+        yield _table([["Context", "Came next", "Source expects", "Candidate expects", "KL"], *moved])
+    if candidate.replies:
+        yield from ("### Greedy replies", "⟦ ⟧ marks the first token that differs.")
+        replies = [
+            [x.prompt, x.shared + _marked(x.reference), x.shared + _marked(x.candidate) if x.candidate else "the same"]
+            for x in candidate.replies
+        ]
+        yield _table([["Prompt", "Source", "Candidate"], *replies])
+
+
+def _choice(choice: Choice) -> str:
+    return f'"{choice.token}" {choice.probability:.0%}'
+
+
+def _marked(ending: list[str]) -> str:
+    return "⟦{}⟧{}".format(*ending) if ending else ""
+
+
+def _table(rows: Table) -> str:
+    heading, *body = ([_plain(cell) for cell in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *body))
+
+
+def _plain(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", visible(text))

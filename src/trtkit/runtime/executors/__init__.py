@@ -1,0 +1,1 @@
+"""What runs the scheduler's steps, on each kind of device."""

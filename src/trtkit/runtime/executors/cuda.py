@@ -1,0 +1,156 @@
+"""Runs the scheduler's steps on one GPU. Submitting never waits, so the next step is planned while this one runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from triton.runtime.errors import OutOfResources
+
+from trtkit.errors import TrtkitError
+from trtkit.kernels.cuda.decoder import CudaDecoder, Head, largest_graph
+from trtkit.kernels.cuda.state import DeviceState, block_bytes, plan_pages, working_bytes
+from trtkit.kernels.cuda.weights import DeviceWeights, upload
+from trtkit.model.kv_format import KvFormat
+from trtkit.model.kv_plan import LayerCache, note_departures
+from trtkit.model.limits import BLOCK_SIZE, Limits
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import Weight, total_bytes
+from trtkit.progress import progress
+from trtkit.runtime.executors.cuda_check import check_once
+from trtkit.runtime.executors.cuda_sampling import CudaSampler
+from trtkit.runtime.kv_cache.manager import Pool, common_window
+from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.step import PENDING, Chunk, Draw, StepOutput, pack
+
+_KV_SHARE_OF_FREE_MEMORY = 0.9
+_LOGIT_ROWS = 512  # of a prompt at once, since each is as long as the vocabulary
+
+
+def open_cuda_executor(
+    spec: ModelSpec, stored: Mapping[str, Weight], limits: Limits, kv_format: KvFormat, kv_cache_tokens: int | None
+) -> CudaExecutor:
+    """From an engine's weights, once the kernels have passed their check."""
+    kv_plan = plan_pages(spec, stored, kv_format)
+    note_departures(kv_format, kv_plan)
+    with _memory_errors():
+        check_once(spec, stored, kv_format=kv_format)
+        with progress("Loading the weights onto the GPU", total_bytes(stored)) as advance:
+            weights = upload(spec, stored, "cuda", advance)
+    return CudaExecutor(spec, weights, limits, kv_plan=kv_plan, kv_cache_tokens=kv_cache_tokens)
+
+
+class CudaExecutor:
+    overlaps = True
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: DeviceWeights,
+        limits: Limits,
+        *,
+        kv_plan: Sequence[LayerCache],
+        kv_cache_tokens: int | None = None,
+    ) -> None:
+        with _memory_errors():
+            if kv_cache_tokens:
+                blocks = -(-kv_cache_tokens // BLOCK_SIZE)
+            else:
+                blocks = _blocks_that_fit(spec, weights, limits, kv_plan)
+            self.num_blocks = min(blocks, limits.usable_blocks)
+            # Attention's tiles of keys are up to two blocks long, so one may begin a block before the window.
+            self.pools = [Pool(self.num_blocks, common_window(spec) and common_window(spec) + BLOCK_SIZE)]
+            self._state = DeviceState(spec, weights, limits, self.num_blocks, kv_plan)
+            self._sampler = CudaSampler(self._state.drawn, spec.vocab_size)
+            self._decoder = CudaDecoder(self._state, limits)
+            if self._state.drawn.is_cuda:
+                self.warm_up()
+
+    def warm_up(self) -> None:
+        """So that no request waits for a kernel to compile or a graph to be captured."""
+        with progress("Compiling kernels and capturing CUDA graphs", 1) as advance:
+            self._decoder.warm_up(_logit_rows(len(self._state.drawn)), advance)
+            logits = self._state.drawn.new_zeros((1, self._state.spec.vocab_size), dtype=torch.float32)
+            params = SamplingParams(presence_penalty=1, logprobs=1)
+            self._sampler.start(logits, [Draw(params, 0.5, [0, 0], 1, np.ones(logits.shape[1], bool))], [0])
+
+    def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
+        # The rows to sample come first among the logits.
+        batch = pack(chunks := sorted(chunks, key=lambda chunk: chunk.wants_logits))
+        if pending := [chunk.slot for chunk in chunks if chunk.tokens[0] == PENDING]:
+            batch.tokens[batch.tokens == PENDING] = ~np.array(pending)
+        draws = [chunk.draw for chunk in chunks if chunk.draw]
+        slots = [chunk.slot for chunk in chunks if chunk.draw]
+        bounds = accumulate((len(chunk.tokens) for chunk in chunks if chunk.wants_logits), initial=0)
+        with _memory_errors():
+            head = self._decoder.start(batch)
+            collect = self._sampler.start(head(0, len(draws)), draws, slots) if draws else None
+            scored = self._copy_logits(head, len(draws), len(batch.logit_rows))
+        logits = [scored[first:end] for first, end in pairwise(bounds)]
+        finished = torch.cuda.current_stream().record_event() if self._state.drawn.is_cuda else None
+
+        def wait() -> StepOutput:
+            if finished:
+                finished.synchronize()
+            return replace(collect() if collect else StepOutput([]), logits=logits)
+
+        return wait
+
+    def close(self) -> None:
+        if hasattr(self, "_decoder"):
+            if self._state.drawn.is_cuda:
+                torch.cuda.synchronize()
+            del self._decoder, self._sampler, self._state
+            torch.cuda.empty_cache()
+
+    def _copy_logits(self, head: Head, first: int, end: int) -> NDArray[np.float32]:
+        logits = np.empty((end - first, self._state.spec.vocab_size), np.float32)
+        for row in range(0, len(logits), _LOGIT_ROWS):
+            rows = head(first + row, min(first + row + _LOGIT_ROWS, end))
+            torch.from_numpy(logits[row : row + _LOGIT_ROWS]).copy_(rows)
+        return logits
+
+
+def _logit_rows(max_batch_size: int) -> int:
+    """The most that are computed at once."""
+    return max(max_batch_size, _LOGIT_ROWS)
+
+
+def _blocks_that_fit(spec: ModelSpec, weights: DeviceWeights, limits: Limits, kv_plan: Sequence[LayerCache]) -> int:
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info()[0]
+    needed = (
+        working_bytes(spec, weights, limits.max_num_tokens, _logit_rows(limits.max_batch_size))
+        # The graphs share a pool, and their outputs together take about as much again.
+        + 2 * working_bytes(spec, weights, largest_graph(limits), 0)
+        + 4 * limits.max_batch_size * spec.vocab_size  # the sampler's counts
+    )
+    blocks = int(_KV_SHARE_OF_FREE_MEMORY * (free - needed)) // block_bytes(spec, weights.dtype, kv_plan)
+    if blocks < 1:
+        raise TrtkitError(
+            f"The weights leave {free / 2**30:.1f} GiB of the GPU free, and a step needs {needed / 2**30:.1f} GiB "
+            "before any KV cache. Lower --max-num-tokens, quantize with --layers all, or use --device cpu."
+        )
+    return blocks
+
+
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError:
+        free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
+        raise TrtkitError(
+            f"The GPU is out of memory ({free:.1f} of {total:.1f} GiB free). Quantize with --layers all, "
+            "lower --kv-cache-tokens or --max-num-tokens, or use --device cpu."
+        ) from None
+    except OutOfResources as error:
+        raise TrtkitError(
+            f"A kernel for this model needs {error.required:,} of {error.name}, and this GPU has {error.limit:,}. "
+            "Convert a float32 model with --dtype bfloat16, or use --device cpu."
+        ) from None

@@ -1,0 +1,1 @@
+"""Guided decoding: masks that keep a reply to a grammar."""

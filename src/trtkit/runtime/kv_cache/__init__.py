@@ -1,0 +1,1 @@
+"""Which KV blocks each request holds. The executors hold what is in them."""

@@ -1,0 +1,138 @@
+"""Follows one request, and makes its text and its outputs."""
+
+from __future__ import annotations
+
+import math
+import os
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from trtkit.errors import TrtkitError
+from trtkit.runtime.base import BaseEngine
+from trtkit.runtime.outputs import CompletionOutput
+from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.request import FinishReason, Group, Request
+from trtkit.runtime.text.detokenizer import Detokenizer
+from trtkit.runtime.text.prompts import Prompt, is_chat, token_ids
+from trtkit.runtime.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from trtkit.runtime.guided.grammar import Grammar, Matchers
+
+# Takes what a reply has gained, and its request.
+OnPiece = Callable[[CompletionOutput, Request], None]
+
+
+def cache_salt_of(prompt: Prompt) -> str | None:
+    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    if not (salt is None or (isinstance(salt, str) and salt)):
+        raise TrtkitError(f"cache_salt must be text that is not empty, not {reprlib.repr(salt)}.")
+    return salt
+
+
+class Preparer:
+    """Makes the replies of one call, checked but not yet added to the engine. Any thread may use one of its own."""
+
+    def __init__(
+        self, engine: BaseEngine, tokenizer: Tokenizer | None, priority: int = 0, max_prompt_tokens: float = math.inf
+    ) -> None:
+        """`max_prompt_tokens` is for all the replies together, since each has a copy of its prompt."""
+        self._engine, self._tokenizer, self._group = engine, tokenizer, Group(priority)
+        self._max_prompt_tokens, self._prompt_tokens = max_prompt_tokens, 0
+        self._matchers: Matchers | None = None
+        self._last_schema: tuple[Mapping[str, Any], Grammar] | None = None
+
+    def replies(self, prompt: Prompt, params: SamplingParams, on_piece: OnPiece | None = None) -> list[Reply]:
+        """The `n` replies to a prompt."""
+        engine, tokenizer, salt = self._engine, self._tokenizer, cache_salt_of(prompt)
+        if params.stop and tokenizer is None:
+            raise TrtkitError("This model has no tokenizer, so it cannot find stop strings. Use stop_token_ids.")
+        tokens = token_ids(prompt, tokenizer, engine.max_length)
+        requests = [engine.prepare(tokens, params)]
+        self._count_prompt_tokens(len(tokens) * params.n)
+        requests += [engine.prepare(tokens, params.for_reply(index)) for index in range(1, params.n)]
+        if params.json_schema is not None:
+            self._constrain(requests, params.json_schema)
+
+        replies = []
+        for index, request in enumerate(requests):
+            request.group, request.cache_salt = self._group, salt
+            detokenizer = Detokenizer(tokenizer, params, continues=not is_chat(prompt)) if tokenizer else None
+            replies.append(Reply(request, params, index, detokenizer, on_piece))
+        return replies
+
+    def _count_prompt_tokens(self, count: int) -> None:
+        self._prompt_tokens += count
+        if self._prompt_tokens > self._max_prompt_tokens:
+            raise TrtkitError(
+                f"Counted once for each reply, the prompts have over {self._max_prompt_tokens:,} tokens, which is the "
+                "limit for one request. Lower n, or send the prompts in several requests."
+            )
+
+    def _constrain(self, requests: list[Request], schema: Mapping[str, Any]) -> None:
+        if self._tokenizer is None:
+            raise TrtkitError("This model has no tokenizer, so it cannot write JSON.")
+        if not hasattr(os, "fork"):
+            raise TrtkitError("JSON output needs a system that can fork a process. On Windows, use WSL.")
+        if self._matchers is None:
+            from trtkit.runtime.guided.grammar import Matchers
+            from trtkit.runtime.guided.worker_pool import pool_of
+
+            self._matchers = Matchers(pool_of(self._engine, self._tokenizer))
+        if self._last_schema is None or self._last_schema[0] is not schema:  # often all prompts have the same
+            self._last_schema = (schema, self._matchers.grammar(schema))
+        for request in requests:
+            request.constraint = self._matchers.follow(self._last_schema[1], request.tokens)
+
+
+class Reply:
+    """Text is made token by token only for a stream (`on_piece`) or stop strings, and otherwise once, at the end."""
+
+    def __init__(
+        self,
+        request: Request,
+        params: SamplingParams,
+        index: int,
+        detokenizer: Detokenizer | None,
+        on_piece: OnPiece | None = None,
+    ) -> None:
+        self.request = request
+        self._params = params
+        self._index = index
+        self._detokenizer = detokenizer
+        self._on_piece = on_piece
+        self._texts: list[str] = []
+        if on_piece or params.stop:
+            request.listener = self._hear
+
+    def finished(self) -> bool:
+        return self.request.finish_reason is not None
+
+    def output(self) -> CompletionOutput:
+        request, tokens = self.request, self.request.reply
+        if self._texts or not self._detokenizer:
+            text = "".join(self._texts)
+        else:
+            text = self._detokenizer.whole(tokens[:-1] if request.finish_reason == "stop" else tokens)
+        logprobs = None if self._params.logprobs is None else request.logprobs
+        return CompletionOutput(self._index, text, tokens, request.finish_reason, logprobs)
+
+    def _hear(self, token: int | None, reason: FinishReason | None) -> bool:
+        text = ""
+        if detokenizer := self._detokenizer:
+            if reason != "stop" and token is not None:
+                text = detokenizer.push(token)
+            if reason:
+                text += detokenizer.flush()
+            if detokenizer.stopped and token is not None:
+                reason = "stop"
+        if self._on_piece:
+            logprobs = None if self._params.logprobs is None else self.request.logprobs[-1:]
+            if logprobs:
+                self.request.logprobs.clear()  # they are the listener's to keep or drop
+            tokens = [] if token is None else [token]
+            self._on_piece(CompletionOutput(self._index, text, tokens, reason, logprobs), self.request)
+        else:
+            self._texts.append(text)
+        return reason == "stop"

@@ -1,0 +1,1 @@
+"""Requests on TensorRT-LLM's own runtime."""

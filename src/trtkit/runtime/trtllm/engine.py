@@ -1,0 +1,284 @@
+"""Runs requests on TensorRT-LLM's own runtime, which does the scheduling, on one GPU or many."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, field, replace
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit import machine
+from trtkit.build.trtllm.support import gpu_obstacle
+from trtkit.errors import TrtkitError
+from trtkit.model.limits import Limits
+from trtkit.progress import note, progress
+from trtkit.runtime.base import BaseEngine
+from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.request import Request
+from trtkit.runtime.step import Logprobs
+from trtkit.runtime.trtllm.options import (
+    Abilities,
+    check_prompt_length,
+    kv_cache_options,
+    llm_options,
+    longest_prompt,
+    sampling_options,
+)
+from trtkit.storage.engine_folder import EngineFolder
+from trtkit.storage.manifest import check_contents
+from trtkit.storage.placement import stored_layout
+
+_STEP_SECONDS = 0.005  # the longest that another thread's new request waits to be handed over
+
+
+@dataclass(slots=True)
+class _News:
+    """What one response added to a request."""
+
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    logits: NDArray[np.float32] | None = None
+    cached_tokens: int = 0
+    finish_reason: str | None = None  # TensorRT-LLM's, on the last response
+    error: Exception | None = None
+    is_fatal: bool = False  # the error ended TensorRT-LLM's executor, and not only this request
+
+
+class TrtllmEngine(BaseEngine):
+    """TensorRT-LLM can wait for many requests at once only in an event loop, so one runs in a thread of its own.
+
+    That thread only passes responses on. Requests change, and listeners are called, in `step`.
+    """
+
+    def __init__(
+        self,
+        stored: EngineFolder,
+        limits: Limits,
+        *,
+        end_tokens: Iterable[int] = (),
+        kv_cache_tokens: int | None = None,
+        logits: bool = False,
+    ) -> None:
+        self._abilities = abilities = Abilities.of(stored, logits)
+        _check_machine(stored, engines=not abilities.is_pytorch)
+        check_contents(stored.folder, stored.manifest)
+        if abilities.max_seq_len < limits.max_seq_len:
+            note(
+                f"Requests are limited to {abilities.max_seq_len:,} tokens, past which TensorRT-LLM's PyTorch backend "
+                "would not apply this model's sliding window. An engine, or --backend native, goes further."
+            )
+        limits = abilities.usable(limits)
+        max_length = min(limits.max_seq_len, kv_cache_tokens or limits.max_seq_len)
+        super().__init__(limits, max_length, stored.spec.vocab_size, end_tokens)
+
+        held = replace(limits, max_seq_len=max_length)
+        self._longest_prompt = longest_prompt(stored, abilities, held)
+        machine.opt_out_of_trtllm_telemetry()
+        with progress("Starting TensorRT-LLM"), _stdout_as_stderr(), _reported("could not start"):
+            from tensorrt_llm import llmapi
+
+            if abilities.is_pytorch:
+                from tensorrt_llm import LLM
+            else:
+                from tensorrt_llm._tensorrt_engine import LLM
+
+            kv_cache = llmapi.KvCacheConfig(**kv_cache_options(stored, abilities, held, kv_cache_tokens))
+            self._llm = LLM(**llm_options(stored, abilities, held), kv_cache_config=kv_cache)
+        self._sampling_params, self._request_error = llmapi.SamplingParams, llmapi.RequestError
+        self._keywords = set(inspect.signature(llmapi.SamplingParams).parameters)
+
+        self._followers: dict[Request, Future[None]] = {}
+        self._news: SimpleQueue[_News] = SimpleQueue()
+        self._failure: Exception | None = None
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="trtkit-trtllm", daemon=True)
+        self._thread.start()
+
+    def prepare(self, prompt: Sequence[int], params: SamplingParams | None) -> Request:
+        request = super().prepare(prompt, params)
+        if params is None:
+            self._check_length(len(prompt), reply_room=1)  # it always generates a token
+        check_prompt_length(len(prompt), self._longest_prompt)
+        self._options(request)
+        return request
+
+    def add(self, request: Request) -> None:
+        self._unfinished[request] = None
+        follower = self._follow(request, request.tokens.copy(), self._options(request), request.listener is not None)
+        self._followers[request] = asyncio.run_coroutine_threadsafe(follower, self._loop)
+
+    def step(self) -> None:
+        """Takes in what has arrived. Once the executor has failed, every step says so, to each thread that waits."""
+        with suppress(Empty):
+            if self._failure is None:
+                self._take(self._news.get(timeout=_STEP_SECONDS))
+                for _ in range(self._news.qsize()):
+                    self._take(self._news.get())
+        if self._failure:
+            raise TrtkitError(f"TensorRT-LLM failed: {self._failure}") from self._failure
+
+    def release(self) -> None:
+        if self._loop.is_closed():
+            return
+        if threading.current_thread() is self._thread:  # the garbage collector's doing: the loop cannot wait for itself
+            threading.Thread(target=self.release).start()
+            return
+        try:
+            asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), self._loop).result()
+            self._llm.shutdown()  # before the loop stops, as its threads still post to it
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def abandon(self, request: Request) -> None:
+        if follower := self._followers.get(request):
+            follower.cancel()
+
+    def _remove(self, request: Request) -> None:
+        self.abandon(request)
+        self._followers.pop(request, None)
+
+    def _options(self, request: Request) -> dict[str, Any]:
+        return sampling_options(request, self._abilities, self._vocab_size, self._keywords)
+
+    async def _follow(self, request: Request, prompt: list[int], options: dict[str, Any], streams: bool) -> None:
+        result = None
+        try:
+            params = self._sampling_params(**options)
+            result = self._llm.generate_async(prompt, params, streaming=streams, cache_salt=request.cache_salt)
+            seen = 0
+            try:
+                async for _ in result:
+                    news = self._news_of(request, result, seen)
+                    seen += len(news.tokens)
+                    self._news.put(news)
+            except asyncio.CancelledError:
+                result.abort()
+                raise
+        except Exception as error:  # its errors have no common class
+            was_refused = result is None and isinstance(error, ValueError)  # by its checks of the arguments
+            is_fatal = not (was_refused or isinstance(error, self._request_error))
+            self._news.put(_News(request, error=error, is_fatal=is_fatal))
+
+    def _news_of(self, request: Request, result: Any, seen: int) -> _News:
+        """The last ranks pad the vocabulary, so logits are cut to its size."""
+        output = result.outputs[0]
+        news = _News(request, output.token_ids[seen:], cached_tokens=getattr(result, "cached_tokens", 0))
+        if result.finished:
+            news.finish_reason = output.finish_reason or "none"
+        if request.draw is None:
+            if result.finished:
+                news.logits = result.context_logits[: request.prompt_length, : self._vocab_size].float().cpu().numpy()
+        elif (wanted := request.draw.params.logprobs) is not None and news.tokens:
+            if self._abilities.pads_logits:  # a response has the logits of its own tokens only
+                rows = output.generation_logits[: len(news.tokens), : self._vocab_size].float().log_softmax(-1)
+                found = [_top(row, token, wanted) for row, token in zip(rows, news.tokens, strict=False)]
+            else:
+                found = [{key: x.logprob for key, x in entry.items()} for entry in (output.logprobs or [])[seen:]]
+            pairs = zip(found, news.tokens, strict=False)
+            news.logprobs = [_logprobs(entry, token, wanted) for entry, token in pairs if token in entry]
+        return news
+
+    def _take(self, news: _News) -> None:
+        request = news.request
+        if news.is_fatal:
+            self._failure = news.error
+        elif request.finish_reason:
+            return
+        elif news.error:
+            self._fail(request, str(news.error))
+        elif request.draw is None:
+            request.logits = news.logits
+            self._finish(request, "length")
+        elif request.draw.params.logprobs is not None and len(news.logprobs) < len(news.tokens):
+            self._fail(request, "it gave no log-probability for the token that it chose")
+        else:
+            self._extend_by(news)
+
+    def _extend_by(self, news: _News) -> None:
+        request = news.request
+        request.cached_tokens = news.cached_tokens
+        if news.finish_reason == "length":  # short of KV memory, the PyTorch backend lowers its own limit
+            request.max_length = min(request.max_length, len(request.tokens) + len(news.tokens))
+        for index, token in enumerate(news.tokens):
+            request.logprobs += news.logprobs[index : index + 1]
+            self._extend(request, token)
+            if request.finish_reason:
+                return
+        if news.finish_reason:
+            self._fail(request, f"it ended the reply after {len(request.reply)} tokens (reason: {news.finish_reason})")
+
+    def _fail(self, request: Request, cause: str) -> None:
+        request.error = f"TensorRT-LLM failed this request: {cause}"
+        self._finish(request, "error")
+
+
+def _top(row: Any, token: int, wanted: int) -> dict[int, float]:
+    tokens = [*row.topk(min(wanted, len(row))).indices.tolist(), token]
+    return dict(zip(tokens, row[tokens].tolist(), strict=True))
+
+
+def _logprobs(found: dict[int, float], token: int, wanted: int) -> Logprobs:
+    ranked = sorted(found, key=lambda other: -found[other])
+    return Logprobs(found[token], {other: found[other] for other in ranked[:wanted]})
+
+
+async def _cancel_other_tasks() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+def _check_machine(stored: EngineFolder, engines: bool) -> None:
+    if obstacle := machine.trtllm_obstacle(engines=engines):
+        raise TrtkitError(f"{stored.folder} runs on TensorRT-LLM, and {obstacle}.")
+    built = stored.manifest.details.get("target", {})
+    for name, found in machine.trtllm_target().items():
+        if built.get(name, found) != found:
+            raise TrtkitError(
+                f"{stored.folder} was built for {name} {built[name]}, and this machine has {found}. "
+                "Build the engine again here, from its checkpoint."
+            )
+    if obstacle := gpu_obstacle(machine.driver().gpus[0], stored.manifest.recipe, stored.spec, engines=engines):
+        raise TrtkitError(f"Cannot run {stored.folder}: {obstacle}.")
+    if obstacle := machine.gpu_shortage(stored_layout(stored.manifest.details, stored.folder).ranks):
+        raise TrtkitError(f"{obstacle}.")
+
+
+@contextmanager
+def _reported(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error).split())[:1000]
+        raise TrtkitError(
+            f"TensorRT-LLM {what}: {cause}\n`trtkit doctor` checks the installation. If GPU memory ran out, lower "
+            "--max-seq-len or --max-batch-size."
+        ) from error
+
+
+@contextmanager
+def _stdout_as_stderr() -> Iterator[None]:
+    """TensorRT-LLM logs to stdout, where results go. Its logger and workers keep the stream that they start with."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

@@ -1,0 +1,1 @@
+"""Files: where models come from, and how checkpoints and engines are stored."""

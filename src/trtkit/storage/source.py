@@ -1,0 +1,174 @@
+"""Finds out what a MODEL argument names, and fetches it if it is on the hub."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from trtkit.errors import TrtkitError
+from trtkit.model.recipe import Recipe
+from trtkit.progress import note
+from trtkit.storage.files import read_json, unreadable
+from trtkit.storage.hub import Repository
+from trtkit.storage.manifest import MANIFEST, read_manifest
+from trtkit.storage.text_files import GENERATION_CONFIG, TOKENIZER_FILES, VOCABULARY_FILES, find_files
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# In the order in which transformers looks for them.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: Literal["huggingface", "checkpoint", "engine"]
+    folder: Path
+    name: str  # the hub id, or the folder's full path
+    revision: str | None = None  # the hub's commit
+
+    @property
+    def pinned(self) -> str:
+        """A name by which `locate` finds this very model again."""
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the model does, and costs no more than listing its folder."""
+        state: list[object] = [self.name, self.revision]
+        if self.revision:
+            # A commit's files never change, but the cache may have had only some of them when an engine was made.
+            state += find_files(self.folder, (*TOKENIZER_FILES, GENERATION_CONFIG, ADAPTER_CONFIG))
+        else:
+            files = ((name, path.stat()) for name, path in find_files(self.folder, ("*", *TOKENIZER_FILES)).items())
+            state += [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files]
+        return hashlib.sha256(repr(state).encode()).hexdigest()[:16]
+
+
+def locate(model: str | Path | Source, *, weights: bool = True) -> Source:
+    """A folder, or a hub id with an optional `@revision`. Without `weights`, only a hub model's config is fetched."""
+    if isinstance(model, Source):
+        return model
+    if folder := local_folder(model):
+        if (folder / MANIFEST).exists():
+            return Source(read_manifest(folder).kind, folder, str(folder))
+        _refuse_other_kinds(str(folder), [path.name for path in folder.glob("*")])
+        return Source("huggingface", folder, str(folder))
+
+    repository = Repository(str(model), CONFIG)
+    _refuse_other_kinds(str(model), repository.files)
+    folder = repository.open()
+    if weights:
+        _fetch_model(repository, folder)
+    return Source("huggingface", folder, repository.id, folder.name)
+
+
+def stored_recipe(source: Source) -> Recipe | None:
+    return None if source.kind == "huggingface" else read_manifest(source.folder).recipe
+
+
+def chosen_recipe(source: Source, quant: str | None, layers: str | None) -> Recipe:
+    """A Hugging Face model defaults to INT8 in its FFN, and a checkpoint or engine keeps the format that it has."""
+    stored = stored_recipe(source)
+    default = stored or Recipe("int8", "ffn")
+    wanted = replace(default, quant=quant or default.quant, layers=layers or default.layers)
+    if wanted.quant == "none":
+        if layers == "all":
+            raise TrtkitError("--layers all has nothing to apply to without a format. Add --quant int8 or fp8.")
+        wanted = Recipe()
+    if stored and wanted != stored and (source.kind == "engine" or stored.quant != "none"):
+        raise TrtkitError(
+            f"{source.name} keeps the format that it has ({stored}). Leave out --quant and --layers, "
+            "or start from the Hugging Face model."
+        )
+    return wanted
+
+
+def _fetch_model(repository: Repository, folder: Path) -> None:
+    repository.fetch((*TOKENIZER_FILES, GENERATION_CONFIG))
+    entry = next((name for name in WEIGHT_FILES if name in repository.files), None)
+    if entry is None or not (folder / entry).exists():
+        # Nobody should download gigabytes to learn that the architecture is not supported.
+        from trtkit.model.families import describe
+
+        describe(read_json(folder / CONFIG), repository.id)
+    if entry is None:
+        raise repository.lacks("weights")
+    repository.fetch([entry])
+    repository.fetch([path.name for path in weight_files(folder)])
+    if ADAPTER_CONFIG in repository.files:  # transformers applies an adapter that lies beside the weights
+        repository.fetch([ADAPTER_CONFIG, *[name for name in ADAPTER_FILES if name in repository.files][:1]])
+    if not (repository.answered or find_files(folder, VOCABULARY_FILES)):
+        note(f"The hub cannot be reached, and no tokenizer of {repository.id} is cached. It takes only token ids.")
+
+
+def local_folder(name: str | Path) -> Path | None:
+    """The folder of this name, or None for what can only be a hub id."""
+    path = Path(name).expanduser()
+    try:
+        if path.is_dir() and str(name):
+            return path.resolve()
+        is_file = path.exists() and str(name)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if is_file:
+        if path.suffix == ".gguf":
+            raise _gguf(str(name))
+        raise TrtkitError(f"{name} is a file. Give the folder that holds the model: {path.resolve().parent}")
+    if isinstance(name, Path) or not _HUB_ID.fullmatch(name):
+        raise TrtkitError(f"There is no folder {str(name)!r}. Give a model's folder, or a hub id such as owner/name.")
+    return None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that hold a Hugging Face model's weights; none if it has no weights. Others are never read."""
+    entry = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    if entry is None or entry.suffix != ".json":
+        return [entry] if entry else []
+    index = read_json(entry).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(x, str) and Path(x).name == x for x in index.values()):
+        raise TrtkitError(f"{entry} must have a weight_map that names files in its own folder. Download it again.")
+    return [folder / name for name in sorted(set(index.values()))]
+
+
+def _refuse_other_kinds(name: str, files: Collection[str]) -> None:
+    has_weights = any(file in files for file in WEIGHT_FILES)
+    if ADAPTER_CONFIG in files and not has_weights:
+        raise TrtkitError(
+            f"{name} is a PEFT adapter, not a whole model. Merge it into its base model: "
+            f"trtkit convert BASE_MODEL --lora {name} -o DIR"
+        )
+    if any(file.endswith(".gguf") for file in files) and not has_weights:
+        raise _gguf(name)
+    if any(file.startswith("rank0.") for file in files) and not has_weights:
+        raise TrtkitError(
+            f"{name} holds TensorRT-LLM rank files, but is not a local folder with a {MANIFEST}. "
+            "Start from the Hugging Face model."
+        )
+    gathered = "and copy the config and tokenizer there."
+    if any(file == "zero_to_fp32.py" or file.startswith("global_step") for file in files) and not has_weights:
+        raise TrtkitError(
+            f"{name} is a DeepSpeed training state. Gather its weights first: python zero_to_fp32.py {name} DIR, "
+            + gathered
+        )
+    if any(file.endswith(".distcp") or file.startswith("pytorch_model_fsdp") for file in files) and not has_weights:
+        raise TrtkitError(
+            f"{name} is an FSDP training state. Gather its weights first: accelerate merge-weights SHARDS_DIR DIR, "
+            + gathered
+        )
+    if CONFIG not in files:
+        raise TrtkitError(f"{name} has no {CONFIG}. Give a Hugging Face model, or a trtkit checkpoint or engine.")
+
+
+def _gguf(name: str) -> TrtkitError:
+    return TrtkitError(f"{name} is in GGUF, llama.cpp's format. Give the Hugging Face model that it was made from.")

@@ -1,1 +1,0 @@
-"""Finds what a recipe needs by running the model."""
