@@ -29,7 +29,7 @@ from trtkit.storage.placement import stack_shape
 def splits(draw):
     spec = SPECS[draw(st.sampled_from(sorted(SPECS)))]
     spec = replace(spec, layers=draw(st.integers(2, 3)), vocab_size=draw(st.integers(1, 40)), windows=())
-    if not spec.latent:
+    if not spec.mla:
         spec = replace(spec, kv_heads=draw(st.sampled_from([1, 2, 3, 6])))
     layout = Layout(
         pp=draw(st.integers(1, spec.layers)),
@@ -52,7 +52,7 @@ def test_any_split_merges_back_to_the_same_weights(tmp_path_factory, split, quan
         count, height, width = stack_shape(info)
         values, scales = weights[name].values.reshape(count, height, width), weights[name].scales
         for matrix in range(count):
-            for start in range(0, height, size := height if info.role == "latent" else step):
+            for start in range(0, height, size := height if info.role == "mla" else step):
                 rows, at = range(height)[start : start + size], np.s_[matrix, start : start + size]
                 blocks[name, rows, matrix] = Weight(
                     values[at], None if scales is None else scales.reshape(count, -1)[at]

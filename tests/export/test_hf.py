@@ -167,11 +167,11 @@ def test_an_export_names_no_code_to_run(tmp_path):
         ("qwen3", {"dtype": torch.float16}, {}, "only in bfloat16"),
         ("qwen3_moe", {"norm_topk_prob": False}, {}, "experts.normalize = False"),
         ("qwen2_moe", {"norm_topk_prob": True}, {}, "experts.normalize = True"),
-        ("gemma3", {"final_logit_softcapping": 2.0}, {}, "logit_cap = 2.0"),
-        ("deepseek_v3", {"rms_norm_eps": 0.1}, {}, "latent.norm_eps"),
+        ("gemma3", {"final_logit_softcapping": 2.0}, {}, "logit_softcap = 2.0"),
+        ("deepseek_v3", {"rms_norm_eps": 0.1}, {}, "mla.norm_eps"),
         ("phi3", {}, {}, "Phi-3"),
         ("gpt2", {}, {"quant": "none"}, "has no gpt2 model"),
-        ("deepseek_v3", {}, {"layers": "all"}, "latent"),
+        ("deepseek_v3", {}, {"layers": "all"}, "mla"),
     ],
 )
 def test_what_the_pytorch_backend_would_get_wrong_is_refused(name, settings, options, message, tmp_path):

@@ -94,7 +94,7 @@ def test_a_key_bias_at_long_positions():
         {"rope": Rope(20, interleaved=True)},
         {"rope": Rope(32, scaling="yarn", factor=4, original_length=32, magnitude=1.2), "windows": (24, 0)},
         {"positions": "alibi", "rope": None},
-        {"attention_cap": 50.0},
+        {"attention_softcap": 50.0},
         {"qk_norm": True},
         {"experts": SPECS["experts"].experts},
     ],
@@ -133,7 +133,7 @@ def test_a_large_value_bias_that_the_output_takes_back():
 
 
 def test_large_gains_in_latent_attention():
-    spec = replace(SPECS["latent"], experts=None, logit_scale=2.0)
+    spec = replace(SPECS["mla"], experts=None, logit_scale=2.0)
     weights = random_weights(spec, "float32")
     weights["layers.0.kv_norm"].values[7] *= 400
     weights["layers.0.key_up"].values[:, 7] /= 400

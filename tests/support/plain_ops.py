@@ -78,12 +78,12 @@ class PlainOps:
         keys, values = (np.repeat(x, spec.heads // spec.kv_heads, axis=1) for x in (keys, values))
         return self._attention(self._rotated(queries, layer), keys, values, layer)
 
-    def attend_latent(self, queries, compressed, layer):
-        spec, latent, prefix = self.spec, self.spec.latent, f"layers.{layer}"
+    def attend_mla(self, queries, compressed, layer):
+        spec, mla, prefix = self.spec, self.spec.mla, f"layers.{layer}"
         queries = queries.reshape(len(queries), spec.heads, -1).copy()
-        queries[..., latent.plain_dims :] = self._rotated(queries[..., latent.plain_dims :], layer)
-        shared = self.norm(compressed[:, : latent.kv_rank], f"{prefix}.kv_norm", latent.norm_eps)
-        rotated = self._rotated(compressed[:, None, latent.kv_rank :], layer)
+        queries[..., mla.qk_nope_head_dim :] = self._rotated(queries[..., mla.qk_nope_head_dim :], layer)
+        shared = self.norm(compressed[:, : mla.kv_lora_rank], f"{prefix}.kv_norm", mla.norm_eps)
+        rotated = self._rotated(compressed[:, None, mla.kv_lora_rank :], layer)
         shared, rotated = self._cached(shared, layer), np.repeat(self._cached(rotated, layer), spec.heads, axis=1)
         keys = np.concatenate([np.einsum("tr,hrd->thd", shared, self.weights[f"{prefix}.key_up"]), rotated], axis=-1)
         values = np.einsum("tr,hdr->thd", shared, self.weights[f"{prefix}.value_up"])
@@ -113,7 +113,7 @@ class PlainOps:
 
     def _attention(self, queries, keys, values, layer):
         spec, count = self.spec, len(queries)
-        scores = capped(np.einsum("qhd,khd->hqk", queries, keys) * spec.attention_scale, spec.attention_cap)
+        scores = capped(np.einsum("qhd,khd->hqk", queries, keys) * spec.attention_scale, spec.attention_softcap)
         distance = np.subtract.outer(np.arange(count), np.arange(count))
         if spec.positions == "alibi":
             scores = scores - alibi_slopes(spec)[:, None, None] * distance
@@ -140,4 +140,4 @@ class PlainOps:
         return result
 
     def logits(self, rows):
-        return capped(self.linear(rows, "head") * self.spec.logit_scale, self.spec.logit_cap)
+        return capped(self.linear(rows, "head") * self.spec.logit_scale, self.spec.logit_softcap)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtkit.model.spec import Experts, Latent, ModelSpec, Rope
+from trtkit.model.spec import Experts, Mla, ModelSpec, Rope
 from trtkit.model.weights import Weight, float8_table, inventory
 
 BASE = ModelSpec(
@@ -20,7 +20,7 @@ SPECS = {
     ),
     "sandwich": replace(
         BASE, block="sandwich", activation="gelu_tanh", qk_norm=True, windows=(24, 0), window_rope=Rope(32, 100.0),
-        rope=Rope(32, scaling="linear", factor=4), embedding_scale=9.8, attention_cap=2.0, logit_cap=3.0,
+        rope=Rope(32, scaling="linear", factor=4), embedding_scale=9.8, attention_softcap=2.0, logit_softcap=3.0,
     ),
     "alibi": replace(
         BASE, block="parallel", kv_heads=1, positions="alibi", rope=None, norm="layer", activation="gelu", gated=False,
@@ -33,8 +33,8 @@ SPECS = {
         BASE, experts=Experts(6, 2, 72, normalize=False, shared_width=88, shared_gate=True), residual_scale=0.5,
         logit_scale=0.5, rope=Rope(24),
     ),
-    "latent": replace(
-        BASE, kv_heads=6, head_size=40, rope=Rope(16, interleaved=True), latent=Latent(56, 64, 24, 48),
+    "mla": replace(
+        BASE, kv_heads=6, head_size=40, rope=Rope(16, interleaved=True), mla=Mla(56, 64, 24, 48),
         experts=Experts(
             16, 3, 40, scale=2.5, scoring="sigmoid", groups=4, top_groups=2, shared_width=40, first_layer=1
         ),

@@ -28,7 +28,7 @@ WORKERS = 4
 def fusions(spec: ModelSpec, quantized: bool) -> list[str]:
     """What runs as one kernel, on the CPU and on the GPU alike."""
     applicable = {
-        "QKV as one product": not spec.latent,
+        "QKV as one product": not spec.mla,
         "dequantize + product": quantized,
         "residual add + norm": True,
         "RoPE + KV write": spec.rope is not None,

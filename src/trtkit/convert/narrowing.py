@@ -80,11 +80,11 @@ class _FirstTokenOps:
         values = qkv[:, -spec.kv_heads * spec.head_size :].reshape(len(qkv), spec.kv_heads, -1)
         return values.repeat(spec.heads // spec.kv_heads, axis=1).reshape(len(qkv), -1)
 
-    def attend_latent(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
+    def attend_mla(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
         self._advance(1)
-        assert self._spec.latent
-        latent, prefix = self._spec.latent, f"layers.{layer}"
-        cached = self.norm(compressed[:, : latent.kv_rank], f"{prefix}.kv_norm", latent.norm_eps)
+        assert self._spec.mla
+        mla, prefix = self._spec.mla, f"layers.{layer}"
+        cached = self.norm(compressed[:, : mla.kv_lora_rank], f"{prefix}.kv_norm", mla.norm_eps)
         return np.concatenate([self.linear(cached, f"{prefix}.value_up", x) for x in range(self._spec.heads)], axis=1)
 
     def ffn(self, rows: Rows, name: str, gate: Rows | None = None, index: int = 0) -> Rows:

@@ -86,7 +86,7 @@ class Stream:
     def _blocks(self, group: list[WeightInfo], matrix: int) -> Iterator[tuple[WeightInfo, range, Weight]]:
         for weight in group:
             _, height, width = stack_shape(weight)
-            step = height if weight.role == "latent" else max(BLOCK_ELEMENTS // width, 1)
+            step = height if weight.role == "mla" else max(BLOCK_ELEMENTS // width, 1)
             for start in range(0, height, step):
                 if self._stopped.is_set():
                     return

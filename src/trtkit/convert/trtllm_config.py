@@ -46,7 +46,7 @@ def trtllm_config(model: Description, dtype: str, layout: Layout, recipe: Recipe
     if spec.rope:
         config |= {"rotary_base": spec.rope.base, "rotary_scaling": trtllm_scaling(source, spec.rope)}
     if spec.experts:
-        config["moe"] = _moe(spec.experts, spec.latent is not None)
+        config["moe"] = _moe(spec.experts, spec.mla is not None)
     return config | family.trtllm.config(spec, source)
 
 
@@ -62,14 +62,14 @@ def _position_type(spec: ModelSpec) -> str:
     return "alibi_with_scale" if spec.positions == "alibi" else "learned_absolute"
 
 
-def _moe(experts: Experts, latent: bool) -> dict[str, Any]:
+def _moe(experts: Experts, mla: bool) -> dict[str, Any]:
     moe: dict[str, Any] = {
         "num_experts": experts.count,
         "top_k": experts.top_k,
         "shared_expert_intermediate_size": experts.shared_width,
         "normalization_mode": int(experts.normalize) + (3 if experts.groups > 1 else 0),  # 3 is DEVICE_LIMITED
     }
-    if latent:
+    if mla:
         moe["device_limited_n_group"], moe["device_limited_topk_group"] = experts.groups, experts.top_groups
         moe["device_limited_routed_scaling_factor"] = experts.scale
     return moe
@@ -79,8 +79,6 @@ def _quantization(spec: ModelSpec, recipe: Recipe) -> dict[str, Any]:
     kv_algorithm = recipe.kv_cache.dtype.upper() if recipe.kv_cache.quantized else None
     block: dict[str, Any] = {"quant_algo": ALGORITHMS[recipe.quant], "kv_cache_quant_algo": kv_algorithm}
     if recipe.quant != "none":
-        latent = ["*kv_b_proj*", "*k_b_proj_trans*"] if spec.latent else []
-        block["exclude_modules"] = (
-            ["*attention*", "*lm_head*"] if recipe.layers == "ffn" else latent
-        ) + NEVER_QUANTIZED
+        mla = ["*kv_b_proj*", "*k_b_proj_trans*"] if spec.mla else []
+        block["exclude_modules"] = (["*attention*", "*lm_head*"] if recipe.layers == "ffn" else mla) + NEVER_QUANTIZED
     return block

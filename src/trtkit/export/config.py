@@ -26,7 +26,7 @@ _COPIED_FOR_DEEPSEEK = {
 def exported_config(model: Description, dtype: str) -> dict[str, Any]:
     """Sizes come from the spec, which may be wider than its source. Keys that TensorRT-LLM demands are spelled out."""
     family, _, spec = model
-    copied = _COPIED | _COPIED_FOR_DEEPSEEK if spec.latent else _COPIED
+    copied = _COPIED | _COPIED_FOR_DEEPSEEK if spec.mla else _COPIED
     config = {key: value for key, value in portable_config(model, dtype).items() if key in copied}
     config |= {
         "architectures": [family.trtllm.architecture],
@@ -38,7 +38,7 @@ def exported_config(model: Description, dtype: str) -> dict[str, Any]:
         **_positions(model),
     }
     # No layers that draft further tokens are exported.
-    config |= {"moe_layer_freq": 1, "num_nextn_predict_layers": 0} if spec.latent else {"head_dim": spec.head_size}
+    config |= {"moe_layer_freq": 1, "num_nextn_predict_layers": 0} if spec.mla else {"head_dim": spec.head_size}
     if experts := spec.experts:
         config["intermediate_size" if family.model_type == "mixtral" else "moe_intermediate_size"] = experts.width
         if experts.shared_gate:
@@ -61,6 +61,6 @@ def _positions(model: Description) -> dict[str, Any]:
     # TensorRT-LLM lowers its own length to this, also where trtkit does not start it. LongRoPE's magnitude is derived
     # from it, and so it stays there.
     keys["max_position_embeddings"] = min(spec.max_positions, unapplied_window(spec) or spec.max_positions)
-    if rope.scaling == "yarn" and not spec.latent:
+    if rope.scaling == "yarn" and not spec.mla:
         keys["disable_fuse_rope"] = True  # the attention kernel would misread YaRN's table
     return keys | {"rope_scaling": scaling and scaling | {"rope_type": rope.scaling}}

@@ -165,7 +165,7 @@ def _place(model: Model) -> Iterator[_Placed]:
         floats = _FLOAT32 if is_choice_bias else FLOAT_DTYPES[model.manifest.dtype]
         suffix = "" if is_choice_bias else ".bias" if name.endswith(".bias") else ".weight"
         # A family lists the spelling of its released files first. Queries that are not compressed have the other.
-        spelling = -1 if spec.latent and not spec.latent.query_rank and name.endswith(".query") else 0
+        spelling = -1 if spec.mla and not spec.mla.q_lora_rank and name.endswith(".query") else 0
         for matrix in range(stack_shape(weight)[0]):
             spans = family.spellings(spec, weights[name.removesuffix(".bias")], matrix)[spelling]
             for part in parts_of(weight, matrix, spans):

@@ -46,8 +46,8 @@ def widened(model: Model) -> Model:
 
 def _wide_spec(spec: ModelSpec, layout: Layout, quant: str) -> ModelSpec:
     multiple, experts = multiple_for(quant, engines=False), spec.experts
-    step = math.lcm(multiple * layout.tp, _DEEPSEEK_MULTIPLE if spec.latent else 1)
-    if experts and spec.latent:  # its config has no width for the shared expert, only a count
+    step = math.lcm(multiple * layout.tp, _DEEPSEEK_MULTIPLE if spec.mla else 1)
+    if experts and spec.mla:  # its config has no width for the shared expert, only a count
         width = padded_width(experts.width, step)
         experts = replace(experts, width=width, shared_width=experts.shared_width // experts.width * width)
     elif experts:

@@ -38,7 +38,7 @@ def _facts(inspection: Inspection) -> Iterator[tuple[str, str]]:
     active = f" ({inspection.active_parameters:,} active for a token)" if spec.experts else ""
     yield "Parameters", f"{inspection.parameters:,}{active}"
     yield "Vocabulary", f"{spec.vocab_size:,}" + ", tied to the head" * spec.tied_head
-    cache = f"a cache of rank {spec.latent.kv_rank}" if spec.latent else f"{spec.kv_heads} for keys and values"
+    cache = f"a cache of rank {spec.mla.kv_lora_rank}" if spec.mla else f"{spec.kv_heads} for keys and values"
     yield "Attention", f"{inspection.attention}: {spec.heads} heads of size {spec.head_size}, {cache}"
     yield "Positions", _positions(spec)
     yield "FFN", _ffn(spec)

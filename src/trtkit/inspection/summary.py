@@ -177,7 +177,7 @@ def _layout(described: Description, stored: Stored | None, tp: int | None) -> La
 
 
 def _attention_kind(spec: ModelSpec) -> str:
-    if spec.latent:
+    if spec.mla:
         return "MLA"
     return "MHA" if spec.kv_heads == spec.heads else "MQA" if spec.kv_heads == 1 else "GQA"
 

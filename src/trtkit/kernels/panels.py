@@ -99,7 +99,7 @@ def _is_coherent(spec: ModelSpec) -> bool:
         and all(dims % 2 == 0 and 0 <= dims <= spec.head_size for dims in rotated)
         and len(spec.windows) in (0, spec.layers)
         and min(spec.windows, default=0) >= 0
-        and (not spec.latent or rotated == [spec.head_size - spec.latent.plain_dims])
+        and (not spec.mla or rotated == [spec.head_size - spec.mla.qk_nope_head_dim])
         and (not experts or (0 < experts.top_k <= experts.count and 0 < experts.top_groups <= experts.groups))
         and (not experts or experts.count % experts.groups == 0)
     )

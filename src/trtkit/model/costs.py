@@ -14,7 +14,7 @@ from trtkit.storage.placement import is_expert
 KV_BYTES = 2
 _PARTS = {
     "attention": "attention",
-    "latent": "attention",
+    "mla": "attention",
     "norm": "norms",
     "embedding": "embeddings",
     "head": "embeddings",
@@ -59,13 +59,13 @@ def cached_tokens_seen(spec: ModelSpec, length: int) -> int:
 
 def attention_flops(spec: ModelSpec, length: int) -> int:
     """Of scores and weighted values, for the last of `length` tokens."""
-    width = spec.kv_values_per_token + spec.latent.kv_rank if spec.latent else 2 * spec.head_size
+    width = spec.kv_values_per_token + spec.mla.kv_lora_rank if spec.mla else 2 * spec.head_size
     return 2 * spec.heads * width * cached_tokens_seen(spec, length)
 
 
 def kv_bytes_per_layer(spec: ModelSpec, tp: int = 1) -> int:
     """For one token, on one of `tp` GPUs. A latent cache is whole on each."""
-    values = spec.kv_values_per_token if spec.latent else 2 * -(-spec.kv_heads // tp) * spec.head_size
+    values = spec.kv_values_per_token if spec.mla else 2 * -(-spec.kv_heads // tp) * spec.head_size
     return values * KV_BYTES
 
 

@@ -31,7 +31,7 @@ class Ops(Protocol[Rows]):
     def attend(self, qkv: Rows, layer: int) -> Rows:
         """Query and key norms, RoPE, the write to the KV cache, and causal attention over the cache."""
 
-    def attend_latent(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
+    def attend_mla(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
         """The same for latent attention: `kv_norm`, RoPE, the write, `key_up`, attention and `value_up`."""
 
     def ffn(self, rows: Rows, name: str, gate: Rows | None = None) -> Rows:
@@ -41,7 +41,7 @@ class Ops(Protocol[Rows]):
         """The weighted sum of each token's routed experts."""
 
     def logits(self, rows: Rows) -> Rows:
-        """The head, `logit_scale` and `logit_cap`, for the rows whose logits the batch asks for."""
+        """The head, `logit_scale` and `logit_softcap`, for the rows whose logits the batch asks for."""
 
 
 def forward(spec: ModelSpec, ops: Ops[Rows]) -> Rows:
@@ -70,11 +70,11 @@ def forward(spec: ModelSpec, ops: Ops[Rows]) -> Rows:
 
 def _attention(spec: ModelSpec, ops: Ops[Rows], normed: Rows, layer: int) -> Rows:
     prefix = f"layers.{layer}"
-    if latent := spec.latent:
+    if mla := spec.mla:
         source = normed
-        if latent.query_rank:
-            source = ops.norm(ops.linear(normed, f"{prefix}.query_down"), f"{prefix}.query_norm", latent.norm_eps)
-        heads = ops.attend_latent(ops.linear(source, f"{prefix}.query"), ops.linear(normed, f"{prefix}.kv_down"), layer)
+        if mla.q_lora_rank:
+            source = ops.norm(ops.linear(normed, f"{prefix}.query_down"), f"{prefix}.query_norm", mla.norm_eps)
+        heads = ops.attend_mla(ops.linear(source, f"{prefix}.query"), ops.linear(normed, f"{prefix}.kv_down"), layer)
     else:
         heads = ops.attend(ops.linear(normed, f"{prefix}.qkv"), layer)
     return ops.linear(heads, f"{prefix}.out")

@@ -129,7 +129,7 @@ class _Layer:
         self.spec: ModelSpec = magnitudes.spec
         self.heads: Heads = magnitudes.heads(layer)
         self.is_early = layer < EARLY_LAYERS * self.spec.layers
-        self.rope = None if self.spec.latent else self.spec.rope_of(layer)
+        self.rope = None if self.spec.mla else self.spec.rope_of(layer)
         self.partners = _partners(self.rope, self.heads.queries.shape[1])
 
     def smoothed(self, dtype: str, adds_bias: bool) -> LayerCache:
@@ -139,7 +139,7 @@ class _Layer:
         if not adds_bias or (self.rope and self.rope.dims > MOST_TURNED):
             is_large &= self.partners == np.arange(len(self.partners))
         # Under a cap, a constant added to all the scores does change the result.
-        bias = np.where(is_large, keys.bias, 0) if is_large.any() and not self.spec.attention_cap else None
+        bias = np.where(is_large, keys.bias, 0) if is_large.any() and not self.spec.attention_softcap else None
         key_squares = self._key_squares(bias)
         # No rescaling changes the product of a channel's query and key. Each gets its square root, except that a key
         # gets no more than the median channel's, as the largest key sets the scale of all.
@@ -182,7 +182,7 @@ def _options(
         yield (calibrated := LayerCache(dtypes[0], scale)), layer.noise(calibrated)
     for dtype in dtypes:
         # Scores that a turning bias dominates magnify the rounding of earlier layers, and FP8 has too much of that.
-        smoothings = [] if layer.spec.latent else [False, True] if adds_bias and dtype != "fp8" else [False]
+        smoothings = [] if layer.spec.mla else [False, True] if adds_bias and dtype != "fp8" else [False]
         best = LayerCache(dtype)
         noise = layer.noise(best)
         for with_bias in smoothings:

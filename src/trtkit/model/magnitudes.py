@@ -89,8 +89,8 @@ class Magnitudes:
 
     def heads(self, layer: int) -> Heads:
         spec, prefix = self.spec, f"layers.{layer}"
-        if spec.latent:
-            return self._latent_heads(prefix)
+        if spec.mla:
+            return self._mla_heads(prefix)
         biased_queries, keys, values = self._split_qkv(prefix)
         queries = biased_queries.mean_square
         if spec.qk_norm:
@@ -100,10 +100,10 @@ class Magnitudes:
         readout = self._column_squares(f"{prefix}.out")
         return Heads(queries.reshape(by_kv_head).mean(1), keys, values, readout.reshape(by_kv_head).mean(1))
 
-    def _latent_heads(self, prefix: str) -> Heads:
+    def _mla_heads(self, prefix: str) -> Heads:
         """The first head stands for all. Its key is the compressed channels, and then the rotary ones."""
-        assert self.spec.latent
-        rank, plain = self.spec.latent.kv_rank, self.spec.latent.plain_dims
+        assert self.spec.mla
+        rank, plain = self.spec.mla.kv_lora_rank, self.spec.mla.qk_nope_head_dim
         query = self.output_of(f"{prefix}.query").mean_square[: self.spec.head_size]
         absorbed = np.square(self._read(f"{prefix}.key_up", ALL, ALL).dequantized()) @ query[:plain]
         compressed = self._normed(f"{prefix}.kv_norm").mean_square

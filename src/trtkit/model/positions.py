@@ -31,10 +31,10 @@ def _frequencies(rope: Rope, max_seq_len: int) -> NDArray[np.float64]:
             stretched = np.ones_like(plain)
         case "llama3":
             turns = rope.original_length * plain / (2 * math.pi)
-            stretched = np.clip((rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns), 0, 1)
+            stretched = np.clip((rope.beta_fast - turns) / (rope.beta_fast - rope.beta_slow), 0, 1)
         case "yarn":
-            first = max(math.floor(_pair_with_turns(rope, rope.fast_turns)), 0)
-            last = min(math.ceil(_pair_with_turns(rope, rope.slow_turns)), rope.dims - 1)
+            first = max(math.floor(_pair_with_turns(rope, rope.beta_fast)), 0)
+            last = min(math.ceil(_pair_with_turns(rope, rope.beta_slow)), rope.dims - 1)
             stretched = np.clip((pairs - first) / max(last - first, 1e-3), 0, 1)
     return plain * (1 - stretched + stretched / rope.factor)
 

@@ -24,21 +24,21 @@ class Rope:
     scaling: Literal["none", "linear", "llama3", "yarn", "longrope"] = "none"
     factor: float = 1.0
     original_length: int = 0  # the context of pre-training, which llama3, yarn and longrope stretch
-    slow_turns: float = 1.0  # llama3's low_freq_factor, yarn's beta_slow
-    fast_turns: float = 32.0  # llama3's high_freq_factor, yarn's beta_fast
+    beta_slow: float = 1.0  # llama3's low_freq_factor, yarn's beta_slow
+    beta_fast: float = 32.0  # llama3's high_freq_factor, yarn's beta_fast
     short_factors: tuple[float, ...] = ()
     long_factors: tuple[float, ...] = ()
     magnitude: float = 1.0  # multiplies cosines and sines
 
 
 @dataclass(frozen=True)
-class Latent:
-    """Multi-head latent attention. The cache holds `kv_rank + rope.dims` values a token, shared by all heads."""
+class Mla:
+    """Multi-head latent attention. The cache holds `kv_lora_rank + rope.dims` values a token, shared by all heads."""
 
-    query_rank: int  # 0 where queries are not compressed
-    kv_rank: int
-    plain_dims: int  # a query or key head is these channels, then the rotated ones
-    value_dims: int
+    q_lora_rank: int  # 0 where queries are not compressed
+    kv_lora_rank: int
+    qk_nope_head_dim: int  # a query or key head is these channels, then the rotated ones
+    v_head_dim: int
     norm_eps: float = 1e-6
 
 
@@ -87,14 +87,14 @@ class ModelSpec:
     window_rope: Rope | None = None  # replaces `rope` in layers that have a window
     windows: tuple[int, ...] = ()  # for each layer, the positions a query sees, itself included; 0 for all
     qk_norm: bool = False  # an RMS norm over each query and key head, before RoPE
-    latent: Latent | None = None
+    mla: Mla | None = None
     experts: Experts | None = None
 
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies what is added to the residual
-    attention_cap: float = 0.0  # scores become cap * tanh(score / cap); 0 for none
+    attention_softcap: float = 0.0  # scores become cap * tanh(score / cap); 0 for none
     logit_scale: float = 1.0
-    logit_cap: float = 0.0
+    logit_softcap: float = 0.0
 
     def window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
@@ -108,14 +108,14 @@ class ModelSpec:
     @property
     def kv_values_per_token(self) -> int:
         """How many numbers one token adds to the cache of one layer."""
-        if self.latent and self.rope:
-            return self.latent.kv_rank + self.rope.dims
+        if self.mla and self.rope:
+            return self.mla.kv_lora_rank + self.rope.dims
         return 2 * self.kv_heads * self.head_size
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> ModelSpec:
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
-        parts = {"rope": Rope, "window_rope": Rope, "latent": Latent, "experts": Experts}
+        parts = {"rope": Rope, "window_rope": Rope, "mla": Mla, "experts": Experts}
         nested = {key: part(**_with_tuples(fields[key])) for key, part in parts.items() if fields.get(key)}
         return cls(**_with_tuples(fields) | nested)
 

@@ -16,7 +16,7 @@ BFLOAT16 = np.dtype(np.uint16)
 FLOAT8 = np.dtype(np.uint8)
 
 # Only "attention", "ffn" and "head" matrices are ever quantized.
-Role = Literal["embedding", "norm", "bias", "router", "latent", "attention", "ffn", "head"]
+Role = Literal["embedding", "norm", "bias", "router", "mla", "attention", "ffn", "head"]
 
 
 @dataclass(frozen=True)
@@ -98,17 +98,17 @@ def layer_weights(spec: ModelSpec, layer: int) -> Iterator[WeightInfo]:
 
 def _attention(spec: ModelSpec, prefix: str) -> Iterator[WeightInfo]:
     hidden, query_width = spec.hidden_size, spec.heads * spec.head_size
-    if latent := spec.latent:
-        if latent.query_rank:
-            yield from _linear(f"{prefix}.query_down", (latent.query_rank, hidden), "attention")
-            yield WeightInfo(f"{prefix}.query_norm", (latent.query_rank,), "norm")
-        yield from _linear(f"{prefix}.query", (query_width, latent.query_rank or hidden), "attention")
+    if mla := spec.mla:
+        if mla.q_lora_rank:
+            yield from _linear(f"{prefix}.query_down", (mla.q_lora_rank, hidden), "attention")
+            yield WeightInfo(f"{prefix}.query_norm", (mla.q_lora_rank,), "norm")
+        yield from _linear(f"{prefix}.query", (query_width, mla.q_lora_rank or hidden), "attention")
         yield from _linear(f"{prefix}.kv_down", (spec.kv_values_per_token, hidden), "attention")
-        yield WeightInfo(f"{prefix}.kv_norm", (latent.kv_rank,), "norm")
+        yield WeightInfo(f"{prefix}.kv_norm", (mla.kv_lora_rank,), "norm")
         # Each head's key expansion, transposed: it takes queries into the cache's space.
-        yield WeightInfo(f"{prefix}.key_up", (spec.heads, latent.kv_rank, latent.plain_dims), "latent")
-        yield WeightInfo(f"{prefix}.value_up", (spec.heads, latent.value_dims, latent.kv_rank), "latent")
-        yield from _linear(f"{prefix}.out", (hidden, spec.heads * latent.value_dims), "attention", spec.out_bias)
+        yield WeightInfo(f"{prefix}.key_up", (spec.heads, mla.kv_lora_rank, mla.qk_nope_head_dim), "mla")
+        yield WeightInfo(f"{prefix}.value_up", (spec.heads, mla.v_head_dim, mla.kv_lora_rank), "mla")
+        yield from _linear(f"{prefix}.out", (hidden, spec.heads * mla.v_head_dim), "attention", spec.out_bias)
         return
     yield from _linear(f"{prefix}.qkv", (query_width + spec.kv_values_per_token, hidden), "attention", spec.qkv_bias)
     if spec.qk_norm:

@@ -58,7 +58,7 @@ def quantize(
             f"{source.name} is already quantized ({opened.manifest.recipe}), and rounding twice loses accuracy. "
             f"Start from {opened.manifest.source} or a float checkpoint."
         )
-    if recipe.kv_cache.quantized and opened.manifest.spec.latent:
+    if recipe.kv_cache.quantized and opened.manifest.spec.mla:
         raise TrtkitError(
             "Only the native backend has an 8-bit KV cache for latent attention, and it needs no calibration. "
             "Give --kv-cache to `run` or `serve` instead."

@@ -118,7 +118,7 @@ class Placement:
         spec, prefix = self._spec, f"layers.{layer}"
         for ours, theirs in (_NORMS | {"ffn_norm": _FFN_NORMS.get(spec.block, "post_layernorm")}).items():
             yield f"{theirs}.weight", self._whole(f"{prefix}.{ours}")
-        yield from self._latent_attention(prefix) if spec.latent else self._attention(prefix)
+        yield from self._mla(prefix) if spec.mla else self._attention(prefix)
         yield "attention.dense.weight", self._by_columns(f"{prefix}.out")
         if spec.experts_of(layer):
             yield "mlp.router.weight", self._whole(f"{prefix}.router")
@@ -142,7 +142,7 @@ class Placement:
         yield "attention.q_layernorm.weight", self._whole(f"{prefix}.query_norm")
         yield "attention.k_layernorm.weight", self._whole(f"{prefix}.key_norm")
 
-    def _latent_attention(self, prefix: str) -> Iterator[tuple[str, list[Piece]]]:
+    def _mla(self, prefix: str) -> Iterator[tuple[str, list[Piece]]]:
         heads = _share(self._spec.heads, self._tp_rank, self._layout.tp)
         keys, values = (replace(self._whole(f"{prefix}.{x}_up")[0], matrices=heads) for x in ("key", "value"))
         yield "attention.fused_a.weight", self._whole(f"{prefix}.query_down") + self._whole(f"{prefix}.kv_down")

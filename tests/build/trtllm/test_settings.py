@@ -4,7 +4,7 @@ import pytest
 
 from trtkit.build.trtllm.settings import ENGINES, PYTORCH, unhonoured
 from trtkit.model.families import FAMILIES
-from trtkit.model.spec import Experts, Latent, ModelSpec, Rope
+from trtkit.model.spec import Experts, Mla, ModelSpec, Rope
 
 MISTRAL = ModelSpec("mistral", 200, 128, 2, 4, 2, 32, 256, 512, 32**-0.5, rope=Rope(32))
 
@@ -24,7 +24,7 @@ def test_a_new_field_is_refused_until_it_is_listed(table):
     ("change", "found"),
     [
         ({"attention_scale": 0.5}, "attention_scale = 0.5"),
-        ({"logit_cap": 30.0}, "logit_cap = 30.0"),
+        ({"logit_softcap": 30.0}, "logit_softcap = 30.0"),
         ({"rope": Rope(16)}, "rope.dims = 16"),
         ({"rope": Rope(32, interleaved=True)}, "rope.interleaved = True"),
         ({"experts": Experts(4, 2, 64)}, "experts"),
@@ -35,7 +35,7 @@ def test_a_setting_that_a_family_does_not_list_must_have_its_default(change, fou
 
 
 def test_the_tables_name_only_what_exists():
-    parts = {"": ModelSpec, "rope.": Rope, "window_rope.": Rope, "experts.": Experts, "latent.": Latent}
+    parts = {"": ModelSpec, "rope.": Rope, "window_rope.": Rope, "experts.": Experts, "mla.": Mla}
     names = {prefix + field.name for prefix, part in parts.items() for field in fields(part)}
     for table in (ENGINES, PYTORCH):
         assert table.keys() <= FAMILIES.keys() and set().union(*table.values()) <= names

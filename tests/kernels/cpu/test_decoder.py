@@ -13,7 +13,7 @@ from trtkit.kernels.cpu import Precision
 from trtkit.kernels.panels import pack_weight
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE
-from trtkit.model.spec import Experts, Latent, Rope
+from trtkit.model.spec import Experts, Mla, Rope
 from trtkit.model.weights import Weight, float8_table
 from trtkit.runtime.step import Chunk, pack
 
@@ -32,15 +32,15 @@ ODD_SPECS = {
     "odd": replace(SPECS["learned"], hidden_size=131, ffn_width=515, head_size=7, vocab_size=33),
     "wide_heads": replace(SPECS["sandwich"], heads=2, kv_heads=1, head_size=272),
     "many_heads": replace(BASE, heads=37, kv_heads=1, head_size=10, rope=Rope(6)),
-    "wide_latent": replace(SPECS["latent"], latent=Latent(0, 300, 24, 21)),
-    "odd_latent": replace(SPECS["latent"], latent=Latent(0, 37, 24, 21), experts=None),
-    "dense_latent": replace(SPECS["latent"], experts=None),
+    "wide_mla": replace(SPECS["mla"], mla=Mla(0, 300, 24, 21)),
+    "odd_mla": replace(SPECS["mla"], mla=Mla(0, 37, 24, 21), experts=None),
+    "dense_mla": replace(SPECS["mla"], experts=None),
     "softmax_groups": replace(BASE, experts=Experts(21, 4, 9, groups=7, top_groups=2)),
 }
 LONG_SPECS = {
     name: replace(spec, max_positions=1024)
     for name, spec in {**SPECS, "sandwich": replace(SPECS["sandwich"], windows=(300, 24))}.items()
-    if name in ("sandwich", "alibi", "latent")
+    if name in ("sandwich", "alibi", "mla")
 }
 
 
@@ -129,7 +129,7 @@ def test_fp8_weights_far_below_their_range_keep_their_precision():
 
 @pytest.mark.parametrize("scales", [(), (0.02, 0.004)], ids=["dynamic", "calibrated"])
 @pytest.mark.parametrize("dtype", ["int8", "fp8"])
-@pytest.mark.parametrize("name", ["sandwich", "alibi", "latent", "odd", "odd_latent"])
+@pytest.mark.parametrize("name", ["sandwich", "alibi", "mla", "odd", "odd_mla"])
 def test_an_8_bit_cache_rounds_as_specified(name, dtype, scales):
     spec, kv_format = (LONG_SPECS | ODD_SPECS)[name], KvFormat(dtype, scales)
     weights, (tokens,) = random_weights(spec, "float32"), random_sequences(spec, [min(300, spec.max_positions)])
@@ -169,7 +169,7 @@ def test_rows_of_zeros():
 
 @pytest.mark.parametrize(
     ("name", "kv_format"),
-    [("grouped", KvFormat()), ("experts", KvFormat()), ("latent", KvFormat()), ("grouped", KvFormat("fp8", (1, 1)))],
+    [("grouped", KvFormat()), ("experts", KvFormat()), ("mla", KvFormat()), ("grouped", KvFormat("fp8", (1, 1)))],
 )
 def test_a_nan_reaches_its_own_logits_and_no_others(name, kv_format):
     spec = SPECS[name]
@@ -253,7 +253,7 @@ def test_closing_ends_the_threads():
 
 
 @pytest.mark.parametrize("weight_format", ["bfloat16", "int8"])
-@pytest.mark.parametrize("name", ["experts", "latent"])
+@pytest.mark.parametrize("name", ["experts", "mla"])
 def test_nothing_is_rounded_to_16_bits_before_a_router(name, weight_format):
     spec = SPECS[name]
     check(spec, random_weights(spec, **FORMATS[weight_format]), lengths=[70], chunks=[50, 1], tolerance=5e-6)

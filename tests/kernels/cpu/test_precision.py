@@ -23,7 +23,7 @@ PLAIN = replace(BASE, ffn_width=300, logit_scale=3.0)
 MODELS = {
     "plain": PLAIN,
     "biases": replace(SPECS["learned"], activation="relu", logit_scale=3.0),
-    "head_norms": replace(SPECS["sandwich"], logit_cap=0.0, logit_scale=3.0),
+    "head_norms": replace(SPECS["sandwich"], logit_softcap=0.0, logit_scale=3.0),
     "partial_rope": replace(SPECS["partial_rope"], logit_scale=3.0),
 }
 

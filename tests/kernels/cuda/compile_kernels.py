@@ -26,18 +26,18 @@ from trtkit.kernels.cuda.weights import Fetched, arrange
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import LayerCache
 from trtkit.model.limits import Limits
-from trtkit.model.spec import Experts, Latent, ModelSpec, Rope
+from trtkit.model.spec import Experts, Mla, ModelSpec, Rope
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.step import Chunk, Draw, pack
 
 LLAMA_8B = ModelSpec("llama", 128256, 4096, 1, 32, 8, 128, 14336, 8192, 128**-0.5, rope=Rope(128))
 GEMMA_9B = replace(
     LLAMA_8B, hidden_size=3584, heads=16, head_size=256, rope=Rope(256), block="sandwich", activation="gelu_tanh",
-    windows=(4096,), attention_cap=50.0, qk_norm=True,
+    windows=(4096,), attention_softcap=50.0, qk_norm=True,
 )  # fmt: skip
 DEEPSEEK_V3 = replace(
     LLAMA_8B, hidden_size=7168, heads=128, kv_heads=128, head_size=192, rope=Rope(64, interleaved=True),
-    latent=Latent(1536, 512, 128, 128), experts=Experts(256, 8, 2048, scoring="sigmoid", groups=8, top_groups=4),
+    mla=Mla(1536, 512, 128, 128), experts=Experts(256, 8, 2048, scoring="sigmoid", groups=8, top_groups=4),
 )  # fmt: skip
 FALCON_7B = replace(
     LLAMA_8B, hidden_size=4544, heads=71, kv_heads=1, head_size=64, ffn_width=18176, rope=None, positions="alibi",

@@ -21,7 +21,7 @@ from trtkit.kernels.cuda.state import DeviceState, plan_pages
 from trtkit.kernels.panels import pack_weight
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
-from trtkit.model.spec import Experts, Latent, Rope
+from trtkit.model.spec import Experts, Mla, Rope
 
 # Prompts in pieces, draft tokens beside single ones, three tokens padded to four, and one token alone.
 STEPS = [(70, 5, 0), (9, 1, 3), (1, 1, 1), (1, 0, 0)]
@@ -74,7 +74,7 @@ def test_16_bit_activations(name, code_format, float_format):
 
 @pytest.mark.parametrize(
     ("name", "kv_format"),
-    [("grouped", KvFormat("int8")), ("latent", KvFormat("fp8")), ("grouped", KvFormat("fp8", (0.002,)))],
+    [("grouped", KvFormat("int8")), ("mla", KvFormat("fp8")), ("grouped", KvFormat("fp8", (0.002,)))],
 )
 def test_8_bit_kv_cache(name, kv_format):
     spec = replace(SPECS[name], layers=1, experts=None)
@@ -103,7 +103,7 @@ def test_more_grouped_heads_than_a_tile_has_rows():
     check(spec, random_weights(spec, "float32"), "float32", [(3, 1), (1, 1)])
 
 
-@pytest.mark.parametrize("name", ["grouped", "sandwich", "latent"])
+@pytest.mark.parametrize("name", ["grouped", "sandwich", "mla"])
 def test_long_requests_are_split_beside_short_ones(name):
     spec = replace(SPECS[name], layers=1, experts=None, windows=SPECS[name].windows and (150,))
     check(spec, random_weights(spec, "float32"), "float32", [(200, 2), (1, 1), (7, 1)])
@@ -118,8 +118,8 @@ def test_a_step_too_long_for_a_graph(monkeypatch):
 WIDE = replace(BASE, hidden_size=512, ffn_width=1536, heads=8, head_size=128, attention_scale=0.1, rope=Rope(128))
 WIDE_SPECS = {
     "grouped": WIDE,
-    "window": replace(WIDE, head_size=256, heads=4, windows=(300, 0), attention_cap=5.0, qk_norm=True),
-    "latent": replace(WIDE, head_size=192, rope=Rope(64, interleaved=True), latent=Latent(0, 512, 128, 128)),
+    "window": replace(WIDE, head_size=256, heads=4, windows=(300, 0), attention_softcap=5.0, qk_norm=True),
+    "mla": replace(WIDE, head_size=192, rope=Rope(64, interleaved=True), mla=Mla(0, 512, 128, 128)),
     "experts": replace(WIDE, head_size=64, rope=Rope(64), experts=Experts(16, 4, 256)),
 }
 

@@ -23,7 +23,7 @@ def _any(*names: str) -> dict[str, Any]:
 
 _COMMON = _any(
     "family", "vocab_size", "hidden_size", "layers", "heads", "kv_heads", "ffn_width", "max_positions", "norm_eps",
-    "tied_head", "rope", "rope.base", "rope.factor", "rope.original_length", "rope.slow_turns", "rope.fast_turns",
+    "tied_head", "rope", "rope.base", "rope.factor", "rope.original_length", "rope.beta_slow", "rope.beta_fast",
     "rope.short_factors", "rope.long_factors", "rope.magnitude",
 )  # fmt: skip
 _EXPERTS = _any("experts", "experts.count", "experts.top_k", "experts.width")
@@ -51,8 +51,8 @@ ENGINES: dict[str, Honoured] = {
     "qwen3": _LLAMA | {"qk_norm": (True,)},
     "qwen3_moe": _LLAMA | {"qk_norm": (True,)} | _QWEN_EXPERTS,
     "gemma": _GEMMA,
-    "gemma2": _GEMMA | _GEMMA2 | _any("attention_cap", "logit_cap"),
-    "gemma3_text": _GEMMA | _GEMMA3 | _any("logit_cap"),  # with YaRN, its windowed layers lack RoPE tables
+    "gemma2": _GEMMA | _GEMMA2 | _any("attention_softcap", "logit_softcap"),
+    "gemma3_text": _GEMMA | _GEMMA3 | _any("logit_softcap"),  # with YaRN, its windowed layers lack RoPE tables
     "phi3": _COMMON | _any("rope.dims", "windows") | {"rope.scaling": ("none", "longrope")},
     "gpt2": _GPT | _any("attention_scale") | {"positions": ("learned",)},
     "falcon": _GPT | {"positions": ("rope", "alibi"), "block": ("sequential", "parallel", "parallel_two_norms")},
@@ -81,10 +81,10 @@ PYTORCH: dict[str, Honoured] = {
     "phi3": _COMMON | _any("rope.dims", "windows") | {"rope.scaling": ("none", "longrope")},
     "deepseek_v3": _COMMON
     | _EXPERTS
-    | _any("head_size", "attention_scale", "latent", "latent.query_rank", "latent.plain_dims", "latent.value_dims")
+    | _any("head_size", "attention_scale", "mla", "mla.q_lora_rank", "mla.qk_nope_head_dim", "mla.v_head_dim")
     | _any("experts.scale", "experts.groups", "experts.top_groups", "experts.shared_width", "experts.first_layer")
     | {"rope.scaling": ("none", "yarn"), "rope.interleaved": (True,), "experts.scoring": ("sigmoid",)}
-    | {"rope.dims": (64,), "latent.kv_rank": (512,)},
+    | {"rope.dims": (64,), "mla.kv_lora_rank": (512,)},
 }
 
 

@@ -88,7 +88,7 @@ def pytorch_fault(subject: BuildInput) -> str | None:
         return f"{_PYTORCH} would ignore or refuse this model's {setting}; build an engine, or use --backend native"
     if _shifts_windows(subject) and not unapplied_window(spec):
         return _SHIFTED_WINDOWS
-    if spec.latent and spec.experts and not spec.experts.shared_width:
+    if spec.mla and spec.experts and not spec.experts.shared_width:
         return f"{_PYTORCH} needs this model to have a shared expert; use --backend native"
     if model_type.startswith("qwen3") and spec.head_size not in _QWEN3_HEAD_SIZES:
         return f"{_PYTORCH} has no kernel for Qwen3 heads of size {spec.head_size}; use --backend native"
@@ -96,7 +96,7 @@ def pytorch_fault(subject: BuildInput) -> str | None:
         return f"{_PYTORCH} runs Qwen3 only in bfloat16; make a checkpoint with --dtype bfloat16"
     if recipe.kv_cache.quantized:
         return f"{_PYTORCH} would ignore the scales of an 8-bit KV cache; leave out --kv-cache, or build an engine"
-    if spec.latent and recipe.layers == "all" and recipe.quant in ("int8", "fp8-w8a8"):
+    if spec.mla and recipe.layers == "all" and recipe.quant in ("int8", "fp8-w8a8"):
         return f"{_PYTORCH} fuses latent attention's matrices without their scales; use --layers ffn"
     if recipe.quant == "int8" and model_type == "phi3":
         return f"{_PYTORCH} cannot split the INT8 scales of Phi-3's fused matrices; use --quant fp8-w8a8 or none"
@@ -160,7 +160,7 @@ def was_miscomputed(subject: BuildInput, max_seq_len: int, *, engines: bool) -> 
     """Whether a folder of the first revision gives wrong logits for a model that the rules above allow."""
     spec, rope, tp = subject.spec, subject.spec.rope, subject.layout.tp
     if rope and rope.scaling == "yarn":
-        is_fused = not engines and not spec.latent
+        is_fused = not engines and not spec.mla
         if is_fused or "attention_factor" in (trtllm_scaling(subject.description.config, rope) or {}):
             return True
     if not engines:
@@ -188,7 +188,7 @@ def _kernel_obstacle(subject: BuildInput, *, engines: bool) -> str | None:
     """TensorRT-LLM raises at these by itself, but only after minutes of work."""
     if subject.dtype == "float32":
         return "TensorRT-LLM's paged attention needs 16 bits; make the checkpoint with --dtype bfloat16 or float16"
-    if not subject.spec.latent and subject.spec.head_size not in _HEAD_SIZES:
+    if not subject.spec.mla and subject.spec.head_size not in _HEAD_SIZES:
         return f"TensorRT-LLM has no attention kernel for heads of size {subject.spec.head_size}"
     return _misalignment(subject, engines=engines)
 
@@ -212,7 +212,7 @@ def _misalignment(subject: BuildInput, *, engines: bool) -> str | None:
     # An engine's INT8 linear layer rounds both of its sizes up to 64 a rank, even the one that it does not split.
     rounds_both = engines and recipe.quant == "int8" and _has_linear_layers(spec, recipe)
     sizes = [("the hidden size", spec.hidden_size, multiple * (tp if rounds_both else 1))]
-    if recipe.quant != "none" and recipe.layers == "all" and not spec.latent:
+    if recipe.quant != "none" and recipe.layers == "all" and not spec.mla:
         queries, keys = spec.heads // tp * spec.head_size, max(spec.kv_heads // tp, 1) * spec.head_size
         sizes += [("a rank's query width", queries, multiple), ("a rank's QKV width", queries + 2 * keys, multiple)]
     for name, size, wanted in sizes:

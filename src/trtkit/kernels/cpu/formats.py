@@ -60,7 +60,7 @@ def needs_float32(spec: ModelSpec) -> bool:
 
     Latent attention comes with experts in every trained model, so its products are not judged apart.
     """
-    return spec.experts is not None or spec.latent is not None
+    return spec.experts is not None or spec.mla is not None
 
 
 def float_arithmetic(weight: Weight) -> Arithmetic:
@@ -143,14 +143,14 @@ class CacheFormat:
         spec = self.spec
         heads, key_dims, value_dims = spec.kv_heads, spec.head_size, spec.head_size
         stored_key_dims, stored_value_dims = rounded_up(key_dims, 2), rounded_up(value_dims, PANEL)
-        if spec.latent:
-            heads, key_dims, value_dims = 1, spec.kv_values_per_token, spec.latent.kv_rank
+        if spec.mla:
+            heads, key_dims, value_dims = 1, spec.kv_values_per_token, spec.mla.kv_lora_rank
             stored_key_dims, stored_value_dims = rounded_up(key_dims, 2), 0
         values_at, scales_at = stored_key_dims * BLOCK_SIZE, (stored_key_dims + stored_value_dims) * BLOCK_SIZE
         page = scales_at + 2 * BLOCK_SIZE * 4 // self.dtype.itemsize
         lead = BLOCK_SIZE * max(1, min(2, LEAD_BYTES // (values_at * self.dtype.itemsize)))
-        block, latent = layers * heads * page, bool(spec.latent)
-        return Cache(None, block, page, values_at, scales_at, heads, key_dims, value_dims, latent, lead)
+        block, mla = layers * heads * page, bool(spec.mla)
+        return Cache(None, block, page, values_at, scales_at, heads, key_dims, value_dims, mla, lead)
 
     def codings(self) -> tuple[Coding, Coding]:
         """Of keys and of values. Latent attention's compressed channels are both, and are coded as its values."""
@@ -160,7 +160,7 @@ class CacheFormat:
         if self.dtype == np.float32:
             return AS_FLOATS, AS_FLOATS
         keys = Coding(float(LARGEST_SHORT), KEY_NORM, by_norm=True)
-        return keys, keys._replace(peak=float(LARGEST_WEIGHT), size=KEY_NORM if self.spec.latent else math.inf)
+        return keys, keys._replace(peak=float(LARGEST_WEIGHT), size=KEY_NORM if self.spec.mla else math.inf)
 
     def turning_bias(self, rotation: Rotation) -> TurningBias:
         bias, factors, half = self.held.key_bias, self.held.key_factors, rotation.dims // 2

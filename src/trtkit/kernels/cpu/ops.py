@@ -132,16 +132,16 @@ class CpuOps:
         result.width *= spec.heads
         return result
 
-    def attend_latent(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
+    def attend_mla(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
         spec, prefix = self.spec, f"layers.{layer}"
-        assert spec.latent
+        assert spec.mla
         by_head = self._by_head
         absorbed = self._rows(self._caches[layer].key_dims, spec.heads)
         self._product(Rows(queries.values, spec.head_size), f"{prefix}.key_up", by_head, result=absorbed)
         self._each_token(
-            "attention.kv_write.cache_latent", absorbed=absorbed.values, queries=queries.values,
+            "attention.kv_write.cache_mla", absorbed=absorbed.values, queries=queries.values,
             compressed=compressed.values,
-            heads=spec.heads, head_size=spec.head_size, norm=self._norm(f"{prefix}.kv_norm", spec.latent.norm_eps),
+            heads=spec.heads, head_size=spec.head_size, norm=self._norm(f"{prefix}.kv_norm", spec.mla.norm_eps),
             rotation=self._rotations[spec.rope_of(layer)], **self._caching(layer),
         )  # fmt: skip
         result = self._product(self._attention(absorbed, layer), f"{prefix}.value_up", by_head)
@@ -174,7 +174,7 @@ class CpuOps:
         spec = self.spec
         return self._product(
             rows, "head", self._sort(self._groups(), self.step.logit_count), picks=self.step.logit_rows,
-            result=Rows(np.empty(0, np.float32), spec.vocab_size), factor=spec.logit_scale, cap=spec.logit_cap,
+            result=Rows(np.empty(0, np.float32), spec.vocab_size), factor=spec.logit_scale, cap=spec.logit_softcap,
         )  # fmt: skip
 
     def _rows(self, width: int, each: int = 1) -> Rows:
@@ -339,7 +339,7 @@ class CpuOps:
         call = Call(
             "attention.kernel.attend", target=result.values, queries=queries.values,
             scale=spec.attention_scale * LOG2_E,
-            cap=spec.attention_cap * LOG2_E, slopes=self._slopes, bias=bias, cache=cache, tile_code=tile,
+            cap=spec.attention_softcap * LOG2_E, slopes=self._slopes, bias=bias, cache=cache, tile_code=tile,
             unit=tile.unit, query_coding=scoring.coding, share_coding=weighing.coding, tiles=tiles,
             step=self._step_of(layer), workspace=self._workspace._replace(**staged), partials=self._partials,
         )  # fmt: skip

@@ -158,7 +158,7 @@ class Cache(NamedTuple):
     heads: int
     key_dims: int
     value_dims: int
-    latent: bool
+    mla: bool
     lead: int  # how many positions ahead its pages are prefetched
 
 

@@ -79,7 +79,7 @@ class CudaOps:
         queries = self._write_cache(self._run(qkv), None, layer, *norms)
         return self._attention(queries, None, layer).flatten(1)[None]
 
-    def attend_latent(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
+    def attend_mla(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
         key_up, value_up, kv_norm = (
             self._tensors[f"layers.{layer}.{name}"] for name in ("key_up", "value_up", "kv_norm")
         )
@@ -119,10 +119,10 @@ class CudaOps:
         if not self._single:
             rows = self._run(rows).index_select(1, self._batch.logit_rows[first:end])
         logits = _summed(self._run(self._product(rows, "head", torch.float32)))
-        if spec.logit_scale != 1 or spec.logit_cap:
-            logits *= spec.logit_scale / (spec.logit_cap or 1)
-        if spec.logit_cap:
-            logits.tanh_().mul_(spec.logit_cap)
+        if spec.logit_scale != 1 or spec.logit_softcap:
+            logits *= spec.logit_scale / (spec.logit_softcap or 1)
+        if spec.logit_softcap:
+            logits.tanh_().mul_(spec.logit_softcap)
         return logits
 
     def _product(self, rows: Rows, name: str, dtype: torch.dtype, shares: torch.Tensor | None = None) -> _Product:

@@ -25,7 +25,7 @@ def plan_pages(spec: ModelSpec, stored: Mapping[str, Weight], kv_format: KvForma
 
 
 def block_bytes(spec: ModelSpec, dtype: torch.dtype, kv_plan: Sequence[LayerCache]) -> int:
-    quantized = spec.kv_values_per_token + 2 * (1 if spec.latent else spec.kv_heads) * 4  # codes and scales
+    quantized = spec.kv_values_per_token + 2 * (1 if spec.mla else spec.kv_heads) * 4  # codes and scales
     plain = spec.kv_values_per_token * dtype.itemsize
     return BLOCK_SIZE * sum(quantized if layer.dtype in _CODE_DTYPES else plain for layer in kv_plan)
 
@@ -39,7 +39,7 @@ def working_bytes(spec: ModelSpec, weights: DeviceWeights, tokens: int, logit_ro
         (matrix.rows + matrix.outputs + matrix.inputs) * (copies if matrix.values.ndim == 3 else 1)
         for matrix in layer_matrices
     )
-    heads = spec.heads * (spec.kv_values_per_token if spec.latent else spec.head_size)
+    heads = spec.heads * (spec.kv_values_per_token if spec.mla else spec.head_size)
     activations = tokens * ((widest + 2 * heads) * item + 4 * spec.hidden_size * 4)
     widened = item * max(
         matrix.rows * matrix.inputs
@@ -74,8 +74,8 @@ class DeviceState:
 
 def _empty_pages(spec: ModelSpec, weights: DeviceWeights, num_blocks: int, layer: LayerCache) -> Pages:
     heads, widths = spec.kv_heads, (spec.head_size, spec.head_size)
-    if spec.latent:
-        heads, widths = 1, (spec.latent.kv_rank, spec.kv_values_per_token - spec.latent.kv_rank)
+    if spec.mla:
+        heads, widths = 1, (spec.mla.kv_lora_rank, spec.kv_values_per_token - spec.mla.kv_lora_rank)
     shape, dtype = (num_blocks, heads, BLOCK_SIZE), _CODE_DTYPES.get(layer.dtype, weights.dtype)
     keys, values = (torch.empty((*shape, width), dtype=dtype, device=weights.device) for width in widths)
     if layer.dtype not in _CODE_DTYPES:

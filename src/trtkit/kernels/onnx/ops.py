@@ -102,7 +102,7 @@ class GraphOps:
         graph.scope = f"{prefix}.attention"
         return Rows(self.attention.attend(queries, keys, values, layer), True)
 
-    def attend_latent(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
+    def attend_mla(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
         raise AssertionError("latent attention is refused before a graph is begun")
 
     def ffn(self, rows: Rows, name: str, gate: Rows | None = None) -> Rows:
@@ -124,8 +124,8 @@ class GraphOps:
         if padded_vocabulary(spec) > spec.vocab_size:
             logits = graph.slice(logits, 1, 0, spec.vocab_size)
         logits = self._scaled(logits, spec.logit_scale)
-        if spec.logit_cap:
-            logits = self._scaled(graph.op("Tanh", self._scaled(logits, 1 / spec.logit_cap)), spec.logit_cap)
+        if spec.logit_softcap:
+            logits = self._scaled(graph.op("Tanh", self._scaled(logits, 1 / spec.logit_softcap)), spec.logit_softcap)
         return Rows(logits, False)
 
     def _activated(self, value: str) -> str:

@@ -10,10 +10,10 @@ from trtkit.model.spec import ModelSpec
 def graph_obstacle(spec: ModelSpec, recipe: Recipe | None = None) -> str | None:
     has_usual_heads = spec.heads > 1 and 16 <= spec.head_size <= 256
     lacking = {
-        "latent attention": spec.latent,
+        "latent attention": spec.mla,
         "experts": spec.experts,
-        "soft cap in attention": spec.attention_cap,  # TensorRT has no fused kernel with one
-        "kernel for one head, or a head size outside 16 to 256": not (spec.latent or has_usual_heads),
+        "soft cap in attention": spec.attention_softcap,  # TensorRT has no fused kernel with one
+        "kernel for one head, or a head size outside 16 to 256": not (spec.mla or has_usual_heads),
         "FP8 activations (fp8-w8a8)": recipe and recipe.scales_inputs,
         "8-bit KV cache": recipe and recipe.kv_cache.quantized,
     }

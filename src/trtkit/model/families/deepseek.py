@@ -9,18 +9,18 @@ from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family, Trtllm
 from trtkit.model.families.llama import TENSORS, like_llama
 from trtkit.model.families.rope import read_rope, rope_settings, yarn_gain
-from trtkit.model.families.tensors import Spelling, experts, ffn, latent_up
-from trtkit.model.spec import Experts, Latent, ModelSpec
+from trtkit.model.families.tensors import Spelling, experts, ffn, mla_up
+from trtkit.model.spec import Experts, Mla, ModelSpec
 
 _TENSORS = TENSORS | experts("mlp") | ffn("shared", "mlp.shared_experts")
-_LATENT_TENSORS: dict[str, Spelling] = _TENSORS | {
+_MLA_TENSORS: dict[str, Spelling] = _TENSORS | {
     "query_down": "self_attn.q_a_proj",
     "query_norm": "self_attn.q_a_layernorm",
     "query": ("self_attn.q_b_proj", "self_attn.q_proj"),
     "kv_down": "self_attn.kv_a_proj_with_mqa",
     "kv_norm": "self_attn.kv_a_layernorm",
-    "key_up": latent_up("self_attn.kv_b_proj", values=False),
-    "value_up": latent_up("self_attn.kv_b_proj", values=True),
+    "key_up": mla_up("self_attn.kv_b_proj", values=False),
+    "value_up": mla_up("self_attn.kv_b_proj", values=True),
     "router.choice_bias": "mlp.gate.e_score_correction_bias",
 }
 _REQUIRES = {"moe_layer_freq": 1, "attention_bias": False, "mlp_bias": False, "scoring_func": "softmax"}
@@ -51,28 +51,28 @@ def _with_experts(spec: ModelSpec, config: Config, grouped: bool = False, **rout
     return replace(spec, experts=moe)
 
 
-def _latent(config: Config) -> ModelSpec:
-    latent = Latent(
+def _mla(config: Config) -> ModelSpec:
+    mla = Mla(
         config.count("q_lora_rank", 0),
         config.count("kv_lora_rank"),
         config.count("qk_nope_head_dim"),
         config.count("v_head_dim"),
     )
     rope = read_rope(config, config.count("qk_rope_head_dim"), interleaved=config.flag("rope_interleave", True))
-    head_size, settings = latent.plain_dims + rope.dims, rope_settings(config)
+    head_size, settings = mla.qk_nope_head_dim + rope.dims, rope_settings(config)
     gain = yarn_gain(rope.factor, settings.number("mscale_all_dim")) if settings.get("mscale_all_dim") else 1.0
     spec, scale = like_llama(config), head_size**-0.5 * gain**2
-    return replace(spec, kv_heads=spec.heads, head_size=head_size, attention_scale=scale, rope=rope, latent=latent)
+    return replace(spec, kv_heads=spec.heads, head_size=head_size, attention_scale=scale, rope=rope, mla=mla)
 
 
 def _v2(config: Config) -> ModelSpec:
     grouped = config.choice("topk_method", {"greedy": False, "group_limited_greedy": True}, "greedy")
-    return _with_experts(_latent(config), config, grouped)
+    return _with_experts(_mla(config), config, grouped)
 
 
 def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
     width = config.get("moe_intermediate_size")
-    if not spec.latent:
+    if not spec.mla:
         return {"moe_intermediate_size": width}
     copied = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "topk_method")
     return {key: config.get(key) for key in copied} | {
@@ -108,7 +108,7 @@ DEEPSEEK_V2 = Family(
     "deepseek_v2",
     "DeepSeek V2",
     _v2,
-    _LATENT_TENSORS,
+    _MLA_TENSORS,
     Trtllm("DeepseekV2ForCausalLM", _trtllm, never="its latent attention layer is broken"),
     defaults={"q_lora_rank": 1536, "n_shared_experts": 2},
     foreign=frozenset({"rope_interleave"}),
@@ -120,8 +120,8 @@ DEEPSEEK_V2 = Family(
 DEEPSEEK_V3 = Family(
     "deepseek_v3",
     "DeepSeek V3, R1",
-    lambda config: _with_experts(_latent(config), config, grouped=True, scoring="sigmoid"),
-    _LATENT_TENSORS,
+    lambda config: _with_experts(_mla(config), config, grouped=True, scoring="sigmoid"),
+    _MLA_TENSORS,
     Trtllm("DeepseekV3ForCausalLM", _trtllm, never="it lacks this architecture"),
     defaults={
         "q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3, "norm_topk_prob": True,

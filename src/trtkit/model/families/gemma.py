@@ -41,8 +41,8 @@ def _gemma2(config: Config, period: int = 2) -> ModelSpec:
         block="sandwich",
         attention_scale=config.number("query_pre_attn_scalar") ** -0.5,
         windows=config.windows(config.layers(), lambda layer: (layer + 1) % period != 0),
-        attention_cap=config.number("attn_logit_softcapping", 0.0),
-        logit_cap=config.number("final_logit_softcapping", 0.0),
+        attention_softcap=config.number("attn_logit_softcapping", 0.0),
+        logit_softcap=config.number("final_logit_softcapping", 0.0),
     )
 
 
@@ -70,8 +70,8 @@ def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
     keys = trtllm_biases(spec, config)
     if spec.block == "sandwich":
         keys["query_pre_attn_scalar"] = config.get("query_pre_attn_scalar")
-        keys["final_logit_softcapping"] = spec.logit_cap or None
-        keys["attn_logit_softcapping"] = spec.attention_cap or None
+        keys["final_logit_softcapping"] = spec.logit_softcap or None
+        keys["attn_logit_softcapping"] = spec.attention_softcap or None
     if spec.window_rope:
         keys["rope_local_base_freq"] = spec.window_rope.base
         keys["sliding_window"] = config.get("sliding_window")

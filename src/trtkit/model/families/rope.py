@@ -55,7 +55,7 @@ def read_rope(config: Config, head_size: int, interleaved: bool = False) -> Rope
         slow, fast = settings.number("low_freq_factor"), settings.number("high_freq_factor")
         if fast <= slow:
             raise config.error("high_freq_factor must be greater than low_freq_factor")
-        return replace(rope, scaling="llama3", factor=settings.number("factor"), slow_turns=slow, fast_turns=fast)
+        return replace(rope, scaling="llama3", factor=settings.number("factor"), beta_slow=slow, beta_fast=fast)
     # The first Phi-3 releases called LongRoPE "yarn".
     return _longrope(rope, settings) if kind == "longrope" or settings.get("long_factor") else _yarn(rope, settings)
 
@@ -69,8 +69,8 @@ def _yarn(rope: Rope, settings: Config) -> Rope:
     return replace(
         rope,
         scaling="yarn",
-        slow_turns=settings.number("beta_slow", 1.0),
-        fast_turns=settings.number("beta_fast", 32.0),
+        beta_slow=settings.number("beta_slow", 1.0),
+        beta_fast=settings.number("beta_fast", 32.0),
         magnitude=settings.number("attention_factor", magnitude),
     )
 

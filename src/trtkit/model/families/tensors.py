@@ -66,14 +66,14 @@ def grouped_qkv(module: str) -> Rule:
     return spans
 
 
-def latent_up(module: str, values: bool) -> Rule:
+def mla_up(module: str, values: bool) -> Rule:
     """For each head in turn: the expansion of its key, then of its value."""
 
     def spans(spec: ModelSpec, shape: tuple[int, ...], matrix: int) -> list[Span]:
-        assert spec.latent
-        keys, both = spec.latent.plain_dims, spec.latent.plain_dims + spec.latent.value_dims
+        assert spec.mla
+        keys, both = spec.mla.qk_nope_head_dim, spec.mla.qk_nope_head_dim + spec.mla.v_head_dim
         head = range(matrix * both, (matrix + 1) * both)
-        return [Span(module, (spec.heads * both, spec.latent.kv_rank), head[keys:] if values else head[:keys])]
+        return [Span(module, (spec.heads * both, spec.mla.kv_lora_rank), head[keys:] if values else head[:keys])]
 
     return spans
 

@@ -22,7 +22,7 @@ MAX_TOP_K = 1024  # its kernels would silently lower a larger one
 # With an end_id it would leave that token out of the reply, so end tokens go in as stop tokens instead.
 _TOKENS_ONLY = {"end_id": -1, "pad_id": 0, "detokenize": False}
 _ONCE_IGNORED_BY_PYTORCH = ("min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "seed")
-_CHUNKS_LATENT_ATTENTION = (90, 100, 103, 120)  # on other GPUs it turns chunked prefill off, and only warns
+_CHUNKS_MLA = (90, 100, 103, 120)  # on other GPUs it turns chunked prefill off, and only warns
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Abilities:
         try:
             if is_pytorch:
                 lengths = [config.get("max_position_embeddings"), support.unapplied_window(spec), spec.max_positions]
-                gpus = machine.driver().gpus if spec.latent else ()
-                chunks = all(gpu.sm in _CHUNKS_LATENT_ATTENTION for gpu in gpus)
+                gpus = machine.driver().gpus if spec.mla else ()
+                chunks = all(gpu.sm in _CHUNKS_MLA for gpu in gpus)
                 longest = min(filter(None, lengths))
                 return cls(True, logits, longest, paged_context=chunks, samples_fully=support.is_mended())
             built = config["build_config"]

@@ -143,7 +143,7 @@ def attend(
             stored = as_floats(_page(cache, table, head, first + at) + cache.scales_at) + at % BLOCK_SIZE
             store(scales + at, load(stored, LANES), LANES)
             # Past the end, a page may hold any scales.
-            of_values = load(stored + (0 if cache.latent else BLOCK_SIZE), LANES) * unit
+            of_values = load(stored + (0 if cache.mla else BLOCK_SIZE), LANES) * unit
             store(scales + (SPAN + at), where_less(lane_numbers(), end - first - at, of_values, 0.0), LANES)
         if bias.pair_count:
             add_bias_scores(scores, scales, bias_inputs, rows, bias, first, count)
@@ -220,7 +220,7 @@ def _weigh(
     """Adds the shares from `first` on times one page's values. Meanwhile as much arrives from `ahead`."""
     for at in range(0, cache.value_dims, PANEL):
         values, target = page + (cache.values_at + at * BLOCK_SIZE), sums + at * rows
-        if cache.latent:
+        if cache.mla:
             transpose(square, page + at * BLOCK_SIZE)
             values = square
         earlier, later = target if first else zeros, ahead + at * BLOCK_SIZE

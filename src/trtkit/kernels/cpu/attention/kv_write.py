@@ -102,7 +102,7 @@ def cache_heads(
 
 
 @kernel
-def cache_latent(
+def cache_mla(
     row: int,
     thread: int,
     absorbed: Floats,

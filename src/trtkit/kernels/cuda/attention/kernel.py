@@ -33,11 +33,11 @@ class AttentionTiling:
 
 def group_size(spec: ModelSpec) -> int:
     """How many query heads share a cached head."""
-    return spec.heads if spec.latent else spec.heads // spec.kv_heads
+    return spec.heads if spec.mla else spec.heads // spec.kv_heads
 
 
 def choose_tiling(spec: ModelSpec, item: int, decoding: bool) -> AttentionTiling:
-    head_bytes = padded(spec.latent.kv_rank if spec.latent else spec.head_size) * item
+    head_bytes = padded(spec.mla.kv_lora_rank if spec.mla else spec.head_size) * item
     if decoding:
         rows = min(padded(group_size(spec), 16), 64 if head_bytes <= 256 else 16)
         keys, warps = 64 if head_bytes <= 256 else 32, 4
@@ -50,7 +50,7 @@ def choose_tiling(spec: ModelSpec, item: int, decoding: bool) -> AttentionTiling
 
     # Triton gives half of the stages to the block table's load, so it takes five for keys to arrive during a tile.
     # They need two buffers, or three where tensor cores read shared memory in the background.
-    tail_bytes = padded(spec.rope.dims) * item if spec.latent and spec.rope else 0
+    tail_bytes = padded(spec.rope.dims) * item if spec.mla and spec.rope else 0
     buffer = keys * (head_bytes + (tail_bytes or head_bytes))
     needed = rows * (head_bytes + tail_bytes + keys * item) + (3 if 90 <= card().sm < 120 else 2) * buffer + 1024
     return AttentionTiling(rows, keys, warps, 5 if needed <= card().shared_bytes else 2)
@@ -90,7 +90,7 @@ def attend(
         _attend, (len(tiles) * kv_heads,),
         queries, rotated_queries, pages.keys, pages.values, tiles, block_tables, slopes, partial, log_sums,
         pages.key_scales, pages.value_scales, window or None,
-        SCALE=spec.attention_scale, CAP=spec.attention_cap, KEYS=tiling.keys,
+        SCALE=spec.attention_scale, CAP=spec.attention_softcap, KEYS=tiling.keys,
         TAIL=pages.values.shape[3], TAIL_BLOCK=padded(pages.values.shape[3], 16),
         num_warps=tiling.warps, num_stages=tiling.stages, **shape,
     )  # fmt: skip

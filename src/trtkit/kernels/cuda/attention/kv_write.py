@@ -60,9 +60,9 @@ def write_cache(
         queries, source, out, pages.keys, pages.values, positions, slots, angles, query_norm, key_norm, tokens,
         pages.key_scales, pages.value_scales, pages.calibrated_scale, pages.key_factors, pages.key_bias,
         QUERY_PARTS=len(queries), QUERY_WIDTH=queries.shape[2], KV_PARTS=len(source), KV_WIDTH=source.shape[2],
-        LATENT=compressed is not None, HEADS=spec.heads, KV_HEADS=kv_heads, HEAD_SIZE=spec.head_size,
+        MLA=compressed is not None, HEADS=spec.heads, KV_HEADS=kv_heads, HEAD_SIZE=spec.head_size,
         DIMS=dims, KEY_DIMS=key_dims, ROTATED=rope.dims if rope else 0, INTERLEAVED=bool(rope and rope.interleaved),
-        EPS=spec.latent.norm_eps if spec.latent else spec.norm_eps,
+        EPS=spec.mla.norm_eps if spec.mla else spec.norm_eps,
         HEAD_BLOCK=heads, KV_BLOCK=min(padded(kv_heads), heads), DIM_BLOCK=padded(dims), KEY_BLOCK=padded(key_dims),
         num_warps=4 if tokens <= 64 else 2,
     )  # fmt: skip
@@ -76,7 +76,7 @@ def _write_cache(
     key_scales: tl.tensor, value_scales: tl.tensor, calibrated_scale: tl.tensor,
     key_factors: tl.tensor, key_bias: tl.tensor,
     QUERY_PARTS: tl.constexpr, QUERY_WIDTH: tl.constexpr, KV_PARTS: tl.constexpr, KV_WIDTH: tl.constexpr,
-    LATENT: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    MLA: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
     DIMS: tl.constexpr, KEY_DIMS: tl.constexpr, ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr, EPS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr,
     SM: tl.constexpr,
@@ -102,11 +102,11 @@ def _write_cache(
         kv_heads = (program - QUERY_PROGRAMS) // 2 * KV_BLOCK + tl.arange(0, KV_BLOCK)
         live = kv_heads < tl.where(slot >= 0, KV_HEADS, 0)
         places = (slot // PAGE * KV_HEADS + kv_heads) * PAGE + slot % PAGE
-        row = source + token * KV_WIDTH + (0 if LATENT else HEADS * HEAD_SIZE)
+        row = source + token * KV_WIDTH + (0 if MLA else HEADS * HEAD_SIZE)
         if (program - QUERY_PROGRAMS) % 2 == 0:
             key = _read_heads(
                 row + kv_heads * KEY_DIMS, live, tokens * KV_WIDTH, key_norm, angles,
-                KV_PARTS, KEY_DIMS, KEY_BLOCK, 0 if LATENT else ROTATED, INTERLEAVED, EPS,
+                KV_PARTS, KEY_DIMS, KEY_BLOCK, 0 if MLA else ROTATED, INTERLEAVED, EPS,
             )  # fmt: skip
             if key_bias is not None:
                 key -= _of_heads(key_bias, kv_heads, 0.0, KV_HEADS, KEY_DIMS, KEY_BLOCK)
@@ -116,7 +116,7 @@ def _write_cache(
         else:
             value = _read_heads(
                 row + KV_HEADS * KEY_DIMS + kv_heads * DIMS, live, tokens * KV_WIDTH, None, angles,
-                KV_PARTS, DIMS, DIM_BLOCK, ROTATED if LATENT else 0, INTERLEAVED, EPS,
+                KV_PARTS, DIMS, DIM_BLOCK, ROTATED if MLA else 0, INTERLEAVED, EPS,
             )  # fmt: skip
             _store_heads(value, values, value_scales, calibrated_scale, places, live, DIMS)
 
