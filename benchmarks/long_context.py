@@ -8,7 +8,6 @@ import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from multiprocessing import get_context
 from statistics import median
 
@@ -16,9 +15,10 @@ import numpy as np
 
 from trtkit import LLM, SamplingParams
 from trtkit.bench.random_weights import random_weights
+from trtkit.model.layers import Rope
 from trtkit.model.limits import Limits
 from trtkit.model.recipe import Recipe
-from trtkit.model.spec import ModelSpec, Rope
+from trtkit.model.spec import ModelSpec
 from trtkit.runtime.device import open_engine
 
 FIRST_TOKEN = SamplingParams(max_tokens=1, temperature=0)
@@ -37,7 +37,7 @@ def fresh(length):
 
 
 def peak_megabytes(windows, length):
-    spec = replace(SMALL, windows=windows)
+    spec = SMALL.with_windows(windows)
     with closing(
         open_engine(spec, random_weights(spec, Recipe("int8", "all")), Limits(1, 32_768, 512), "cpu")
     ) as engine:

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from trtkit.model.weights import BFLOAT16
+from trtkit.model.formats import BFLOAT16
 from trtkit.storage.tensorfile import TensorInfo, TensorWriter
 
 # hidden, layers, heads, KV heads, FFN, vocabulary, tied head
@@ -39,8 +39,8 @@ def write_random_llama(folder, shape):
     (folder / "config.json").write_text(json.dumps(config))
     writer, rng, block = TensorWriter(folder / "model.safetensors", tensors), np.random.default_rng(0), 1 << 20
     # Drawing billions of numbers would outlast the benchmark, so blocks are windows into one pool.
-    pool = ((rng.standard_normal(2 * block, np.float32) / 50).view(np.uint32) >> 16).astype(BFLOAT16)
-    ones = (np.ones(2 * block, np.float32).view(np.uint32) >> 16).astype(BFLOAT16)
+    pool = (rng.standard_normal(2 * block, np.float32) / 50).astype(BFLOAT16)
+    ones = np.ones(2 * block, BFLOAT16)
     for name, info in tensors.items():
         size, values = info.nbytes // 2, ones if "norm" in name else pool
         for start in range(0, size, block):

@@ -177,7 +177,7 @@ def test_an_output_folder_with_someones_files(model, tmp_path):
 def test_an_engine_from_a_later_release(llm, tmp_path):
     manifest = shutil.copytree(llm.folder, tmp_path / "engine") / "trtkit.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
-    assert "format 99, and this trtkit reads formats up to 2" in refusal("run", manifest.parent, "Hi")
+    assert "format 99, and this trtkit reads formats up to 3" in refusal("run", manifest.parent, "Hi")
 
 
 def when_writing(action):

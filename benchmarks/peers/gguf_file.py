@@ -4,12 +4,13 @@ It covers the families that the benchmark uses. The file has no vocabulary, sinc
 """
 
 import re
+from dataclasses import replace
 
 import gguf
 import numpy as np
 
 from trtkit.kernels.panels import unpack
-from trtkit.model.weights import Weight, inventory
+from trtkit.model.weights import inventory
 
 NAMES = {
     "embedding": "token_embd", "positions": "position_embd", "final_norm": "output_norm", "head": "output",
@@ -26,7 +27,7 @@ def write_gguf(engine, path):
     describe(spec, writer)
     for name, info in inventory(spec).items():
         weight = engine.weights[name]
-        values = Weight(unpack(weight.values, info.shape), weight.scales).dequantized()
+        values = replace(weight, values=unpack(weight.values, info.shape)).dequantized()
         kind = gguf.GGMLQuantizationType.F32
         if info.role in ("attention", "ffn", "head") or name == "embedding":
             kind = gguf.GGMLQuantizationType["BF16" if weight.scales is None else "Q8_0"]

@@ -18,17 +18,16 @@ from trtkit.convert.ranks import RankFiles
 from trtkit.errors import TrtkitError
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
-from trtkit.model.weights import Weight, inventory
+from trtkit.model.weights import inventory
 from trtkit.quantize import quantize
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.manifest import Manifest, write_manifest
-from trtkit.storage.placement import stack_shape
 
 
 @st.composite
 def splits(draw):
     spec = SPECS[draw(st.sampled_from(sorted(SPECS)))]
-    spec = replace(spec, layers=draw(st.integers(2, 3)), vocab_size=draw(st.integers(1, 40)), windows=())
+    spec = replace(spec, layers=draw(st.integers(2, 3)), vocab_size=draw(st.integers(1, 40))).with_windows(())
     if not spec.mla:
         spec = replace(spec, kv_heads=draw(st.sampled_from([1, 2, 3, 6])))
     layout = Layout(
@@ -49,13 +48,13 @@ def test_any_split_merges_back_to_the_same_weights(tmp_path_factory, split, quan
     files.create(folder)
     blocks = {}
     for name, info in inventory(spec).items():
-        count, height, width = stack_shape(info)
+        count, height, width = info.stack_shape
         values, scales = weights[name].values.reshape(count, height, width), weights[name].scales
         for matrix in range(count):
             for start in range(0, height, size := height if info.role == "mla" else step):
                 rows, at = range(height)[start : start + size], np.s_[matrix, start : start + size]
-                blocks[name, rows, matrix] = Weight(
-                    values[at], None if scales is None else scales.reshape(count, -1)[at]
+                blocks[name, rows, matrix] = replace(
+                    weights[name], values=values[at], scales=None if scales is None else scales.reshape(count, -1)[at]
                 )
     for (name, rows, matrix), block in reversed(blocks.items()):
         files.store(name, matrix, rows, block)

@@ -171,7 +171,7 @@ def test_an_export_names_no_code_to_run(tmp_path):
         ("deepseek_v3", {"rms_norm_eps": 0.1}, {}, "mla.norm_eps"),
         ("phi3", {}, {}, "Phi-3"),
         ("gpt2", {}, {"quant": "none"}, "has no gpt2 model"),
-        ("deepseek_v3", {}, {"layers": "all"}, "mla"),
+        ("deepseek_v3", {}, {"layers": "all"}, "latent"),
     ],
 )
 def test_what_the_pytorch_backend_would_get_wrong_is_refused(name, settings, options, message, tmp_path):

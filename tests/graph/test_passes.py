@@ -23,13 +23,13 @@ from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.runtime.step import Chunk, pack
 
 WINDOW = 40
-SPEC = replace(BASE, windows=(WINDOW, 0))
+SPEC = BASE.with_windows((WINDOW, 0))
 PROFILES = [Size(3, 50, 16), Size(4, 1, 16), Size(12, 1, 4)]
 
 
 def batch_of(requests):
     chunks = [
-        Chunk(slot, start, list(range(count)), [1000 * slot + page for page in range(300)], wants_logits=wanted)
+        Chunk(slot, start, list(range(count)), [[1000 * slot + page for page in range(300)]], wants_logits=wanted)
         for slot, (start, count, wanted) in enumerate(requests)
     ]
     return pack(chunks)

@@ -15,7 +15,8 @@ from trtkit.kernels.panels import pack_weight, packed_magnitudes
 from trtkit.model import kv_plan
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.kv_plan import check_calibrated_cache, note_departures, plan_kv_cache
-from trtkit.model.spec import Rope
+from trtkit.model.layers import Rope
+from trtkit.model.spec import Override
 from trtkit.quantize import calibration, quantize
 from trtkit.storage.checkpoint import Checkpoint
 
@@ -25,6 +26,7 @@ KL_LIMITS = {"auto": 1e-4, "int8": 0.01, "fp8": 0.05}
 SLOW, FAST = [14, 15, 31], [0, 1, 17]
 BIASED = replace(BASE, qkv_bias=True, logit_scale=2.0, max_positions=2048)
 NORMED = replace(BASE, qk_norm=True, logit_scale=2.0)
+ONE_WINDOW = (Override("sliding_window", 24, (0,)),)
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +94,10 @@ def test_a_key_bias_at_long_positions():
     "change",
     [
         {"rope": Rope(20, interleaved=True)},
-        {"rope": Rope(32, scaling="yarn", factor=4, original_length=32, magnitude=1.2), "windows": (24, 0)},
+        {
+            "rope": Rope(32, scaling="yarn", factor=4, original_length=32, magnitude=1.2),
+            "overrides": (Override("sliding_window", 24, (0,)),),
+        },
         {"positions": "alibi", "rope": None},
         {"attention_softcap": 50.0},
         {"qk_norm": True},

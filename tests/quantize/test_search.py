@@ -149,7 +149,9 @@ def test_every_backend_builds_a_mixed_checkpoint(name, quant, trtllm, tmp_path, 
         assert llm.recipe == checkpoint.manifest.recipe
         assert_close(llm.logits(TOKENS[:8]), expected, 3e-3)
     staged = engine_model(build(mixed, tmp_path / "engine", backend="trtllm").folder)
-    unrounded = {name: replace(weight, input_scale=None) for name, weight in weights.items()}  # as in the stand-in
+    unrounded = {
+        name: replace(weight, format=weight.format.weight_only, input_scale=None) for name, weight in weights.items()
+    }  # as in the stand-in
     # TensorRT-LLM holds INT8's scales in 16 bits. Quantizing itself moves these logits by 0.02 or more.
     assert_close(
         staged(TOKENS[:8]), plain_logits(checkpoint.spec, unrounded, TOKENS[:8]), 0.012 if quant == "int8" else 1e-4

@@ -8,7 +8,7 @@ from support.specs import BASE, SPECS, random_weights
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cuda import ops
 from trtkit.kernels.panels import pack_weight
-from trtkit.model.spec import Experts
+from trtkit.model.layers import Experts
 from trtkit.runtime.executors import cuda_check, cuda_sampling
 from trtkit.runtime.executors.router_ties import near_ties
 
@@ -83,7 +83,7 @@ def test_a_router_that_is_always_tied_excuses_no_kind_of_step(monkeypatch):
 def test_a_late_kind_of_layer_is_checked(monkeypatch):
     right = ops.attend
     monkeypatch.setattr(ops, "attend", lambda *args: right(*args) if args[-1] else None)
-    assert first_fault(replace(BASE, layers=6, windows=(*5 * [24], 0))).startswith("with layer 5,")
+    assert first_fault(replace(BASE, layers=6).with_windows((*5 * [24], 0))).startswith("with layer 5,")
 
 
 def test_a_late_format_is_checked(monkeypatch):

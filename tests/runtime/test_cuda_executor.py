@@ -157,7 +157,7 @@ def test_warming_up_changes_no_reply():
 
 
 def test_a_windowed_request_longer_than_the_pool():
-    spec = replace(SPEC, windows=(20,))
+    spec = replace(SPEC, sliding_window=20)
     engine = start_engine(spec, 160, kv_cache_tokens=96)
     prompt = np.random.default_rng(0).integers(64, size=140).tolist()
     assert is_greedy(engine.generate([prompt], SamplingParams(max_tokens=2, temperature=0))[0], spec)

@@ -35,7 +35,7 @@ def read(monkeypatch):
     lengths, encode = [], encoding.encode
     for module in ("encoding", "tokenizer"):
         monkeypatch.setattr(
-            f"trtkit.runtime.{module}.encode", lambda text, *rest: lengths.append(len(text)) or encode(text, *rest)
+            f"trtkit.runtime.text.{module}.encode", lambda text, *rest: lengths.append(len(text)) or encode(text, *rest)
         )
     return lengths
 

@@ -19,7 +19,7 @@ WEIGHTS = random_weights(SPEC)
 
 @pytest.mark.parametrize("windows", [(24, 40, 40), (40, 0, 24)], ids=["windowed", "mixed"])
 def test_a_request_longer_than_the_kv_cache_follows_the_reference(windows):
-    spec, tokens = replace(SPEC, windows=windows), np.random.default_rng(0).integers(203, size=330).tolist()
+    spec, tokens = SPEC.with_windows(windows), np.random.default_rng(0).integers(203, size=330).tolist()
     packed = {name: pack_weight(weight) for name, weight in WEIGHTS.items()}
     with closing(open_engine(spec, packed, Limits(4, 416, 100), "cpu", kv_cache_tokens=224)) as engine:
         engine.speculator = Speculator(True, clock=float)

@@ -40,7 +40,7 @@ def edit_manifest(folder, edit):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda fields: fields.update(format_version=3), "format 3.*Upgrade trtkit"),
+        (lambda fields: fields.update(format_version=99), "format 99.*Upgrade trtkit"),
         (lambda fields: fields.update(kind="engine"), "is a trtkit engine"),
         (lambda fields: fields.pop("spec"), "trtkit.json is damaged"),
         (lambda fields: fields["details"].clear(), "trtkit.json is damaged"),

@@ -17,12 +17,12 @@ def decoder_for(spec, weights, threads=2, num_blocks=128, **options):
 
 def run_sequences(decoder, sequences, chunks, seed=0):
     """Each sequence's logits. They advance together, by each size of `chunks` in turn, over shuffled pages."""
-    free = np.random.default_rng(seed).permutation(decoder.num_blocks).tolist()
+    free = np.random.default_rng(seed).permutation(min(decoder.pools.values())).tolist()
     tables = [[free.pop() for _ in range(0, len(tokens), BLOCK_SIZE)] for tokens in sequences]
     results, start = [[] for _ in sequences], 0
     for size in cycle(chunks):
         step = [
-            Chunk(slot, start, tokens[start : start + size], tables[slot], wants_logits=True)
+            Chunk.returning_logits(slot, start, tokens[start : start + size], tables[slot])
             for slot, tokens in enumerate(sequences)
             if start < len(tokens)
         ]

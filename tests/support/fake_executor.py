@@ -47,7 +47,7 @@ class FakeExecutor:
         batch = pack(chunks)
         self._check_shape(chunks, batch)
         tokens = [[self.drawn[chunk.slot]] if chunk.tokens == [PENDING] else chunk.tokens for chunk in chunks]
-        places = [(batch.block_tables, batch.cache_slots), (batch.window_tables, batch.window_slots)]
+        places = [(tables, slots) for slots, tables in batch.paging]
         found, *others = (
             self._attend(pool, cache, *place, chunks, tokens)
             for pool, cache, place in zip(self.pools, self.caches, places, strict=False)

@@ -78,7 +78,7 @@ def run_steps(run, sequences, steps, num_blocks):
     logits = [[] for _ in sequences]
     for counts in steps:
         chunks = [
-            Chunk(slot, len(done), tokens[len(done) :][:count], table, wants_logits=True)
+            Chunk.returning_logits(slot, len(done), tokens[len(done) :][:count], table)
             for slot, (tokens, done, table, count) in enumerate(zip(sequences, logits, tables, counts, strict=True))
             if count
         ]

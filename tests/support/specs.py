@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtkit.model.spec import Experts, Mla, ModelSpec, Rope
-from trtkit.model.weights import Weight, float8_table, inventory
+from trtkit.model.formats import BFLOAT16, FLOAT8, FP8, INT8, float8_table
+from trtkit.model.layers import Experts, Mla, Rope
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import Weight, inventory
 
 BASE = ModelSpec(
     family="test", vocab_size=203, hidden_size=96, layers=2, heads=6, kv_heads=2, head_size=32, ffn_width=168,
@@ -19,9 +21,9 @@ SPECS = {
         qkv_bias=True, out_bias=True, ffn_bias=True,
     ),
     "sandwich": replace(
-        BASE, block="sandwich", activation="gelu_tanh", qk_norm=True, windows=(24, 0), window_rope=Rope(32, 100.0),
+        BASE, block="sandwich", activation="gelu_tanh", qk_norm=True,
         rope=Rope(32, scaling="linear", factor=4), embedding_scale=9.8, attention_softcap=2.0, logit_softcap=3.0,
-    ),
+    ).with_windows((24, 0)).overriding([0], rope=Rope(32, 100.0)),
     "alibi": replace(
         BASE, block="parallel", kv_heads=1, positions="alibi", rope=None, norm="layer", activation="gelu", gated=False,
     ),
@@ -35,10 +37,8 @@ SPECS = {
     ),
     "mla": replace(
         BASE, kv_heads=6, head_size=40, rope=Rope(16, interleaved=True), mla=Mla(56, 64, 24, 48),
-        experts=Experts(
-            16, 3, 40, scale=2.5, scoring="sigmoid", groups=4, top_groups=2, shared_width=40, first_layer=1
-        ),
-    ),
+        experts=Experts(16, 3, 40, scale=2.5, scoring="sigmoid", groups=4, top_groups=2, shared_width=40),
+    ).overriding([0], experts=None),
 }  # fmt: skip
 
 
@@ -57,11 +57,11 @@ def random_weights(spec, float_format="bfloat16", code_format=None, roles=("ffn"
         if code_format and info.role in roles:
             weights[name] = _coded(values, code_format)
         elif info.role == "router":
-            weights[name] = Weight(values)
+            weights[name] = Weight.floats(values)
         elif float_format == "bfloat16":
-            weights[name] = Weight((values.view(np.uint32) >> 16).astype(np.uint16))
+            weights[name] = Weight.floats((values.view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16))
         else:
-            weights[name] = Weight(values.astype(float_format))
+            weights[name] = Weight.floats(values.astype(float_format))
     return weights
 
 
@@ -69,6 +69,6 @@ def _coded(values, code_format):
     scales = np.abs(values).max(-1) / np.float32(127 if code_format == "int8" else 448)
     scaled = values / scales[..., None]
     if code_format == "int8":
-        return Weight(np.rint(scaled).astype(np.int8), scales)
+        return Weight(np.rint(scaled).astype(np.int8), INT8, scales)
     magnitudes = np.searchsorted(float8_table()[:126], np.abs(scaled))
-    return Weight((magnitudes + 128 * (scaled < 0)).astype(np.uint8), scales)
+    return Weight((magnitudes + 128 * (scaled < 0)).astype(np.uint8).view(FLOAT8), FP8, scales)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from trtkit.kernels.panels import packed_shape
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import BFLOAT16, FLOAT8, Weight, float8_table, inventory
+from trtkit.model.weights import Weight, inventory
 
 _PERIOD = 1_000_003  # a prime, so that rows differ although the values repeat
 _CODE_SPREAD = 30.0
@@ -36,10 +36,13 @@ def random_weights(spec: ModelSpec, recipe: Recipe, *, shared: bool = False) -> 
 
     weights = {}
     for name, info in inventory(spec).items():
-        dtype, shape = recipe.dtype_of(info, "bfloat16"), packed_shape(info.shape)
+        held_as = recipe.format_of(info, "bfloat16")
+        dtype, shape = held_as.dtype, packed_shape(info.shape)
         spread, scales = info.shape[-1] ** -0.5, None
         if len(shape) == 1:
-            weights[name] = Weight(_stored(rng.normal(info.role == "norm", 0.1, shape).astype(np.float32), dtype))
+            weights[name] = Weight.floats(
+                _stored(rng.normal(info.role == "norm", 0.1, shape).astype(np.float32), dtype)
+            )
         elif name == "head" and recipe.keeps_tied_head(spec):
             weights[name] = weights["embedding"]
         else:
@@ -51,7 +54,7 @@ def random_weights(spec: ModelSpec, recipe: Recipe, *, shared: bool = False) -> 
                 values, window = _aligned(np.empty(size + 64, dtype), size), values
                 values[:] = window
             weights[name] = Weight(
-                values.reshape(shape), scales, _INPUT_SCALE if recipe.scales_input_of(info) else None
+                values.reshape(shape), held_as, scales, _INPUT_SCALE if recipe.scales_input_of(info) else None
             )
     return weights
 
@@ -61,8 +64,4 @@ def _aligned(room: NDArray[Any], size: int) -> NDArray[Any]:
 
 
 def _stored(values: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
-    if dtype == BFLOAT16:
-        return (values.view(np.uint32) >> 16).astype(dtype)
-    if dtype == FLOAT8:
-        return np.asarray(np.searchsorted(float8_table()[:126], np.abs(values)) + 128 * (values < 0), dtype)
     return values.clip(-127, 127).astype(dtype)

@@ -21,10 +21,10 @@ from trtkit.convert.values import concatenate
 from trtkit.errors import TrtkitError
 from trtkit.model.families import describe, is_multimodal
 from trtkit.model.families.tensors import Span
+from trtkit.model.formats import to_float32
 from trtkit.model.recipe import FLOAT_DTYPES
-from trtkit.model.weights import Weight, WeightInfo, inventory, to_float32
+from trtkit.model.weights import Weight, WeightInfo, inventory
 from trtkit.storage.files import read_json
-from trtkit.storage.placement import stack_shape
 from trtkit.storage.source import CONFIG, Source, weight_files
 
 
@@ -70,7 +70,7 @@ class HuggingFaceModel:
         self.runs = {
             (weight.name, matrix): self._find(weight, matrix)
             for weight in self._inventory.values()
-            for matrix in range(stack_shape(weight)[0])
+            for matrix in range(weight.stack_shape[0])
         }
         self._refuse_unused(ignored + self._other_modalities(), adapters)
 
@@ -88,7 +88,7 @@ class HuggingFaceModel:
         """As `Checkpoint.block`. Values keep the source's type, or are float32 where they had to be computed."""
         runs = self.runs[name, matrix]
         if name.endswith(".key_up"):
-            return Weight(np.ascontiguousarray(runs[0].read(runs[0].rows).T[rows.start : rows.stop]))
+            return Weight.floats(np.ascontiguousarray(runs[0].read(runs[0].rows).T[rows.start : rows.stop]))
         parts, first = [], 0
         for run in runs:
             if wanted := run.rows[max(rows.start - first, 0) : max(rows.stop - first, 0)]:
@@ -97,7 +97,7 @@ class HuggingFaceModel:
         values = concatenate(parts)
         if self.family.norm_offset and self._inventory[name].role == "norm":
             values = to_float32(values) + np.float32(self.family.norm_offset)
-        return Weight(values)
+        return Weight.floats(values)
 
     def origin(self, name: str, row: int, matrix: int = 0) -> str:
         """The source tensor that a row comes from."""

@@ -16,7 +16,7 @@ from trtkit.convert.source_tensors import SourceTensor, equal, open_tensors
 from trtkit.convert.tensor_names import unwrapped
 from trtkit.errors import TrtkitError
 from trtkit.model.families.config import Config
-from trtkit.model.weights import to_float32
+from trtkit.model.formats import to_float32
 from trtkit.storage.files import read_json
 from trtkit.storage.hub import Repository
 from trtkit.storage.source import ADAPTER_CONFIG, ADAPTER_FILES, local_folder

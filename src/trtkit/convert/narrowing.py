@@ -12,7 +12,6 @@ from trtkit.model.decoder import forward
 from trtkit.model.families import Description
 from trtkit.model.weights import Weight, inventory
 from trtkit.progress import progress
-from trtkit.storage.placement import stack_shape
 
 Rows = NDArray[np.float32]
 Block = Callable[[str, range, int], Weight]
@@ -123,7 +122,7 @@ class _FirstTokenOps:
         return self._noted(rows + self._read(bias, range(rows.shape[-1])) if bias in self._weights else rows)
 
     def _blocks(self, name: str, index: int) -> Iterator[Rows]:
-        _, height, width = stack_shape(self._weights[name])
+        _, height, width = self._weights[name].stack_shape
         step = max(_BLOCK_ELEMENTS // width, 1)
         return (self._read(name, range(start, min(start + step, height)), index) for start in range(0, height, step))
 

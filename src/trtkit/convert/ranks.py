@@ -44,7 +44,7 @@ class RankFiles:
         return sum(info.nbytes for tensors in self._tensors for info in tensors.values())
 
     def dtype_of(self, weight: WeightInfo) -> np.dtype[Any]:
-        return self._recipe.dtype_of(weight, self._dtype)
+        return self._recipe.format_of(weight, self._dtype).dtype
 
     def create(self, folder: Path) -> None:
         self._writers = [TensorWriter(folder / rank_file(rank), tensors) for rank, tensors in enumerate(self._tensors)]

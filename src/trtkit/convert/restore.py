@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from trtkit.convert.model import Model
 from trtkit.model.families.family import Family
 from trtkit.model.families.tensors import Span
 from trtkit.model.weights import Weight, WeightInfo
-from trtkit.storage.placement import stack_shape
 
 _BLOCK_ELEMENTS = 1 << 22
 
@@ -32,16 +31,19 @@ class Part:
 
     def blocks(self, model: Model, family: Family) -> Iterator[tuple[int, Weight]]:
         """Its values a block at a time, each with the row of the tensor at which it starts."""
-        name, (_, height, width), span = self.weight.name, stack_shape(self.weight), self.span.rows
+        name, (_, height, width), span = self.weight.name, self.weight.stack_shape, self.span.rows
         if name.endswith(".key_up"):
-            yield span.start, Weight(np.ascontiguousarray(model.block(name, range(height), self.matrix).values.T))
+            yield (
+                span.start,
+                Weight.floats(np.ascontiguousarray(model.block(name, range(height), self.matrix).values.T)),
+            )
             return
         step = max(_BLOCK_ELEMENTS // width, 1)
         for start in range(0, len(span), step):
             rows = range(self.first_row + start, self.first_row + min(start + step, len(span)))
             block = model.block(name, rows, self.matrix)
             if family.norm_offset and self.weight.role == "norm":
-                block = replace(block, values=block.dequantized() - np.float32(family.norm_offset))
+                block = Weight.floats(block.dequantized() - np.float32(family.norm_offset))
             yield span.start + start, block
 
 

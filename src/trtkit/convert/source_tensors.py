@@ -15,8 +15,8 @@ from trtkit.convert.tensor_names import plain_name, unknown_holders
 from trtkit.convert.values import cast
 from trtkit.errors import TrtkitError
 from trtkit.model.families.config import Config
+from trtkit.model.formats import FLOAT8
 from trtkit.model.recipe import FLOAT_DTYPES
-from trtkit.model.weights import FLOAT8
 from trtkit.storage.tensorfile import TensorFile, TensorInfo
 
 _FLOAT32 = np.dtype(np.float32)

@@ -16,10 +16,10 @@ from trtkit.convert.model import Model
 from trtkit.convert.ranks import RankFiles
 from trtkit.convert.values import all_finite, cast, concatenate, row_peaks
 from trtkit.errors import TrtkitError
+from trtkit.model.formats import to_float32
 from trtkit.model.recipe import Recipe
-from trtkit.model.weights import Weight, WeightInfo, inventory, to_float32
+from trtkit.model.weights import Weight, WeightInfo, inventory
 from trtkit.progress import progress
-from trtkit.storage.placement import stack_shape
 
 BLOCK_ELEMENTS = 1 << 21
 _MAX_THREADS = 8  # more would only queue for the disk
@@ -63,7 +63,7 @@ class Stream:
                 groups[name] += groups.pop(f"{stem}.{partner}")
         # The largest go first, so that no thread is left with the head while the others idle.
         for group in sorted(groups.values(), key=lambda group: -math.prod(group[0].shape[-2:])):
-            for matrix in range(stack_shape(group[0])[0]):
+            for matrix in range(group[0].stack_shape[0]):
                 yield group, matrix
 
     def _move(self, group: list[WeightInfo], matrix: int, advance: Callable[[float], None]) -> None:
@@ -77,7 +77,9 @@ class Stream:
         for weight, rows, block in self._blocks(group, matrix):
             if quantizer:
                 scales = quantizer.scales(self._peaks(weight, matrix, rows, block)) if shared is None else shared
-                block = Weight(quantizer.codes(block.values, scales), scales, quantizer.input_scales.get(weight.name))
+                codes, stored = quantizer.codes(block.values, scales), quantizer.recipe.quantized_format_of(weight)
+                assert stored
+                block = Weight(codes, stored, scales, quantizer.input_scales.get(weight.name))
             elif block.scales is None:
                 block = self._cast(weight, matrix, rows, block)
             self._files.store(weight.name, matrix, rows, block)
@@ -85,7 +87,7 @@ class Stream:
 
     def _blocks(self, group: list[WeightInfo], matrix: int) -> Iterator[tuple[WeightInfo, range, Weight]]:
         for weight in group:
-            _, height, width = stack_shape(weight)
+            _, height, width = weight.stack_shape
             step = height if weight.role == "mla" else max(BLOCK_ELEMENTS // width, 1)
             for start in range(0, height, step):
                 if self._stopped.is_set():
@@ -102,7 +104,7 @@ class Stream:
     def _cast(self, weight: WeightInfo, matrix: int, rows: range, block: Weight) -> Weight:
         values = cast(block.values, self._files.dtype_of(weight))
         if all_finite(values):
-            return Weight(values)
+            return Weight.floats(values)
         if not all_finite(block.values):
             raise self._not_finite(weight, matrix, rows, block.values)
         raise TrtkitError(

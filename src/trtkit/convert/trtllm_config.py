@@ -6,9 +6,10 @@ from typing import Any
 
 from trtkit.model.families import Description
 from trtkit.model.families.rope import trtllm_scaling
+from trtkit.model.layers import Experts
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
-from trtkit.model.spec import Experts, ModelSpec
+from trtkit.model.spec import ModelSpec
 
 ALGORITHMS = {"none": None, "int8": "W8A16", "fp8": "FP8", "fp8-w8a8": "FP8"}
 # TensorRT-LLM matches these against both module and tensor names, so each ends in a star.

@@ -7,25 +7,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.model.weights import BFLOAT16, FLOAT8, to_float32
+from trtkit.model.formats import to_float32
 
 if TYPE_CHECKING:
     import torch
-
-_TORCH_NAMES = {BFLOAT16: "bfloat16", FLOAT8: "float8_e4m3fn"}
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     import torch
 
-    found: torch.dtype = getattr(torch, _TORCH_NAMES.get(dtype, dtype.name))
+    found: torch.dtype = getattr(torch, dtype.name)
     return found
 
 
 def to_torch(values: NDArray[Any]) -> torch.Tensor:
     import torch
 
-    return torch.from_numpy(values).view(torch_dtype(values.dtype))
+    # torch cannot take bfloat16 or FP8 from NumPy, so their bits go as integers.
+    return torch.from_numpy(values.view(f"i{values.itemsize}")).view(torch_dtype(values.dtype))
 
 
 def to_numpy(tensor: torch.Tensor, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -38,7 +37,7 @@ def cast(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Rounds to the nearest value. What is too large becomes infinite."""
     if values.dtype == dtype:
         return values
-    if dtype == np.float32 and values.dtype not in (FLOAT8, np.float64):
+    if dtype == np.float32 and values.dtype != np.float64:
         return to_float32(values)
     return to_numpy(to_torch(values).to(torch_dtype(dtype)), dtype)
 

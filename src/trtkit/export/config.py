@@ -6,6 +6,7 @@ from typing import Any
 
 from trtkit.build.trtllm.support import unapplied_window
 from trtkit.model.families import Description
+from trtkit.model.families.gemma import GEMMA3, local_rope
 from trtkit.model.families.portable import portable_config
 from trtkit.model.families.rope import trtllm_scaling
 
@@ -25,7 +26,7 @@ _COPIED_FOR_DEEPSEEK = {
 
 def exported_config(model: Description, dtype: str) -> dict[str, Any]:
     """Sizes come from the spec, which may be wider than its source. Keys that TensorRT-LLM demands are spelled out."""
-    family, _, spec = model
+    family, source, spec = model
     copied = _COPIED | _COPIED_FOR_DEEPSEEK if spec.mla else _COPIED
     config = {key: value for key, value in portable_config(model, dtype).items() if key in copied}
     config |= {
@@ -43,8 +44,8 @@ def exported_config(model: Description, dtype: str) -> dict[str, Any]:
         config["intermediate_size" if family.model_type == "mixtral" else "moe_intermediate_size"] = experts.width
         if experts.shared_gate:
             config["shared_expert_intermediate_size"] = experts.shared_width
-    if spec.window_rope:
-        config["rope_local_base_freq"] = spec.window_rope.base
+    if family is GEMMA3:
+        config["rope_local_base_freq"] = local_rope(spec, source).base
         config["layer_types"] = [f"{'sliding' if spec.window(x) else 'full'}_attention" for x in range(spec.layers)]
     return config
 

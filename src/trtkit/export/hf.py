@@ -34,7 +34,6 @@ from trtkit.storage.engine_folder import PYTORCH_BACKEND, choose_limits, engine_
 from trtkit.storage.files import write_json
 from trtkit.storage.manifest import write_manifest
 from trtkit.storage.output import check_output, scratch_beside, staged_folder
-from trtkit.storage.placement import is_expert, stack_shape
 from trtkit.storage.source import CONFIG, Source, chosen_recipe, locate
 from trtkit.storage.tensorfile import TensorInfo, TensorWriter
 from trtkit.storage.text_files import copy_text_files
@@ -166,7 +165,7 @@ def _place(model: Model) -> Iterator[_Placed]:
         suffix = "" if is_choice_bias else ".bias" if name.endswith(".bias") else ".weight"
         # A family lists the spelling of its released files first. Queries that are not compressed have the other.
         spelling = -1 if spec.mla and not spec.mla.q_lora_rank and name.endswith(".query") else 0
-        for matrix in range(stack_shape(weight)[0]):
+        for matrix in range(weight.stack_shape[0]):
             spans = family.spellings(spec, weights[name.removesuffix(".bias")], matrix)[spelling]
             for part in parts_of(weight, matrix, spans):
                 module = part.span.module if name == "head" else f"model.{part.span.module}"
@@ -187,7 +186,7 @@ def _exclusions(placed: list[_Placed]) -> list[str]:
     excluded = {"lm_head"}
     for entry in placed:
         if len(entry.part.shape) > 1 and not entry.is_quantized:
-            block = "experts" if is_expert(entry.part.weight.name) else "self_attn"
+            block = "experts" if entry.part.weight.routed else "self_attn"
             parent, found, _ = entry.module.partition(f".{block}.")
             excluded.add(f"{parent}.{block}*" if found else entry.module)
     return sorted(excluded)

@@ -16,7 +16,6 @@ from trtkit.convert.model import Model
 from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, inventory
-from trtkit.storage.placement import stack_shape
 
 _DEEPSEEK_MULTIPLE = 128  # its FFNs are split in blocks of this size
 
@@ -24,7 +23,7 @@ _DEEPSEEK_MULTIPLE = 128  # its FFNs are split in blocks of this size
 def widened(model: Model) -> Model:
     spec = model.manifest.spec
     wide = _wide_spec(spec, model.layout, model.manifest.recipe.quant)
-    shapes, wide_shapes = ({name: stack_shape(x) for name, x in inventory(each).items()} for each in (spec, wide))
+    shapes, wide_shapes = ({name: x.stack_shape for name, x in inventory(each).items()} for each in (spec, wide))
     qkv_rows = _qkv_rows(spec, wide.kv_heads)
 
     def block(name: str, rows: range, matrix: int) -> Weight:

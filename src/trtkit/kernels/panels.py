@@ -70,7 +70,8 @@ def packed_magnitudes(spec: ModelSpec, weights: Mapping[str, Weight]) -> Magnitu
             panels = panels[:, :, start % PANEL : start % PANEL + stop - start]
         pairs = np.ascontiguousarray(_joined(panels)[..., 0].swapaxes(1, 2))
         values = pairs.reshape(-1, pairs.shape[-1]).view(panels.dtype)[: stop - start, :width]
-        return Weight(values, None if weight.scales is None else weight.scales[first_matrix][start:stop])
+        scales = None if weight.scales is None else weight.scales[first_matrix][start:stop]
+        return replace(weight, values=values, scales=scales)
 
     magnitudes = Magnitudes(spec, read)
     return magnitudes
@@ -83,7 +84,7 @@ def _joined(values: NDArray[Any]) -> NDArray[Any]:
 
 def check_packed(spec: ModelSpec, weights: Mapping[str, Weight]) -> None:
     """Refuses weights that a kernel, going by the spec, would misread or read past."""
-    if not _is_coherent(spec):
+    if not all(map(_is_coherent, {spec, *spec.uniform_specs})):
         raise TrtkitError("The sizes in the engine's manifest contradict each other. Convert the model again.")
     for name, info in inventory(spec).items():
         if name not in weights or not _fits(weights[name], info):
@@ -92,13 +93,12 @@ def check_packed(spec: ModelSpec, weights: Mapping[str, Weight]) -> None:
 
 def _is_coherent(spec: ModelSpec) -> bool:
     """The sizes that kernels index by and that no weight's shape vouches for."""
-    experts, rotated = spec.experts, [rope.dims for rope in (spec.rope, spec.window_rope) if rope]
+    experts, rotated = spec.experts, [spec.rope.dims] if spec.rope else []
     return (
         min(spec.heads, spec.kv_heads, spec.head_size, spec.hidden_size, spec.vocab_size) > 0
         and spec.heads % spec.kv_heads == 0
         and all(dims % 2 == 0 and 0 <= dims <= spec.head_size for dims in rotated)
-        and len(spec.windows) in (0, spec.layers)
-        and min(spec.windows, default=0) >= 0
+        and spec.sliding_window >= 0
         and (not spec.mla or rotated == [spec.head_size - spec.mla.qk_nope_head_dim])
         and (not experts or (0 < experts.top_k <= experts.count and 0 < experts.top_groups <= experts.groups))
         and (not experts or experts.count % experts.groups == 0)

@@ -20,7 +20,6 @@ from trtkit.convert.restore import Part, parts_of
 from trtkit.errors import TrtkitError
 from trtkit.model.families.portable import portable_config
 from trtkit.model.weights import WeightInfo, inventory, layer_weights
-from trtkit.storage.placement import stack_shape
 
 # Hears a weight's name, which matrix of its stack is meant, and the rows that this is about to multiply.
 Observer = Callable[[str, int, torch.Tensor], None]
@@ -130,7 +129,7 @@ class Reference:
         """In the spelling that this release of transformers holds in memory."""
         owner = self._weights[weight.name.removesuffix(".bias")]
         suffix = ".weight" if owner == weight else ".bias"
-        for matrix in range(stack_shape(weight)[0]):
+        for matrix in range(weight.stack_shape[0]):
             for spans in self._family.spellings(self.spec, owner, matrix):
                 keys = [self._keys.get(span.module + suffix) or self._keys.get(span.module, "") for span in spans]
                 if all(keys):

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import WeightInfo, inventory
-from trtkit.storage.placement import is_expert
 
 KV_BYTES = 2
 _PARTS = {
@@ -35,7 +34,7 @@ def costs(spec: ModelSpec, weights: Iterable[WeightInfo]) -> dict[str, Cost]:
     by_name = {weight.name: weight for weight in weights}
     for weight in by_name.values():
         size = active = math.prod(weight.shape)
-        if spec.experts and is_expert(weight.name):
+        if spec.experts and weight.routed:
             active = size // spec.experts.count * spec.experts.top_k
         cost = parts.setdefault(_PARTS.get(by_name[weight.name.removesuffix(".bias")].role, "ffn"), Cost())
         cost.flops += active * _flops_per_parameter(spec, weight)
@@ -71,13 +70,12 @@ def kv_bytes_per_layer(spec: ModelSpec, tp: int = 1) -> int:
 
 def stored_bytes(weight: WeightInfo, dtype: str, recipe: Recipe) -> int:
     """In memory, where every quantized row has its own float32 scale."""
-    scales = 4 * math.prod(weight.shape[:-1]) if recipe.covers(weight) else 0
-    return math.prod(weight.shape) * recipe.dtype_of(weight, dtype).itemsize + scales
+    return recipe.format_of(weight, dtype).nbytes(weight.shape)
 
 
 def share_read(spec: ModelSpec, weight: WeightInfo, batch_size: int) -> float:
     """How much of a weight one decode step reads, if tokens choose their experts at random."""
-    if (experts := spec.experts) and is_expert(weight.name):
+    if (experts := spec.experts) and weight.routed:
         return 1 - (1 - experts.top_k / experts.count) ** batch_size
     return 0 if weight.role == "embedding" else 1
 

@@ -47,11 +47,11 @@ class Ops(Protocol[Rows]):
 def forward(spec: ModelSpec, ops: Ops[Rows]) -> Rows:
     residual = ops.embed()
     updates: list[Rows] = []
-    for layer in range(spec.layers):
+    for layer, own in enumerate(spec.layer_specs):
         prefix = f"layers.{layer}"
         residual, normed = ops.add_norm(residual, updates, f"{prefix}.attention_norm")
         attended = _attention(spec, ops, normed, layer)
-        match spec.block:
+        match own.block:
             case "sequential":
                 residual, normed = ops.add_norm(residual, [attended], f"{prefix}.ffn_norm")
                 updates = _feed_forward(spec, ops, normed, layer)
@@ -70,7 +70,7 @@ def forward(spec: ModelSpec, ops: Ops[Rows]) -> Rows:
 
 def _attention(spec: ModelSpec, ops: Ops[Rows], normed: Rows, layer: int) -> Rows:
     prefix = f"layers.{layer}"
-    if mla := spec.mla:
+    if mla := spec.attention(layer).mla:
         source = normed
         if mla.q_lora_rank:
             source = ops.norm(ops.linear(normed, f"{prefix}.query_down"), f"{prefix}.query_norm", mla.norm_eps)
@@ -82,7 +82,7 @@ def _attention(spec: ModelSpec, ops: Ops[Rows], normed: Rows, layer: int) -> Row
 
 def _feed_forward(spec: ModelSpec, ops: Ops[Rows], normed: Rows, layer: int) -> list[Rows]:
     prefix = f"layers.{layer}"
-    experts = spec.experts_of(layer)
+    experts = spec.ffn(layer).experts
     if experts is None:
         return [ops.ffn(normed, f"{prefix}.ffn")]
     updates = [ops.experts(normed, ops.linear(normed, f"{prefix}.router"), layer)]

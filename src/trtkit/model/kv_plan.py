@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
 from trtkit.model.kv_format import LARGEST_CODE, KvFormat
+from trtkit.model.layers import Rope
 from trtkit.model.magnitudes import Floats, Heads, Magnitudes, in_range, over_budget
-from trtkit.model.spec import ModelSpec, Rope
+from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 from trtkit.progress import note
 from trtkit.storage.checkpoint import Checkpoint

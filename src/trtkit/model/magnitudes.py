@@ -8,13 +8,15 @@ of a norm to be alike, so they do not see the outliers that only text brings out
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtkit.model.formats import to_float32
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import Weight, inventory, to_float32
+from trtkit.model.weights import Weight, inventory
 
 Floats = NDArray[np.float32]
 # Gives some rows and columns of a matrix, or of the first of a stack, by its name. A vector comes whole.
@@ -57,7 +59,11 @@ class Magnitudes:
         starts = 0, (height - 1) * 31 // 32 // SAMPLED_ROWS * SAMPLED_ROWS
         parts = [self._read(matrix, slice(start, start + SAMPLED_ROWS), ALL) for start in starts]
         scales = [part.scales for part in parts if part.scales is not None]
-        return Weight(np.concatenate([part.values for part in parts]), np.concatenate(scales) if scales else None)
+        return replace(
+            parts[0],
+            values=np.concatenate([part.values for part in parts]),
+            scales=np.concatenate(scales) if scales else None,
+        )
 
     def input_of(self, matrix: str) -> Channels:
         """For the head, and the matrices of a dense FFN and of attention that is not latent."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from trtkit.errors import TrtkitError
+from trtkit.model.layers import LayerSpec
 from trtkit.model.spec import ModelSpec
 
 
@@ -29,20 +32,24 @@ class Layout:
 
     def obstacle(self, spec: ModelSpec) -> str | None:
         """Why the model cannot be split over `tp` and `ep` ranks."""
-        tp, experts = self.tp, spec.experts
-        if tp % self.ep:
+        if self.tp % self.ep:
             return f"ep {self.ep} does not divide it"
-        sizes = [(spec.heads, tp, "{} attention heads")]
-        if spec.kv_heads >= tp or tp % spec.kv_heads:
-            sizes.append((spec.kv_heads, tp, "{} KV heads"))
-        if not spec.experts_of(0):
-            sizes.append((spec.ffn_width, tp, "{} FFN columns"))
-        if experts:
-            sizes.append((experts.width, tp // self.ep, "an expert's {} columns"))
-            sizes.append((experts.shared_width, tp, "the shared expert's {} columns"))
+        sizes = [size for layer in dict.fromkeys(spec.layer_specs) for size in self._split_sizes(layer)]
         if self.split_embedding:
-            sizes.append((spec.vocab_size, tp, "{} embedding rows"))
+            sizes.append((spec.vocab_size, self.tp, "{} embedding rows"))
         return next((f"{what.format(size)} do not divide evenly" for size, parts, what in sizes if size % parts), None)
+
+    def _split_sizes(self, layer: LayerSpec) -> Iterator[tuple[int, int, str]]:
+        """Each size that is divided, into how many parts, and its words."""
+        tp, attention = self.tp, layer.mixer
+        yield attention.heads, tp, "{} attention heads"
+        if attention.kv_heads >= tp or tp % attention.kv_heads:
+            yield attention.kv_heads, tp, "{} KV heads"
+        if experts := layer.ffn.experts:
+            yield experts.width, tp // self.ep, "an expert's {} columns"
+            yield experts.shared_width, tp, "the shared expert's {} columns"
+        else:
+            yield layer.ffn.width, tp, "{} FFN columns"
 
     def working_tp_sizes(self, spec: ModelSpec) -> list[int]:
         return [tp for tp in range(1, spec.heads + 1) if not replace(self, tp=tp).obstacle(spec)]
@@ -53,11 +60,12 @@ class Layout:
                 raise TrtkitError(f"{option} must be a whole number of at least 1, not {size!r}.")
         if self.pp > spec.layers:
             raise TrtkitError(f"pp {self.pp} is more than the model's {spec.layers} layers.")
-        if self.ep > 1 and not spec.experts:
+        counts = [layer.ffn.experts.count for layer in spec.layer_specs if layer.ffn.experts]
+        if self.ep > 1 and not counts:
             raise TrtkitError("ep splits a mixture of experts, and this model has none. Use tp or pp.")
-        if spec.experts and spec.experts.count % self.ep:
-            sizes = [ep for ep in range(1, spec.experts.count + 1) if spec.experts.count % ep == 0]
-            raise TrtkitError(f"ep {self.ep} does not divide {spec.experts.count} experts. {_choices('ep', sizes)}")
+        if (count := math.gcd(*counts)) % self.ep:
+            sizes = [ep for ep in range(1, count + 1) if count % ep == 0]
+            raise TrtkitError(f"ep {self.ep} does not divide {count} experts. {_choices('ep', sizes)}")
         if obstacle := self.obstacle(spec):
             choices = _choices("tp", self.working_tp_sizes(spec))
             raise TrtkitError(f"This model cannot be split at tp {self.tp}: {obstacle}. {choices}")

@@ -7,7 +7,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.model.spec import ModelSpec, Rope
+from trtkit.model.layers import Rope
+from trtkit.model.spec import ModelSpec
 
 
 def rope_table(rope: Rope, max_seq_len: int) -> NDArray[np.float32]:

@@ -3,85 +3,94 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from trtkit.errors import TrtkitError
+from trtkit.model.formats import FLOAT_FORMATS, FP32, WeightFormat, quantized_formats
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import BFLOAT16, FLOAT8, WeightInfo
+from trtkit.model.weights import WeightInfo
 
-FLOAT_DTYPES: dict[str, np.dtype[Any]] = {
-    "bfloat16": BFLOAT16,
-    "float16": np.dtype(np.float16),
-    "float32": np.dtype(np.float32),
-}
-CODE_DTYPES: dict[str, np.dtype[Any]] = {"int8": np.dtype(np.int8), "fp8": FLOAT8, "fp8-w8a8": FLOAT8}
+DEFAULT_QUANT, DEFAULT_LAYERS = "int8", "ffn"  # for a Hugging Face model
 _ROLES = {"ffn": ("ffn",), "all": ("ffn", "attention", "head")}
-
-
-def part_of(weight: WeightInfo) -> str | None:
-    """The least that every backend can keep as floats by itself: gate and up, down, or a layer's routed experts."""
-    if weight.role != "ffn":
-        return None
-    block, _, matrix = weight.name.rpartition(".")
-    return block if len(weight.shape) == 3 else f"{block}.{'down' if matrix == 'down' else 'gate_up'}"
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Weight-only "int8" has a scale for each row, and "fp8" one for each matrix. "none" keeps floats.
+    """A format for each matrix, and one for the KV cache."""
 
-    "fp8-w8a8" has the weights of "fp8", and also rounds each product's input to FP8, by a calibrated scale.
-    """
-
-    quant: str = "none"
-    layers: str = "ffn"
+    quant: str = "none"  # the name of a quantized `WeightFormat`, or "none" to keep floats
+    layers: str = DEFAULT_LAYERS
     tuned: bool = False  # GPTQ chose the codes, so they are not all the nearest
-    kept: tuple[str, ...] = ()  # parts that stay in floating point, as `part_of` names them
+    kept: tuple[str, ...] = ()  # each `WeightInfo.part` that stays in floating point
     kv_cache: KvFormat = AUTO_KV
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kept", tuple(self.kept))  # JSON gives a list
         if isinstance(self.kv_cache, dict):
             object.__setattr__(self, "kv_cache", KvFormat(**self.kv_cache))
-        if self.quant != "none" and self.quant not in CODE_DTYPES:
-            raise TrtkitError(f"Unknown format {self.quant!r}. Choose int8, fp8, fp8-w8a8 or none.")
+        if self.quant != "none" and self.quant not in quantized_formats():
+            raise TrtkitError(f"Unknown format {self.quant!r}. Choose {', '.join(quantized_formats())} or none.")
         if self.layers not in _ROLES:
             raise TrtkitError(f"Unknown choice of layers {self.layers!r}. Choose ffn or all.")
 
     def __str__(self) -> str:
-        what = "fp8 weights and activations" if self.scales_inputs else f"{self.quant} weight-only"
-        extras = ", tuned" * self.tuned + f", {len(self.kept)} of their parts kept as floats" * bool(self.kept)
-        weights = "not quantized" if self.quant == "none" else f"{what}, {self.layers} layers{extras}"
-        return f"{weights}, {self.kv_cache}" if self.kv_cache.quantized else weights
+        words = ["not quantized"]
+        if self.format:
+            weights = self.format.weight_only
+            words = [f"{weights} weights and activations" if self.scales_inputs else f"{weights} weight-only"]
+            words.append(f"{self.layers} layers")
+            if self.tuned:
+                words.append("tuned")
+            if self.kept:
+                words.append(f"{len(self.kept)} of their parts kept as floats")
+        if self.kv_cache.quantized:
+            words.append(str(self.kv_cache))
+        return ", ".join(words)
+
+    @property
+    def format(self) -> WeightFormat | None:
+        """Of the matrices that it covers."""
+        return quantized_formats().get(self.quant)
 
     @property
     def scales_inputs(self) -> bool:
-        return self.quant == "fp8-w8a8"
+        return self.format is not None and self.format.quantizes_activations
 
     @property
     def is_calibrated(self) -> bool:
         return self.scales_inputs or self.kv_cache.quantized
 
-    @property
-    def scales_each_row(self) -> bool:
-        return self.quant == "int8"
-
     def covers(self, weight: WeightInfo) -> bool:
-        return self.quant != "none" and weight.role in _ROLES[self.layers] and part_of(weight) not in self.kept
+        return self.quant != "none" and weight.role in _ROLES[self.layers] and weight.part not in self.kept
+
+    def quantized_format_of(self, weight: WeightInfo) -> WeightFormat | None:
+        """None for a weight that stays in floating point."""
+        if not (self.covers(weight) and (chosen := self.format)):
+            return None
+        # TensorRT-LLM computes the head in 16 bits, whatever its weights went through.
+        return chosen.weight_only if weight.role == "head" else chosen
+
+    def format_of(self, weight: WeightInfo, dtype: str) -> WeightFormat:
+        """In a checkpoint whose floats are `dtype`."""
+        return self.quantized_format_of(weight) or (FP32 if weight.in_float32 else FLOAT_FORMATS[dtype])
 
     def scales_input_of(self, weight: WeightInfo) -> bool:
-        """TensorRT-LLM computes the head in 16 bits, whatever its weights went through."""
-        return self.scales_inputs and self.covers(weight) and weight.role != "head"
-
-    def dtype_of(self, weight: WeightInfo, floats: str) -> np.dtype[Any]:
-        """The type that a weight is stored in, in a checkpoint whose dtype is `floats`."""
-        if self.covers(weight):
-            return CODE_DTYPES[self.quant]
-        return FLOAT_DTYPES["float32" if ".router" in weight.name else floats]
+        chosen = self.quantized_format_of(weight)
+        return chosen is not None and chosen.quantizes_activations
 
     def keeps_tied_head(self, spec: ModelSpec) -> bool:
         """A quantized head no longer equals the embedding."""
         return spec.tied_head and not self.covers(WeightInfo("head", (), "head"))
+
+    # TRANSITIONAL: begin
+    @property
+    def scales_each_row(self) -> bool:
+        return self.quant == "int8"
+
+    # TRANSITIONAL: end
+
+
+# TRANSITIONAL: begin
+FLOAT_DTYPES = {name: known.dtype for name, known in FLOAT_FORMATS.items()}
+CODE_DTYPES = {name: known.dtype for name, known in quantized_formats().items()}
+# TRANSITIONAL: end

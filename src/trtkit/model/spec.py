@@ -2,65 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
-Block = Literal[
-    "sequential",  # norm, attention, add; norm, FFN, add
-    "sandwich",  # the same, with a norm before each add too
-    "parallel",  # attention and FFN read one norm of the same residual
-    "parallel_two_norms",  # the same, with a norm each
-]
+from trtkit.model.cache_spec import CacheSpec
+from trtkit.model.layers import Activation, AttentionSpec, Block, Experts, FfnSpec, LayerSpec, Mla, NormKind, Rope
+
+# The settings in which layers may differ.
+LAYER_SETTINGS = frozenset({
+    "heads", "kv_heads", "head_size", "attention_scale", "sliding_window", "rope", "qk_norm", "qkv_bias", "out_bias",
+    "attention_softcap", "mla", "ffn_width", "activation", "gated", "ffn_bias", "experts", "block", "norm",
+})  # fmt: skip
+_NESTED = {"rope": Rope, "mla": Mla, "experts": Experts}
 
 
 @dataclass(frozen=True)
-class Rope:
-    """Rotary positions over the first `dims` channels of each head."""
+class Override:
+    """Some layers' own value for a setting."""
 
-    dims: int
-    base: float = 10000.0
-    interleaved: bool = False  # pairs are (2i, 2i + 1) instead of (i, i + dims / 2)
-    scaling: Literal["none", "linear", "llama3", "yarn", "longrope"] = "none"
-    factor: float = 1.0
-    original_length: int = 0  # the context of pre-training, which llama3, yarn and longrope stretch
-    beta_slow: float = 1.0  # llama3's low_freq_factor, yarn's beta_slow
-    beta_fast: float = 32.0  # llama3's high_freq_factor, yarn's beta_fast
-    short_factors: tuple[float, ...] = ()
-    long_factors: tuple[float, ...] = ()
-    magnitude: float = 1.0  # multiplies cosines and sines
-
-
-@dataclass(frozen=True)
-class Mla:
-    """Multi-head latent attention. The cache holds `kv_lora_rank + rope.dims` values a token, shared by all heads."""
-
-    q_lora_rank: int  # 0 where queries are not compressed
-    kv_lora_rank: int
-    qk_nope_head_dim: int  # a query or key head is these channels, then the rotated ones
-    v_head_dim: int
-    norm_eps: float = 1e-6
-
-
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    top_k: int
-    width: int
-    normalize: bool = True  # the chosen experts' weights are divided by their sum
-    scale: float = 1.0  # and then multiplied by this
-    # "sigmoid" chooses by score + `router.choice_bias` and ranks a group by the sum of its two best experts;
-    # "softmax" ranks a group by its best. Weights are the scores themselves.
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
-    groups: int = 1
-    top_groups: int = 1
-    shared_width: int = 0
-    shared_gate: bool = False  # a learned sigmoid gate weighs the shared expert
-    first_layer: int = 0  # earlier layers have a dense FFN
+    setting: str
+    value: Any
+    layers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Flat, as a config.json is: the settings are those of the usual layer, and `overrides` has the exceptions.
+
+    Families write these fields. What computes or counts a layer reads `layer_specs`, which explain them.
+    """
+
     family: str
     vocab_size: int
     hidden_size: int
@@ -70,13 +43,13 @@ class ModelSpec:
     head_size: int
     ffn_width: int
     max_positions: int
-    attention_scale: float  # multiplies q · k
+    attention_scale: float
 
     block: Block = "sequential"
-    norm: Literal["rms", "layer"] = "rms"  # layer norms have a bias
+    norm: NormKind = "rms"  # the final norm's too
     norm_eps: float = 1e-5
     activation: Activation = "silu"
-    gated: bool = True  # down(activation(gate x) * up x) instead of down(activation(up x))
+    gated: bool = True
     qkv_bias: bool = False
     out_bias: bool = False
     ffn_bias: bool = False
@@ -84,41 +57,126 @@ class ModelSpec:
 
     positions: Literal["rope", "learned", "alibi"] = "rope"
     rope: Rope | None = None
-    window_rope: Rope | None = None  # replaces `rope` in layers that have a window
-    windows: tuple[int, ...] = ()  # for each layer, the positions a query sees, itself included; 0 for all
-    qk_norm: bool = False  # an RMS norm over each query and key head, before RoPE
+    sliding_window: int = 0
+    qk_norm: bool = False
     mla: Mla | None = None
     experts: Experts | None = None
 
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies what is added to the residual
-    attention_softcap: float = 0.0  # scores become cap * tanh(score / cap); 0 for none
+    attention_softcap: float = 0.0
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
 
+    overrides: tuple[Override, ...] = ()
+
+    def __post_init__(self) -> None:
+        if unknown := {override.setting for override in self.overrides} - LAYER_SETTINGS:
+            raise ValueError(f"layers cannot differ in {min(unknown)}")
+
+    def overriding(self, layers: Iterable[int], **settings: Any) -> ModelSpec:
+        """The same model, but that `layers` have these settings. Of two overrides for a layer, the later one holds."""
+        chosen = tuple(sorted(set(layers)))
+        added = [
+            Override(setting, value, chosen)
+            for setting, value in settings.items()
+            if any(getattr(self.uniform_as(layer), setting) != value for layer in chosen)
+        ]
+        return replace(self, overrides=tuple(sorted([*self.overrides, *added], key=lambda x: x.setting)))
+
+    def with_windows(self, windows: Sequence[int]) -> ModelSpec:
+        """`windows` has each layer's sliding window, with 0 for none. It may be empty, if no layer has one."""
+        others = tuple(override for override in self.overrides if override.setting != "sliding_window")
+        sizes = sorted(set(windows))
+        spec = replace(self, sliding_window=sizes[0] if sizes else 0, overrides=others)
+        for size in sizes[1:]:
+            spec = spec.overriding((layer for layer, own in enumerate(windows) if own == size), sliding_window=size)
+        return spec
+
+    def uniform_as(self, layer: int) -> ModelSpec:
+        """The model whose every layer is like this one."""
+        return self._uniform(self._overrides_of(layer))
+
+    @cached_property
+    def uniform_specs(self) -> tuple[ModelSpec, ...]:
+        """`uniform_as` for each layer. Like layers share one object."""
+        applied = [self._overrides_of(layer) for layer in range(self.layers)]
+        kinds = {indices: self._uniform(indices) for indices in set(applied)}
+        return tuple(kinds[indices] for indices in applied)
+
+    @cached_property
+    def layer_specs(self) -> tuple[LayerSpec, ...]:
+        return tuple(uniform._usual_layer for uniform in self.uniform_specs)
+
+    @cached_property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return tuple(layer.cache for layer in self.layer_specs)
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return self.layer_specs[layer].mixer
+
+    def ffn(self, layer: int) -> FfnSpec:
+        return self.layer_specs[layer].ffn
+
+    # TRANSITIONAL: begin
     def window(self, layer: int) -> int:
-        return self.windows[layer] if self.windows else 0
+        return self.attention(layer).window
 
     def rope_of(self, layer: int) -> Rope | None:
-        return self.window_rope if self.window_rope and self.window(layer) else self.rope
+        return self.attention(layer).rope
 
     def experts_of(self, layer: int) -> Experts | None:
-        return self.experts if self.experts and layer >= self.experts.first_layer else None
+        return self.ffn(layer).experts
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        windows = tuple(cache.window for cache in self.caches)
+        return windows if any(windows) else ()
 
     @property
     def kv_values_per_token(self) -> int:
-        """How many numbers one token adds to the cache of one layer."""
-        if self.mla and self.rope:
-            return self.mla.kv_lora_rank + self.rope.dims
-        return 2 * self.kv_heads * self.head_size
+        return self.caches[0].elements_per_token
+
+    # TRANSITIONAL: end
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> ModelSpec:
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
-        parts = {"rope": Rope, "window_rope": Rope, "mla": Mla, "experts": Experts}
-        nested = {key: part(**_with_tuples(fields[key])) for key, part in parts.items() if fields.get(key)}
-        return cls(**_with_tuples(fields) | nested)
+        overrides = tuple(
+            Override(**entry | {"value": _value(entry["setting"], entry["value"]), "layers": tuple(entry["layers"])})
+            for entry in fields["overrides"]
+        )
+        settings = {name: _value(name, value) for name, value in fields.items() if name != "overrides"}
+        return cls(**settings, overrides=overrides)
+
+    def _overrides_of(self, layer: int) -> tuple[int, ...]:
+        return tuple(index for index, override in enumerate(self.overrides) if layer in override.layers)
+
+    def _uniform(self, indices: tuple[int, ...]) -> ModelSpec:
+        applied = (self.overrides[index] for index in indices)
+        return replace(self, overrides=(), **{override.setting: override.value for override in applied})
+
+    @cached_property
+    def _usual_layer(self) -> LayerSpec:
+        attention = AttentionSpec(
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            scale=self.attention_scale,
+            window=self.sliding_window,
+            rope=self.rope,
+            alibi=self.positions == "alibi",
+            qk_norm=self.qk_norm,
+            qkv_bias=self.qkv_bias,
+            out_bias=self.out_bias,
+            softcap=self.attention_softcap,
+            mla=self.mla,
+        )
+        ffn = FfnSpec(self.ffn_width, self.activation, self.gated, self.ffn_bias, self.experts)
+        return LayerSpec(attention, ffn, self.block, self.norm)
 
 
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+def _value(setting: str, stored: Any) -> Any:
+    if setting not in _NESTED or stored is None:
+        return stored
+    return _NESTED[setting](**{name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()})

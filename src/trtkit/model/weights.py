@@ -1,43 +1,83 @@
-"""The decoder's weights: their names and shapes, and how their values are held."""
+"""The decoder's weights: their names, shapes and roles, and their values."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtkit.model.formats import WeightFormat, float_format
+from trtkit.model.layers import AttentionSpec, FfnSpec, NormKind
 from trtkit.model.spec import ModelSpec
 
-# NumPy has neither type, so arrays hold their bits. No weight is ever an unsigned integer.
-BFLOAT16 = np.dtype(np.uint16)
-FLOAT8 = np.dtype(np.uint8)
-
-# Only "attention", "ffn" and "head" matrices are ever quantized.
+# Only "attention", "ffn" and "head" matrices are ever quantized. "mla" is the two expansions of MLA's cache.
 Role = Literal["embedding", "norm", "bias", "router", "mla", "attention", "ffn", "head"]
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A tensor's values. With `scales` (float32, one for each row) they are INT8 or FP8 codes."""
+    """A tensor's values, or some rows of them."""
 
     values: NDArray[Any]
-    scales: NDArray[np.float32] | None = None
-    # A product with this matrix first divides its input by this, rounds that to e4m3, and multiplies it back.
-    input_scale: float | None = None
+    format: WeightFormat
+    scales: NDArray[np.float32] | None = None  # of a quantized format: one for each row, or one for all
+    input_scale: float | None = None  # of a format that quantizes activations
+
+    def __post_init__(self) -> None:
+        expected = (self.format.dtype, self.format.quantized, self.format.quantizes_activations)
+        if (self.values.dtype, self.scales is not None, self.input_scale is not None) != expected:
+            raise ValueError(f"these {self.values.dtype} values and their scales are not a {self.format} weight")
+
+    @classmethod
+    def floats(cls, values: NDArray[Any]) -> Weight:
+        return cls(values, float_format(values.dtype))
 
     def dequantized(self) -> NDArray[np.float32]:
-        values = to_float32(self.values)
-        return values if self.scales is None else values * self.scales[..., None]
+        return self.format.dequantize(self.values, self.scales)
 
 
 @dataclass(frozen=True)
 class WeightInfo:
-    name: str
+    """What a weight is. Its `name` is only a key, and nothing takes it apart."""
+
+    kind: str  # the same in every layer, such as "ffn.gate"
     shape: tuple[int, ...]  # matrices are [out, in], and stacks of them [count, out, in]
     role: Role
+    layer: int | None = None
+    routed: bool = False  # a stack of routed experts
+    in_float32: bool = False  # whatever the model's dtype, as rounding it would change which experts are chosen
+    bias_of: WeightInfo | None = None
+    # Of a matrix: the kind of the one that leads those with the same input. They are fused at run time.
+    input_kind: str | None = None
+    # Of an FFN matrix: the least that every backend can keep as floats. Gate and up, down, or all routed experts.
+    part_kind: str | None = None
+
+    @property
+    def name(self) -> str:
+        return weight_name(self.kind, self.layer)
+
+    @property
+    def input_group(self) -> str:
+        """The same for matrices that multiply one input, and so share its scale and a per-tensor scale of their own."""
+        return weight_name(self.input_kind or self.kind, self.layer)
+
+    @property
+    def part(self) -> str | None:
+        return self.part_kind and weight_name(self.part_kind, self.layer)
+
+    @property
+    def stack_shape(self) -> tuple[int, int, int]:
+        """[matrices, rows, columns]. A vector is one column."""
+        shape = self.shape if len(self.shape) > 1 else (*self.shape, 1)
+        return math.prod(shape[:-2]), shape[-2], shape[-1]
+
+
+def weight_name(kind: str, layer: int | None) -> str:
+    return kind if layer is None else f"layers.{layer}.{kind}"
 
 
 def total_bytes(weights: Mapping[str, Weight]) -> int:
@@ -45,94 +85,82 @@ def total_bytes(weights: Mapping[str, Weight]) -> int:
     return sum({id(weight): weight.values.nbytes for weight in weights.values()}.values())
 
 
-def float8_table() -> NDArray[np.float32]:
-    """The value of each e4m3 byte."""
-    codes = np.arange(256)
-    exponent, mantissa = (codes >> 3) & 15, codes & 7
-    magnitude = np.where(exponent == 0, mantissa * 2.0**-9, (8 + mantissa) * 2.0 ** (exponent - 10))
-    magnitude[codes & 127 == 127] = np.nan
-    return np.where(codes < 128, magnitude, -magnitude).astype(np.float32)
-
-
-def to_float32(values: NDArray[Any]) -> NDArray[np.float32]:
-    if values.dtype == BFLOAT16:
-        return (values.astype(np.uint32) << 16).view(np.float32)
-    if values.dtype == FLOAT8:
-        return np.take(float8_table(), values)
-    return values.astype(np.float32, copy=False)
-
-
 def inventory(spec: ModelSpec) -> dict[str, WeightInfo]:
     """Every weight that the decoder reads, in order. `head` is listed even where it is tied to `embedding`."""
-    weights = [WeightInfo("embedding", (spec.vocab_size, spec.hidden_size), "embedding")]
+    hidden = spec.hidden_size
+    weights = [WeightInfo("embedding", (spec.vocab_size, hidden), "embedding")]
     if spec.positions == "learned":
-        weights.append(WeightInfo("positions", (spec.max_positions, spec.hidden_size), "embedding"))
+        weights.append(WeightInfo("positions", (spec.max_positions, hidden), "embedding"))
     for layer in range(spec.layers):
         weights += layer_weights(spec, layer)
-    weights += _norm(spec, "final_norm")
-    weights.append(WeightInfo("head", (spec.vocab_size, spec.hidden_size), "head"))
+    weights += _norm("final_norm", None, hidden, spec.norm)
+    weights.append(WeightInfo("head", (spec.vocab_size, hidden), "head"))
     return {weight.name: weight for weight in weights}
 
 
 def layer_weights(spec: ModelSpec, layer: int) -> Iterator[WeightInfo]:
-    prefix, hidden = f"layers.{layer}", spec.hidden_size
-    yield from _norm(spec, f"{prefix}.attention_norm")
-    yield from _attention(spec, prefix)
-    if spec.block != "parallel":
-        yield from _norm(spec, f"{prefix}.ffn_norm")
-    if experts := spec.experts_of(layer):
-        yield WeightInfo(f"{prefix}.router", (experts.count, hidden), "router")
-        if experts.scoring == "sigmoid":
-            yield WeightInfo(f"{prefix}.router.choice_bias", (experts.count,), "bias")
-        yield from _ffn(spec, f"{prefix}.experts", experts.width, stack=(experts.count,))
-        if experts.shared_width:
-            yield from _ffn(spec, f"{prefix}.shared", experts.shared_width)
-        if experts.shared_gate:
-            yield WeightInfo(f"{prefix}.shared_gate", (1, hidden), "router")
-    else:
-        yield from _ffn(spec, f"{prefix}.ffn", spec.ffn_width, bias=spec.ffn_bias)
-    if spec.block == "sandwich":
-        yield from _norm(spec, f"{prefix}.attention_post_norm")
-        yield from _norm(spec, f"{prefix}.ffn_post_norm")
+    own, hidden = spec.layer_specs[layer], spec.hidden_size
+    yield from _norm("attention_norm", layer, hidden, own.norm)
+    yield from _attention(own.mixer, layer, hidden)
+    if own.block != "parallel":
+        yield from _norm("ffn_norm", layer, hidden, own.norm)
+    yield from _feed_forward(own.ffn, layer, hidden)
+    if own.block == "sandwich":
+        yield from _norm("attention_post_norm", layer, hidden, own.norm)
+        yield from _norm("ffn_post_norm", layer, hidden, own.norm)
 
 
-def _attention(spec: ModelSpec, prefix: str) -> Iterator[WeightInfo]:
-    hidden, query_width = spec.hidden_size, spec.heads * spec.head_size
-    if mla := spec.mla:
+def _attention(attention: AttentionSpec, layer: int, hidden: int) -> Iterator[WeightInfo]:
+    heads, cached = attention.heads, attention.cache.elements_per_token
+    query_width = out_width = heads * attention.head_size
+    if mla := attention.mla:
         if mla.q_lora_rank:
-            yield from _linear(f"{prefix}.query_down", (mla.q_lora_rank, hidden), "attention")
-            yield WeightInfo(f"{prefix}.query_norm", (mla.q_lora_rank,), "norm")
-        yield from _linear(f"{prefix}.query", (query_width, mla.q_lora_rank or hidden), "attention")
-        yield from _linear(f"{prefix}.kv_down", (spec.kv_values_per_token, hidden), "attention")
-        yield WeightInfo(f"{prefix}.kv_norm", (mla.kv_lora_rank,), "norm")
+            yield WeightInfo("query_down", (mla.q_lora_rank, hidden), "attention", layer, input_kind="kv_down")
+            yield WeightInfo("query_norm", (mla.q_lora_rank,), "norm", layer)
+        yield WeightInfo("query", (query_width, mla.q_lora_rank or hidden), "attention", layer)
+        yield WeightInfo("kv_down", (cached, hidden), "attention", layer)
+        yield WeightInfo("kv_norm", (mla.kv_lora_rank,), "norm", layer)
         # Each head's key expansion, transposed: it takes queries into the cache's space.
-        yield WeightInfo(f"{prefix}.key_up", (spec.heads, mla.kv_lora_rank, mla.qk_nope_head_dim), "mla")
-        yield WeightInfo(f"{prefix}.value_up", (spec.heads, mla.v_head_dim, mla.kv_lora_rank), "mla")
-        yield from _linear(f"{prefix}.out", (hidden, spec.heads * mla.v_head_dim), "attention", spec.out_bias)
+        yield WeightInfo("key_up", (heads, mla.kv_lora_rank, mla.qk_nope_head_dim), "mla", layer)
+        yield WeightInfo("value_up", (heads, mla.v_head_dim, mla.kv_lora_rank), "mla", layer)
+        out_width = heads * mla.v_head_dim
+    else:
+        yield from _with_bias(WeightInfo("qkv", (query_width + cached, hidden), "attention", layer), attention.qkv_bias)
+        if attention.qk_norm:
+            yield WeightInfo("query_norm", (attention.head_size,), "norm", layer)
+            yield WeightInfo("key_norm", (attention.head_size,), "norm", layer)
+    yield from _with_bias(WeightInfo("out", (hidden, out_width), "attention", layer), attention.out_bias)
+
+
+def _feed_forward(ffn: FfnSpec, layer: int, hidden: int) -> Iterator[WeightInfo]:
+    if not (experts := ffn.experts):
+        for matrix in _mlp("ffn", layer, hidden, ffn.width, ffn.gated):
+            yield from _with_bias(matrix, ffn.bias)
         return
-    yield from _linear(f"{prefix}.qkv", (query_width + spec.kv_values_per_token, hidden), "attention", spec.qkv_bias)
-    if spec.qk_norm:
-        yield WeightInfo(f"{prefix}.query_norm", (spec.head_size,), "norm")
-        yield WeightInfo(f"{prefix}.key_norm", (spec.head_size,), "norm")
-    yield from _linear(f"{prefix}.out", (hidden, query_width), "attention", spec.out_bias)
+    yield WeightInfo("router", (experts.count, hidden), "router", layer, in_float32=True)
+    if experts.scoring == "sigmoid":
+        yield WeightInfo("router.choice_bias", (experts.count,), "bias", layer, in_float32=True)
+    for matrix in _mlp("experts", layer, hidden, experts.width, ffn.gated):
+        yield replace(matrix, shape=(experts.count, *matrix.shape), routed=True, part_kind="experts")
+    if experts.shared_width:
+        yield from _mlp("shared", layer, hidden, experts.shared_width, ffn.gated)
+    if experts.shared_gate:
+        yield WeightInfo("shared_gate", (1, hidden), "router", layer)
 
 
-def _ffn(
-    spec: ModelSpec, name: str, width: int, stack: tuple[int, ...] = (), bias: bool = False
-) -> Iterator[WeightInfo]:
-    if spec.gated:
-        yield from _linear(f"{name}.gate", (*stack, width, spec.hidden_size), "ffn", bias)
-    yield from _linear(f"{name}.up", (*stack, width, spec.hidden_size), "ffn", bias)
-    yield from _linear(f"{name}.down", (*stack, spec.hidden_size, width), "ffn", bias)
+def _mlp(module: str, layer: int, hidden: int, width: int, gated: bool) -> Iterator[WeightInfo]:
+    up, gate_up, down = f"{module}.up", f"{module}.gate_up", f"{module}.down"
+    if gated:
+        yield WeightInfo(f"{module}.gate", (width, hidden), "ffn", layer, input_kind=up, part_kind=gate_up)
+    yield WeightInfo(up, (width, hidden), "ffn", layer, part_kind=gate_up)
+    yield WeightInfo(down, (hidden, width), "ffn", layer, part_kind=down)
 
 
-def _linear(name: str, shape: tuple[int, ...], role: Role, bias: bool = False) -> Iterator[WeightInfo]:
-    yield WeightInfo(name, shape, role)
+def _norm(kind: str, layer: int | None, hidden: int, norm: NormKind) -> Iterator[WeightInfo]:
+    return _with_bias(WeightInfo(kind, (hidden,), "norm", layer), norm == "layer")
+
+
+def _with_bias(weight: WeightInfo, bias: bool) -> Iterator[WeightInfo]:
+    yield weight
     if bias:
-        yield WeightInfo(f"{name}.bias", shape[:-1], "bias")
-
-
-def _norm(spec: ModelSpec, name: str) -> Iterator[WeightInfo]:
-    yield WeightInfo(name, (spec.hidden_size,), "norm")
-    if spec.norm == "layer":
-        yield WeightInfo(f"{name}.bias", (spec.hidden_size,), "bias")
+        yield WeightInfo(f"{weight.kind}.bias", weight.shape[:1], "bias", weight.layer, bias_of=weight)

@@ -22,7 +22,6 @@ from trtkit.model.recipe import CODE_DTYPES
 from trtkit.model.weights import Weight, WeightInfo, inventory, layer_weights
 from trtkit.progress import counted
 from trtkit.quantize.modelopt import gptq_steps
-from trtkit.storage.placement import stack_shape
 from trtkit.storage.tensorfile import TensorFile, TensorInfo, TensorWriter
 
 _DAMPING = 0.01
@@ -50,7 +49,7 @@ def with_gptq_codes(source: Model, nearest: Model, windows: Windows, file: Path)
         hessians: Hessians = {}
         reference.run_layer(layer, partial(_observe, hessians, set(readers)))
         for name, group in readers.items():
-            matrices, height, _ = stack_shape(group[0])
+            matrices, height, _ = group[0].stack_shape
             for matrix in range(matrices):
                 exact, rounded = ([x.block(w.name, range(height), matrix) for w in group] for x in (source, nearest))
                 # An expert that no token reached stays as it is.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from trtkit.measure.ablation import Ablation
 from trtkit.measure.corpus import Windows
 from trtkit.model.costs import stored_bytes
-from trtkit.model.recipe import Recipe, part_of
+from trtkit.model.recipe import Recipe
 from trtkit.model.weights import WeightInfo, inventory
 from trtkit.progress import counted
 from trtkit.storage.engine_folder import EngineFolder
@@ -32,7 +32,7 @@ class Part:
 def parts(quantized: Manifest) -> list[Part]:
     members: dict[str, list[WeightInfo]] = defaultdict(list)
     for weight in inventory(quantized.spec).values():
-        if name := part_of(weight):
+        if name := weight.part:
             members[name].append(weight)
     found = []
     for name, weights in members.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
@@ -19,11 +18,10 @@ from trtkit.measure.divergence import Logits, compare
 from trtkit.measure.reference import KV_CACHE, Reference
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import FLOAT8, Weight, WeightInfo, inventory
+from trtkit.model.weights import Weight, WeightInfo, inventory
 from trtkit.progress import counted
 from trtkit.report.findings import LayerBlame, WeightError
 from trtkit.storage.engine_folder import EngineFolder
-from trtkit.storage.placement import stack_shape
 
 _BLOCK_ELEMENTS = 1 << 18
 # How many times the worst case of rounding to nearest a row may be off. GPTQ moves weights on purpose.
@@ -100,7 +98,7 @@ def first_wrong_layer(model: Model, unquantized: EngineFolder, window: list[int]
     reference.start([window])
     for layer in counted(range(spec.layers - 1), "Finding where the runs part", spec.layers - 1):
         reference.run_layer(layer)
-        cut = replace(spec, layers=layer + 1, windows=spec.windows[: layer + 1])
+        cut = replace(spec, layers=layer + 1)
         [found] = native_logits(cut, unquantized.mapped_weights, [window])
         if run_kl(reference, found, window) > max_kl:
             return layer
@@ -113,14 +111,7 @@ def _row_norms(source: Weight, found: Weight) -> NDArray[Any]:
     norms = _norms(expected)
     with np.errstate(over="ignore", invalid="ignore"):
         distances = np.nan_to_num(_norms(found.dequantized() - expected), nan=1 / _TINY, posinf=1 / _TINY)
-    root = math.sqrt(expected.shape[1])
-    if found.scales is None:
-        bounds = norms * 2**-8 + root * 2**-24  # bfloat16 has the fewest digits, and float16 the least range
-    elif found.values.dtype == FLOAT8:
-        bounds = norms / 16 + root * np.minimum(found.scales, np.abs(expected).max()) * 2**-10
-    else:
-        bounds = root * np.abs(expected).max(1) / 254  # not from its own scales, which may be what is damaged
-    return np.stack([norms, distances, bounds])
+    return np.stack([norms, distances, found.format.error_bound(expected, found.scales)])
 
 
 def _norms(rows: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -147,9 +138,9 @@ def _pairs(info: WeightInfo, source: Weight, found: Weight) -> Iterator[tuple[We
 def _blocks(info: WeightInfo, stored: Weight) -> Iterator[Weight]:
     """An engine's weight as blocks of plain rows. A vector is one row."""
     if len(info.shape) == 1:
-        yield Weight(stored.values[None])
+        yield replace(stored, values=stored.values[None])
         return
-    matrices, height, width = stack_shape(info)
+    matrices, height, width = info.stack_shape
     panels = stored.values.reshape(matrices, *stored.values.shape[-4:])
     step = max(_BLOCK_ELEMENTS // (width * PANEL), 1) * PANEL
     for matrix in range(matrices):
@@ -157,4 +148,4 @@ def _blocks(info: WeightInfo, stored: Weight) -> Iterator[Weight]:
             rows = min(step, height - start)
             values = unpack(panels[matrix, start // PANEL : (start + step) // PANEL], (rows, width))
             scales = None if stored.scales is None else stored.scales.reshape(-1, height)[matrix, start : start + rows]
-            yield Weight(values, scales)
+            yield replace(stored, values=values, scales=scales)

@@ -87,7 +87,6 @@ class Scheduler:
         """Returns the running requests that are still in their prompts."""
         # The hot loop: it runs for every request in every step.
         chunks, drawing, prompts = step.chunks, step.drawing, []
-        has_two = len(self.pages.pools) > 1
         for request in list(self.running):
             slot, tokens, start, draw = request.slot, request.tokens, request.computed, request.draw
             if slot == NO_SLOT:
@@ -107,10 +106,7 @@ class Scheduler:
                 if request.is_random:
                     draw.uniform = request.uniform(start + 1)
                 request.computed = start + 1
-                tables = request.tables  # `chunk_of`, without the cost of a call
-                chunks.append(
-                    Chunk(slot, start, [tokens[start]], tables[0], draw, False, tables[1] if has_two else None)
-                )
+                chunks.append(Chunk(slot, start, [tokens[start]], request.tables, draw))  # `chunk_of`, inlined
                 drawing.append(request)
         step.decoding = len(chunks)
         step.budget -= step.decoding

@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.kernels.batch import Batch
+from trtkit.kernels.batch import Batch, Paging
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.runtime.params import SamplingParams
 
@@ -39,10 +39,15 @@ class Chunk:
     slot: int  # below max_batch_size, and the request's own for as long as it runs
     start: int  # position of the first token
     tokens: list[int]  # PENDING only ever comes alone
-    blocks: list[int]  # the request's block table, covering these tokens; entries before its window are stale
+    # The request's block table in each cache group, covering these tokens. Entries before a window are stale.
+    tables: list[list[int]]
     draw: Draw | None = None
     wants_logits: bool = False  # of every position; such a chunk has no draw
-    window_blocks: list[int] | None = None  # its table in the second pool, where the windowed layers have one
+
+    @classmethod
+    def returning_logits(cls, slot: int, start: int, tokens: list[int], *tables: list[int]) -> Chunk:
+        """For the logits of every position."""
+        return cls(slot, start, tokens, list(tables), wants_logits=True)
 
 
 @dataclass(slots=True)
@@ -88,26 +93,17 @@ def pack(chunks: Sequence[Chunk]) -> Batch:
         query_starts.append(len(tokens))
 
     parts = [tokens, positions, query_starts, lengths, logit_rows]
-    parts += _places([chunk.blocks for chunk in chunks], chunks, lengths)
-    if chunks[0].window_blocks is not None:
-        parts += _places([chunk.window_blocks or [] for chunk in chunks], chunks, lengths)
+    for group in range(len(chunks[0].tables)):
+        parts += _places([chunk.tables[group] for chunk in chunks], chunks, lengths)
     flat = array("i")
     for part in parts:
         flat.fromlist(part)
     whole = np.frombuffer(flat, np.int32)
     arrays = [whole[start:end] for start, end in pairwise(accumulate(map(len, parts), initial=0))]
-    has_windows = len(arrays) > 7
-    return Batch(
-        tokens=arrays[0],
-        positions=arrays[1],
-        query_starts=arrays[2],
-        lengths=arrays[3],
-        logit_rows=arrays[4],
-        cache_slots=arrays[5],
-        block_tables=arrays[6].reshape(len(chunks), -1),
-        window_slots=arrays[7] if has_windows else None,
-        window_tables=arrays[8].reshape(len(chunks), -1) if has_windows else None,
+    paging = (
+        Paging(slots, tables.reshape(len(chunks), -1)) for slots, tables in zip(arrays[5::2], arrays[6::2], strict=True)
     )
+    return Batch(arrays[0], arrays[1], arrays[2], arrays[3], arrays[4], tuple(paging))
 
 
 def _places(tables: Sequence[list[int]], chunks: Sequence[Chunk], lengths: Sequence[int]) -> list[list[int]]:

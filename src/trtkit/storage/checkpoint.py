@@ -4,23 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
+from trtkit.model.formats import float_format
 from trtkit.model.recipe import CODE_DTYPES, FLOAT_DTYPES
 from trtkit.model.weights import Weight, inventory
 from trtkit.storage.manifest import MANIFEST, check_contents, read_manifest
-from trtkit.storage.placement import (
-    Piece,
-    Placement,
-    input_scale_name,
-    rank_file,
-    scale_name,
-    stack_shape,
-    stored_layout,
-)
+from trtkit.storage.placement import Piece, Placement, input_scale_name, rank_file, scale_name, stored_layout
 from trtkit.storage.tensorfile import TensorFile, TensorInfo
 
 # Float32 values, by the decoder's names, of the vectors that TensorRT-LLM's files can hold only rounded.
@@ -57,36 +51,43 @@ class Checkpoint:
         matrices = [self.block(name, matrix=matrix) for matrix in range(shape[0])]
         scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
         values = np.stack([matrix.values for matrix in matrices])
-        return Weight(values, np.stack(scales) if scales else None, self.input_scales.get(name))
+        return replace(matrices[0], values=values, scales=np.stack(scales) if scales else None)
 
     def block(self, name: str, rows: range | None = None, matrix: int = 0) -> Weight:
         """Consecutive rows (by default all) of a weight or, in a stack of experts or heads, of one matrix."""
         info, pieces = self.inventory[name], self._pieces[name]
-        _, height, width = stack_shape(info)
+        _, height, width = info.stack_shape
         rows = range(height) if rows is None else range(rows.start, min(rows.stop, height))
         if self._exact and name in self._exact.tensors:
-            return Weight(self._exact.read(name, rows))
+            return Weight.floats(self._exact.read(name, rows))
         parts = [(piece, held) for piece in pieces if (held := piece.overlap(matrix, rows))]
         if len(parts) == 1:
-            return replace(self._read(*parts[0], matrix), input_scale=self.input_scales.get(name))
+            return self._weight(name, *self._read(*parts[0], matrix))
         dtype = self.files[pieces[0].rank].tensors[pieces[0].tensor].dtype
         values = np.empty((len(rows), width), dtype)
         scales = np.empty(len(rows), np.float32) if dtype in CODE_DTYPES.values() else None
         for piece, held in parts:
-            part, at = self._read(piece, held, matrix), slice(held.start - rows.start, held.stop - rows.start)
-            values[at, piece.columns.start : piece.columns.stop] = part.values.reshape(len(held), -1)
+            (part, part_scales), at = (
+                self._read(piece, held, matrix),
+                slice(held.start - rows.start, held.stop - rows.start),
+            )
+            values[at, piece.columns.start : piece.columns.stop] = part.reshape(len(held), -1)
             if scales is not None:
-                scales[at] = part.scales
-        return Weight(values if len(info.shape) > 1 else values[:, 0], scales, self.input_scales.get(name))
+                scales[at] = part_scales
+        return self._weight(name, values if len(info.shape) > 1 else values[:, 0], scales)
+
+    def _weight(self, name: str, values: NDArray[Any], scales: NDArray[np.float32] | None) -> Weight:
+        held_as = self.manifest.recipe.quantized_format_of(self.inventory[name]) or float_format(values.dtype)
+        return Weight(values, held_as, scales, self.input_scales.get(name))
 
     def _input_scale(self, piece: Piece) -> float:
         return read_input_scale(self.files[piece.rank], input_scale_name(piece.tensor))
 
-    def _read(self, piece: Piece, rows: range, matrix: int) -> Weight:
+    def _read(self, piece: Piece, rows: range, matrix: int) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
         file, first = self.files[piece.rank], piece.stored_row(matrix, rows.start)
         stored = range(first, first + len(rows))
         values = file.read(piece.tensor, stored)
-        return Weight(values, _scales(file, piece.tensor, stored) if values.dtype in CODE_DTYPES.values() else None)
+        return values, _scales(file, piece.tensor, stored) if values.dtype in CODE_DTYPES.values() else None
 
 
 def read_input_scale(file: TensorFile, name: str) -> float:

@@ -11,6 +11,7 @@ from typing import Any
 
 from trtkit.errors import TrtkitError
 from trtkit.memory import private_buffer
+from trtkit.model.formats import float_format
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, inventory
@@ -103,9 +104,11 @@ class EngineFolder:
             stored = "embedding" if name == "head" and self.spec.tied_head and name not in file.tensors else name
             try:
                 scales = file.view(name + SCALES).reshape(info.shape[:-1]) if name + SCALES in file.tensors else None
-                rounds = self.manifest.recipe.scales_input_of(info)
+                quantized, values = self.manifest.recipe.quantized_format_of(info), file.view(stored)
+                rounds = quantized and quantized.quantizes_activations
                 input_scale = read_input_scale(file, name + INPUT_SCALE) if rounds else None
-                weights[name] = weights.get(stored) or Weight(file.view(stored), scales, input_scale)
+                held_as = quantized or float_format(values.dtype)
+                weights[name] = weights.get(stored) or Weight(values, held_as, scales, input_scale)
             except (KeyError, ValueError) as error:
                 raise TrtkitError(
                     f"{file.path} does not hold {name} as {MANIFEST} describes it. Build the engine again."

@@ -12,13 +12,12 @@ from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.storage.checksums import json_checksum
 from trtkit.storage.files import read_json, write_json
+from trtkit.storage.format_versions import FORMAT_VERSION, arithmetic_checksum, upgraded
 from trtkit.storage.stored_files import MANIFEST as MANIFEST
 from trtkit.storage.stored_files import FileRecord, has_changed, is_binary, record_files
 from trtkit.storage.text_files import GENERATION_CONFIG
 
-FORMAT_VERSION = 2
 _LIBRARIES = ("trtkit", "numpy", "torch", "nvidia-modelopt")
-_ARITHMETIC = ("spec", "dtype", "recipe", "source_config")  # the fields that decide what the model computes
 _SEAL = "seal"  # a checksum of all the other fields, which shows that someone has edited the manifest itself
 
 Kind = Literal["checkpoint", "engine"]
@@ -51,7 +50,7 @@ class Manifest:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Records every file in `folder`, so it must be the last one written."""
     fields = asdict(replace(manifest, versions=installed_versions(_LIBRARIES), files=record_files(folder)))
-    write_fields(folder, fields | {"checksum": _checksum(fields)})
+    write_fields(folder, fields | {"checksum": arithmetic_checksum(fields)})
 
 
 def write_fields(folder: Path, fields: dict[str, Any]) -> None:
@@ -74,24 +73,10 @@ def read_fields(folder: Path, *, unedited: bool = False) -> dict[str, Any]:
     if unedited and version != 1 and seal != json_checksum(fields):
         raise changed_file(path, "output")
     try:
-        fields = _upgraded(fields)
+        fields = upgraded(fields)
         fields["files"] = {name: {**record, "size": int(record["size"])} for name, record in fields["files"].items()}
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise _damaged(path, error) from error
-    return fields
-
-
-def _upgraded(fields: dict[str, Any]) -> dict[str, Any]:
-    """The one place that knows earlier formats. Each step takes the fields to the next, and drops the version."""
-    version = fields.pop("format_version")
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise ValueError("its format_version is not one")
-    if version == 1:
-        for record in fields["files"].values():
-            if "checksum" in record:
-                record["word_sums"] = record.pop("checksum")
-        lora = fields.pop("lora", None)
-        fields["adapters"] = [] if lora is None else [lora]
     return fields
 
 
@@ -106,7 +91,7 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
         raise TrtkitError(f"{folder} is a Triton repository. Give an engine in it: {listed}")
     try:
         # Of the fields as stored, which stay the same when a later release gives the spec more.
-        if fields.get("checksum") not in (None, _checksum(fields)):
+        if fields.get("checksum") not in (None, arithmetic_checksum(fields)):
             raise changed_file(path, "output")
         parts: dict[str, Any] = {"spec": ModelSpec.from_dict(fields["spec"]), "recipe": Recipe(**fields["recipe"])}
         manifest = Manifest(**fields | parts)
@@ -150,11 +135,6 @@ def changed_file(path: Path, kind: str) -> TrtkitError:
 
 def _damaged(path: Path, error: Exception) -> TrtkitError:
     return TrtkitError(f"{path} is damaged ({error!r}). Make the folder again.")
-
-
-def _checksum(fields: dict[str, Any]) -> str:
-    layout = [value for name, value in fields["details"].items() if name == "layout"]
-    return json_checksum([fields[name] for name in _ARITHMETIC] + layout)
 
 
 def installed_versions(libraries: Iterable[str]) -> dict[str, str]:

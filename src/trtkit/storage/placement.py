@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from typing import Any
 from trtkit.errors import TrtkitError
 from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import WeightInfo, inventory
+from trtkit.model.weights import inventory
 from trtkit.storage.manifest import MANIFEST
 
 _NORMS = {
@@ -61,16 +60,6 @@ class Piece:
 
     def stored_row(self, matrix: int, row: int) -> int:
         return self.first_row + (matrix - self.matrices.start) * self.stride + row - self.rows.start
-
-
-def stack_shape(weight: WeightInfo) -> tuple[int, int, int]:
-    """[matrices, rows, columns]. A vector is one column."""
-    shape = weight.shape if len(weight.shape) > 1 else (*weight.shape, 1)
-    return math.prod(shape[:-2]), shape[-2], shape[-1]
-
-
-def is_expert(name: str) -> bool:
-    return ".experts." in name
 
 
 def rank_file(rank: int) -> str:
@@ -163,7 +152,7 @@ class Placement:
         """Empty for a weight that this model lacks."""
         if name not in self._weights:
             return []
-        matrices, rows, columns = stack_shape(self._weights[name])
+        matrices, rows, columns = self._weights[name].stack_shape
         return [Piece(name, range(matrices), range(rows), range(columns))]
 
     def _by_rows(self, name: str) -> list[Piece]:
@@ -175,7 +164,7 @@ class Placement:
     def _owned(self, name: str) -> Iterator[tuple[Piece, tuple[int, int]]]:
         """This rank's matrices of a weight, with which part of each it takes, and out of how many."""
         for piece in self._whole(name):
-            ep = self._layout.ep if is_expert(name) else 1
+            ep = self._layout.ep if self._weights[name].routed else 1
             part, group = divmod(self._tp_rank, ep)
             yield replace(piece, matrices=_share(len(piece.matrices), group, ep)), (part, self._layout.tp // ep)
 
@@ -190,7 +179,7 @@ class Placement:
     def _place(self, rank: int, tensor: str, pieces: list[Piece]) -> None:
         last = pieces[-1]
         # Experts keep an axis of their own, and each has all the pieces. Other stacks are laid end to end.
-        stack = (len(last.matrices),) if is_expert(last.weight) else ()
+        stack = (len(last.matrices),) if self._weights[last.weight].routed else ()
         heights = [len(piece.columns if piece.transposed else piece.rows) for piece in pieces]
         row = 0
         for piece, height in zip(pieces, heights, strict=True):

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
-from trtkit.model.weights import BFLOAT16, FLOAT8
+from trtkit.model.formats import BFLOAT16, FLOAT8
 from trtkit.storage.files import refuse_lfs_pointer
 
 ALIGNMENT = 64
@@ -60,6 +60,11 @@ class TensorInfo:
         return math.prod(self.shape[:-1] if self.row_shape else self.shape)
 
 
+def raw_bytes(values: NDArray[Any]) -> memoryview:
+    """Of a contiguous array. Python's buffers know neither bfloat16 nor FP8."""
+    return values.reshape(-1).view(np.uint8).data
+
+
 class TensorFile:
     """A file whose header has been checked against its size."""
 
@@ -86,7 +91,7 @@ class TensorFile:
         values = np.empty(info.shape if rows is None else (len(rows), *info.row_shape), info.dtype)
         with self.path.open("rb") as file:
             file.seek(self._offsets[name] + (rows.start if rows else 0) * info.row_bytes)
-            if file.readinto(values.data) != values.nbytes:
+            if file.readinto(raw_bytes(values)) != values.nbytes:
                 raise self._damaged("was cut short while it was being read")
         return values
 
@@ -160,4 +165,4 @@ class TensorWriter:
             raise ValueError(f"{values.dtype}{values.shape} at element {first_element} does not fit {name}, {info}")
         with self.path.open("r+b") as file:
             file.seek(self._offsets[name] + start)
-            file.write(np.ascontiguousarray(values).data)
+            file.write(raw_bytes(np.ascontiguousarray(values)))

@@ -2,9 +2,11 @@ from dataclasses import dataclass, fields, replace
 
 import pytest
 
-from trtkit.build.trtllm.settings import ENGINES, PYTORCH, unhonoured
+from trtkit.build.trtllm.settings import ENGINES, PYTORCH
 from trtkit.model.families import FAMILIES
-from trtkit.model.spec import Experts, Mla, ModelSpec, Rope
+from trtkit.model.layers import Experts, Mla, Rope
+from trtkit.model.settings import unlisted_setting
+from trtkit.model.spec import LAYER_SETTINGS, ModelSpec
 
 MISTRAL = ModelSpec("mistral", 200, 128, 2, 4, 2, 32, 256, 512, 32**-0.5, rope=Rope(32))
 
@@ -16,8 +18,8 @@ def test_a_new_field_is_refused_until_it_is_listed(table):
         sinks: bool = False
 
     later = Later(**{field.name: getattr(MISTRAL, field.name) for field in fields(MISTRAL)})
-    assert unhonoured(later, table["mistral"]) is None
-    assert unhonoured(replace(later, sinks=True), table["mistral"]) == "sinks = True"
+    assert unlisted_setting(later, table["mistral"]) is None
+    assert unlisted_setting(replace(later, sinks=True), table["mistral"]) == "sinks = True"
 
 
 @pytest.mark.parametrize(
@@ -31,11 +33,12 @@ def test_a_new_field_is_refused_until_it_is_listed(table):
     ],
 )
 def test_a_setting_that_a_family_does_not_list_must_have_its_default(change, found):
-    assert {unhonoured(replace(MISTRAL, **change), table["mistral"]) for table in (ENGINES, PYTORCH)} == {found}
+    assert {unlisted_setting(replace(MISTRAL, **change), table["mistral"]) for table in (ENGINES, PYTORCH)} == {found}
 
 
 def test_the_tables_name_only_what_exists():
-    parts = {"": ModelSpec, "rope.": Rope, "window_rope.": Rope, "experts.": Experts, "mla.": Mla}
+    parts = {"": ModelSpec, "rope.": Rope, "overrides.rope.": Rope, "experts.": Experts, "mla.": Mla}
     names = {prefix + field.name for prefix, part in parts.items() for field in fields(part)}
+    names |= {f"overrides.{setting}" for setting in LAYER_SETTINGS}
     for table in (ENGINES, PYTORCH):
         assert table.keys() <= FAMILIES.keys() and set().union(*table.values()) <= names

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -69,9 +70,11 @@ def assert_computes_the_same(checkpoint, engine):
     for name in checkpoint.inventory:
         weight = checkpoint.weight(name)
         if weight.values.dtype == np.int8 and name != "head":
-            weight = Weight(weight.values, narrowed(weight.scales))
+            weight = replace(weight, scales=narrowed(weight.scales))
         else:
-            weight = Weight(narrowed(weight.dequantized()) if weight.input_scale is None else weight.dequantized())
+            weight = Weight.floats(
+                narrowed(weight.dequantized()) if weight.input_scale is None else weight.dequantized()
+            )
         expected[name] = weight
     spec = checkpoint.spec
     found = engine_model(engine, [spec.window(layer) or len(TOKENS) for layer in range(spec.layers)])(TOKENS)

@@ -9,17 +9,19 @@ from support.cpu_steps import decoder_for, relative_error, run_sequences
 from support.plain_ops import plain_logits
 from support.specs import BASE, SPECS, random_weights
 from trtkit.errors import TrtkitError
+from trtkit.kernels.batch import Paging
 from trtkit.kernels.cpu import Precision
 from trtkit.kernels.panels import pack_weight
+from trtkit.model.cache_spec import groups_by_window
+from trtkit.model.formats import FLOAT8, FP8_W8A8, float8_table
 from trtkit.model.kv_format import AUTO_KV, KvFormat
+from trtkit.model.layers import Experts, Mla, Rope
 from trtkit.model.limits import BLOCK_SIZE
-from trtkit.model.spec import Experts, Mla, Rope
-from trtkit.model.weights import Weight, float8_table
+from trtkit.model.weights import Weight
 from trtkit.runtime.step import Chunk, pack
 
 # The KV cache and the inputs of products are rounded to 16 bits.
 TOLERANCE = 5e-4
-ONE_IN_FP8, ONE_IN_BFLOAT16 = 0x38, 0x3F80
 FORMATS = {
     "bfloat16": {},
     "float16": {"float_format": "float16"},
@@ -39,7 +41,7 @@ ODD_SPECS = {
 }
 LONG_SPECS = {
     name: replace(spec, max_positions=1024)
-    for name, spec in {**SPECS, "sandwich": replace(SPECS["sandwich"], windows=(300, 24))}.items()
+    for name, spec in {**SPECS, "sandwich": SPECS["sandwich"].with_windows((300, 24))}.items()
     if name in ("sandwich", "alibi", "mla")
 }
 
@@ -116,14 +118,14 @@ def test_the_largest_codes_do_not_overflow_their_sums():
 def test_the_largest_float_codes_do_not_overflow_their_sums(weight_format):
     spec = replace(BASE, hidden_size=1200, layers=0)
     weights = random_weights(spec, **FORMATS[weight_format])
-    weights["embedding"].values[:] = weights["final_norm"].values[:] = ONE_IN_BFLOAT16
-    weights["head"].values[:] = 126 if weight_format == "fp8" else ONE_IN_BFLOAT16 - 1
+    weights["embedding"].values[:] = weights["final_norm"].values[:] = 1
+    weights["head"].values[:] = 448 if weight_format == "fp8" else 1 - 2**-8
     check(spec, weights, lengths=[18], chunks=[17])
 
 
 def test_fp8_weights_far_below_their_range_keep_their_precision():
     weights = random_weights(BASE, **FORMATS["fp8"])
-    weights["head"].values[:] &= 0x9F
+    weights["head"].values.view(np.uint8)[:] &= 0x9F
     check(BASE, weights, lengths=[9], chunks=[8])
 
 
@@ -148,16 +150,17 @@ def test_an_8_bit_cache_is_about_half_the_size(dtype):
 
 
 def test_layers_with_a_window_can_cycle_through_a_small_pool_of_their_own():
-    spec = replace(SPECS["sandwich"], windows=(24, 0))
+    spec = SPECS["sandwich"].with_windows((24, 0))
     weights, (tokens,) = random_weights(spec), random_sequences(spec, [200])
-    decoder, table, found = decoder_for(spec, weights, window_blocks=3), list(range(7)), []
+    pools = dict(zip(groups_by_window(spec.caches, spec.max_positions), (128, 3), strict=True))
+    decoder, table, found = decoder_for(spec, weights, num_blocks=pools), list(range(7)), []
     for start in range(0, len(tokens), 20):
-        batch = pack([Chunk(0, start, tokens[start : start + 20], table, wants_logits=True)])
+        batch = pack([Chunk.returning_logits(0, start, tokens[start : start + 20], table)])
         slots, tables = batch.cache_slots % (3 * BLOCK_SIZE), batch.block_tables % 3
-        found.append(decoder.run(replace(batch, window_slots=slots, window_tables=tables)))
+        found.append(decoder.run(replace(batch, paging=(*batch.paging, Paging(slots, tables)))))
     np.testing.assert_array_equal(np.concatenate(found), run_sequences(decoder_for(spec, weights), [tokens], [200])[0])
-    with pytest.raises(ValueError, match="window's block"):
-        decoder.run(replace(batch, window_slots=slots, window_tables=batch.block_tables))
+    with pytest.raises(ValueError, match="block is outside 0 to 2"):
+        decoder.run(replace(batch, paging=(*batch.paging, Paging(slots, batch.block_tables))))
 
 
 def test_rows_of_zeros():
@@ -187,7 +190,7 @@ def test_a_nan_reaches_its_own_logits_and_no_others(name, kv_format):
 
 def test_only_the_wanted_logits_are_returned():
     decoder = decoder_for(BASE, random_weights(BASE))
-    batch = pack([Chunk(0, 0, [5, 6, 7, 8], [3], wants_logits=True)])
+    batch = pack([Chunk.returning_logits(0, 0, [5, 6, 7, 8], [3])])
     everything = decoder.run(batch)
     for rows in [], [3], [0, 2]:
         found = decoder.run(replace(batch, logit_rows=np.array(rows, np.int32)))
@@ -209,7 +212,8 @@ def test_only_the_wanted_logits_are_returned():
     ],
 )
 def test_indices_out_of_range_are_refused(field, values):
-    batch = replace(pack([Chunk(0, 0, [1, 2], [0])]), **{field: np.array(values, np.int32)})
+    batch, change = pack([Chunk(0, 0, [1, 2], [[0]])]), {field: np.array(values, np.int32)}
+    batch = replace(batch, **{"paging": (batch.paging[0]._replace(**change),)} if field in Paging._fields else change)
     with pytest.raises(ValueError, match=r"outside|disagree|must"):
         decoder_for(BASE, random_weights(BASE)).run(batch)
 
@@ -217,13 +221,13 @@ def test_indices_out_of_range_are_refused(field, values):
 def test_a_step_beyond_the_limits_is_refused():
     decoder = decoder_for(BASE, random_weights(BASE))
     with pytest.raises(ValueError, match="beyond"):
-        decoder.run(pack([Chunk(slot, 0, [1], [slot]) for slot in range(17)]))
+        decoder.run(pack([Chunk(slot, 0, [1], [[slot]]) for slot in range(17)]))
     with pytest.raises(ValueError, match="position"):
-        decoder.run(pack([Chunk(0, BASE.max_positions, [1], list(range(9)))]))
+        decoder.run(pack([Chunk(0, BASE.max_positions, [1], [list(range(9))])]))
 
 
 @pytest.mark.parametrize(
-    "change", [{"vocab_size": 500}, {"ffn_width": 400}, {"layers": 3}, {"rope": Rope(64)}, {"windows": (-5, 0)}]
+    "change", [{"vocab_size": 500}, {"ffn_width": 400}, {"layers": 3}, {"rope": Rope(64)}, {"sliding_window": -5}]
 )
 def test_weights_that_disagree_with_the_spec_are_refused(change):
     with pytest.raises(TrtkitError, match="manifest"):
@@ -235,7 +239,7 @@ def test_the_cache_takes_memory_only_as_it_is_used():
     run_sequences(decoder_for(BASE, weights), [[1]], [1])
     before = process.memory_info().rss
     decoder = decoder_for(BASE, weights, num_blocks=2**30 // block_bytes(BASE))
-    decoder.run(pack([Chunk(0, 0, [1, 2], [0])]))
+    decoder.run(pack([Chunk(0, 0, [1, 2], [[0]])]))
     assert process.memory_info().rss - before < 32 * 2**20
 
 
@@ -272,7 +276,7 @@ def test_an_input_scale_rounds_as_torch_does():
         weights = random_weights(spec, "float32")
         weights["final_norm"].values[:] = 0
         weights["final_norm.bias"].values[:] = values * scale
-        weights["head"] = Weight(np.eye(size, dtype=np.uint8) * ONE_IN_FP8, np.ones(size, np.float32), scale)
+        weights["head"] = Weight(np.eye(size, dtype=FLOAT8), FP8_W8A8, np.ones(size, np.float32), scale)
         (logits,) = run_sequences(decoder_for(spec, weights, threads=1), [[0]], [1])
         expected = torch.from_numpy(values).clamp(-448, 448).to(torch.float8_e4m3fn).float().numpy()
         np.testing.assert_array_equal(logits[0], expected * scale)

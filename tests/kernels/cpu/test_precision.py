@@ -14,6 +14,7 @@ from support.specs import BASE, SPECS, random_weights
 from trtkit.kernels.cpu import Precision, formats
 from trtkit.kernels.cpu.jit.target import Target
 from trtkit.kernels.panels import pack_weight
+from trtkit.model.formats import BFLOAT16, FLOAT8, FP8, INT8
 from trtkit.model.weights import Weight, inventory
 
 KL_LIMIT = 1e-4
@@ -39,14 +40,14 @@ def stored(spec, values, weight_format):
     for name, info in inventory(spec).items():
         floats = values[name]
         if weight_format == "bfloat16" or info.role not in ("attention", "ffn", "head"):
-            weights[name] = Weight(torch.from_numpy(floats).bfloat16().view(torch.uint16).numpy())
+            weights[name] = Weight.floats(floats.astype(BFLOAT16))
         elif weight_format == "int8":
             scales = np.abs(floats).max(1) / np.float32(127)
-            weights[name] = Weight(np.rint(floats / scales[:, None]).astype(np.int8), scales)
+            weights[name] = Weight(np.rint(floats / scales[:, None]).astype(np.int8), INT8, scales)
         else:
             scale = np.abs(floats).max() / np.float32(448)
             codes = torch.from_numpy(floats / scale).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-            weights[name] = Weight(codes, np.full(len(floats), scale, np.float32))
+            weights[name] = Weight(codes.view(FLOAT8), FP8, np.full(len(floats), scale, np.float32))
     return weights
 
 

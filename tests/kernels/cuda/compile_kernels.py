@@ -25,15 +25,16 @@ from trtkit.kernels.cuda.state import DeviceState
 from trtkit.kernels.cuda.weights import Fetched, arrange
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import LayerCache
+from trtkit.model.layers import Experts, Mla, Rope
 from trtkit.model.limits import Limits
-from trtkit.model.spec import Experts, Mla, ModelSpec, Rope
+from trtkit.model.spec import ModelSpec
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.step import Chunk, Draw, pack
 
 LLAMA_8B = ModelSpec("llama", 128256, 4096, 1, 32, 8, 128, 14336, 8192, 128**-0.5, rope=Rope(128))
 GEMMA_9B = replace(
     LLAMA_8B, hidden_size=3584, heads=16, head_size=256, rope=Rope(256), block="sandwich", activation="gelu_tanh",
-    windows=(4096,), attention_softcap=50.0, qk_norm=True,
+    sliding_window=4096, attention_softcap=50.0, qk_norm=True,
 )  # fmt: skip
 DEEPSEEK_V3 = replace(
     LLAMA_8B, hidden_size=7168, heads=128, kv_heads=128, head_size=192, rope=Rope(64, interleaved=True),
@@ -86,7 +87,7 @@ def decoder_for(spec, quant, kv_format=AUTO_KV, roles=("ffn",)):
 
 
 def step(decoder, counts, start=0):
-    return decoder.run(pack([Chunk(slot, start, [0] * count, [0] * 256, DRAW) for slot, count in enumerate(counts)]))
+    return decoder.run(pack([Chunk(slot, start, [0] * count, [[0] * 256], DRAW) for slot, count in enumerate(counts)]))
 
 
 def describe(kernel):

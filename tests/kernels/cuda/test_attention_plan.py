@@ -25,11 +25,11 @@ def h100():
 
 
 def batch_of(requests):
-    return pack([Chunk(0, start, [0] * count, [0] * ((start + count) // 32 + 1)) for start, count in requests])
+    return pack([Chunk(0, start, [0] * count, [[0] * ((start + count) // 32 + 1)]) for start, count in requests])
 
 
 @given(
-    st.sampled_from([LLAMA_8B, replace(LLAMA_8B, heads=71, kv_heads=1), replace(LLAMA_8B, windows=(300, 300))]),
+    st.sampled_from([LLAMA_8B, replace(LLAMA_8B, heads=71, kv_heads=1), replace(LLAMA_8B, sliding_window=300)]),
     st.lists(st.tuples(st.integers(0, 9000), st.sampled_from([1, 1, 2, 16, 17, 33, 200])), min_size=1, max_size=40),
 )
 def test_tiles_cover_each_row_and_split_once_and_fit_a_graph(spec, requests):

@@ -20,8 +20,8 @@ from trtkit.kernels.cuda.decoder import CudaDecoder, graph_size
 from trtkit.kernels.cuda.state import DeviceState, plan_pages
 from trtkit.kernels.panels import pack_weight
 from trtkit.model.kv_format import AUTO_KV, KvFormat
+from trtkit.model.layers import Experts, Mla, Rope
 from trtkit.model.limits import Limits
-from trtkit.model.spec import Experts, Mla, Rope
 
 # Prompts in pieces, draft tokens beside single ones, three tokens padded to four, and one token alone.
 STEPS = [(70, 5, 0), (9, 1, 3), (1, 1, 1), (1, 0, 0)]
@@ -43,7 +43,7 @@ def check(spec, weights, float_format, steps, kv_format=AUTO_KV):
     expected = [plain_logits(spec, weights, tokens, limits.max_seq_len, kv_format) for tokens in sequences]
     errors = relative_error(np.concatenate(results), np.concatenate(expected), axis=1)
     tolerance = TOLERANCE[float_format]
-    if spec.experts and spec.experts.first_layer == spec.layers - 1:
+    if [x for x in range(spec.layers) if spec.ffn(x).experts] == [spec.layers - 1]:
         tied = np.concatenate([tied_rows(spec, weights, tokens, tolerance) for tokens in sequences])
         assert np.isfinite(errors).all() and tied.mean() < 0.5
         errors = errors[~tied]
@@ -56,7 +56,7 @@ def check(spec, weights, float_format, steps, kv_format=AUTO_KV):
 
 def with_experts_last(spec):
     """Another choice of expert in an earlier layer would reach later tokens too."""
-    return replace(spec, experts=spec.experts and replace(spec.experts, first_layer=spec.layers - 1))
+    return spec.overriding(range(spec.layers - 1), experts=None)
 
 
 @pytest.mark.parametrize("name", SPECS)
@@ -105,7 +105,7 @@ def test_more_grouped_heads_than_a_tile_has_rows():
 
 @pytest.mark.parametrize("name", ["grouped", "sandwich", "mla"])
 def test_long_requests_are_split_beside_short_ones(name):
-    spec = replace(SPECS[name], layers=1, experts=None, windows=SPECS[name].windows and (150,))
+    spec = replace(SPECS[name], layers=1, experts=None).with_windows([150 if SPECS[name].caches[0].window else 0])
     check(spec, random_weights(spec, "float32"), "float32", [(200, 2), (1, 1), (7, 1)])
 
 
@@ -118,7 +118,7 @@ def test_a_step_too_long_for_a_graph(monkeypatch):
 WIDE = replace(BASE, hidden_size=512, ffn_width=1536, heads=8, head_size=128, attention_scale=0.1, rope=Rope(128))
 WIDE_SPECS = {
     "grouped": WIDE,
-    "window": replace(WIDE, head_size=256, heads=4, windows=(300, 0), attention_softcap=5.0, qk_norm=True),
+    "window": replace(WIDE, head_size=256, heads=4, attention_softcap=5.0, qk_norm=True).with_windows((300, 0)),
     "mla": replace(WIDE, head_size=192, rope=Rope(64, interleaved=True), mla=Mla(0, 512, 128, 128)),
     "experts": replace(WIDE, head_size=64, rope=Rope(64), experts=Experts(16, 4, 256)),
 }

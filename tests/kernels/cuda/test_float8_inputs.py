@@ -13,6 +13,7 @@ from trtkit.kernels.cuda.gemm.kernel import tile_product
 from trtkit.kernels.cuda.gemm.matrix import Matrix
 from trtkit.kernels.cuda.launch import Card
 from trtkit.kernels.cuda.state import DeviceState
+from trtkit.model.formats import FP8_W8A8
 from trtkit.model.limits import Limits
 
 
@@ -47,7 +48,7 @@ def test_inputs_are_rounded_for_every_matrix_that_has_a_scale(name, cores):
     # A scale this small clips the inputs, which shows more plainly than rounding.
     plain = random_weights(spec, "float32", "fp8", ("ffn", "attention"))
     weights = {
-        key: weight if weight.scales is None else replace(weight, input_scale=0.5 / 448)
+        key: weight if weight.scales is None else replace(weight, format=FP8_W8A8, input_scale=0.5 / 448)
         for key, weight in plain.items()
     }
     decoder = CudaDecoder(DeviceState(spec, on_device(spec, weights), limits, 1), limits)

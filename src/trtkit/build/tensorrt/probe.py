@@ -13,7 +13,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, helper
 
-from trtkit.kernels.batch import Batch
+from trtkit.kernels.batch import Batch, Paging
 from trtkit.kernels.onnx.passes import Size, kv_width, passes, pool_names
 from trtkit.kernels.onnx.support import overflow
 from trtkit.model.limits import BLOCK_SIZE
@@ -61,7 +61,7 @@ def _inputs(spec: ModelSpec, tokens: list[int]) -> Arrays:
     count, rows = len(tokens), np.arange(len(tokens), dtype=np.int32)
     ends, table = np.array([0, count], np.int32), np.zeros((1, 1), np.int32)
     [whole] = passes(
-        spec, Batch(np.array(tokens, np.int32), rows, rows, ends, ends[1:], table, rows), [Size(1, count, 1)]
+        spec, Batch(np.array(tokens, np.int32), rows, ends, ends[1:], rows, (Paging(rows, table),)), [Size(1, count, 1)]
     )
     return whole.inputs | dict.fromkeys(pool_names(spec), np.zeros((1, BLOCK_SIZE, kv_width(spec)), np.float16))
 

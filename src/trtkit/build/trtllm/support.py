@@ -9,10 +9,11 @@ import math
 
 from trtkit import machine
 from trtkit.build.build_input import BuildInput
-from trtkit.build.trtllm.settings import ENGINES, PYTORCH, unhonoured
+from trtkit.build.trtllm.settings import ENGINES, PYTORCH
 from trtkit.model.families.rope import longrope_gain, trtllm_scaling
 from trtkit.model.limits import Limits
 from trtkit.model.recipe import Recipe
+from trtkit.model.settings import unlisted_setting
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import inventory
 
@@ -64,7 +65,7 @@ def engine_fault(subject: BuildInput) -> str | None:
     reason = family.trtllm.obstacle(spec)
     if not reason and family.model_type not in ENGINES:
         reason = "it lacks this architecture"
-    if not reason and (setting := unhonoured(spec, ENGINES[family.model_type]) or _inexpressible_magnitude(spec)):
+    if not reason and (setting := unlisted_setting(spec, ENGINES[family.model_type]) or _inexpressible_magnitude(spec)):
         reason = f"it would ignore {setting}"
     if reason:
         return f"TensorRT-LLM cannot build this {family.model_type} model ({reason})"
@@ -84,7 +85,7 @@ def pytorch_fault(subject: BuildInput) -> str | None:
     spec, recipe, model_type = subject.spec, subject.recipe, subject.family.model_type
     if model_type not in PYTORCH:
         return f"{_PYTORCH} has no {model_type} model; it has {', '.join(PYTORCH)}"
-    if setting := unhonoured(spec, PYTORCH[model_type]) or _inexpressible_magnitude(spec):
+    if setting := unlisted_setting(spec, PYTORCH[model_type]) or _inexpressible_magnitude(spec):
         return f"{_PYTORCH} would ignore or refuse this model's {setting}; build an engine, or use --backend native"
     if _shifts_windows(subject) and not unapplied_window(spec):
         return _SHIFTED_WINDOWS

@@ -17,6 +17,7 @@ from trtkit.kernels.cpu.jit.threads import Pool, default_threads
 from trtkit.kernels.cpu.ops import CpuOps
 from trtkit.kernels.cpu.precision import Precision
 from trtkit.kernels.cpu.sampler import Order, Sampler
+from trtkit.model.cache_spec import CacheGroup, one_group
 from trtkit.model.decoder import forward
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE, Limits
@@ -29,9 +30,8 @@ _FEW_VALUES = 256
 class CpuDecoder:
     """A model with its KV cache and threads. `weights` are as an engine stores them, and are read in place.
 
-    With `window_blocks`, the layers that have a window keep their pages in a second pool of that size, and a batch
-    addresses it by its `window_slots` and `window_tables`. A `precision` that was worked out already replaces
-    `kv_format`.
+    `pools` has the number of blocks of each cache group, in the order of a batch's `paging`. A number alone is one pool
+    for all layers. A `precision` that was worked out already replaces `kv_format`.
     """
 
     def __init__(
@@ -39,25 +39,25 @@ class CpuDecoder:
         spec: ModelSpec,
         weights: Mapping[str, Weight],
         limits: Limits,
-        num_blocks: int,
+        pools: int | Mapping[CacheGroup, int],
         threads: int | None = None,
         kv_format: KvFormat = AUTO_KV,
-        window_blocks: int = 0,
         precision: Precision | None = None,
     ) -> None:
         if threads is not None and threads < 1:
             raise TrtkitError(f"The number of threads must be at least 1, not {threads}.")
         precision = precision or Precision(spec, weights, kv_format)
-        self.spec, self.limits, self.num_blocks, self.window_blocks = spec, limits, num_blocks, window_blocks
+        self.spec, self.limits = spec, limits
+        self.pools = {one_group(spec.caches): pools} if isinstance(pools, int) else pools
         self.kv_plan = [cache.held for cache in precision.caches]
         self.threads = threads or default_threads()
         self._positions = (
             min(limits.max_seq_len, spec.max_positions) if spec.positions == "learned" else limits.max_seq_len
         )
 
-        ops = CpuOps(spec, weights, limits, num_blocks, self.threads, precision, window_blocks)
+        ops = CpuOps(spec, weights, limits, self.pools, self.threads, precision)
         forward(spec, ops)
-        self._step, self._window_step = ops.step, ops.window_step
+        self._steps = ops.steps
         self._router_logits = ops.router_logits
         self._head_arguments = ops.program.stages[-1][0].words
         self.sampler = Sampler(ops.program, spec.vocab_size, limits.max_batch_size, self.threads)
@@ -72,25 +72,18 @@ class CpuDecoder:
         """
         self._check(batch)
         logits = np.empty((len(batch.logit_rows), self.spec.vocab_size), np.float32)
-        tables = batch.block_tables[:, : self.limits.blocks_per_request]
         with self._lock:
             if self._pool is None:
                 raise TrtkitError("This decoder has been closed.")
-            step = self._step
-            arrays = (
-                batch.tokens,
-                batch.positions,
-                batch.cache_slots,
-                batch.query_starts,
-                tables.ravel(),
-                batch.logit_rows,
-            )
-            for place, values in zip(step, arrays, strict=False):
-                place[: len(values)] = values
-            if self.window_blocks:
-                assert batch.window_slots is not None and batch.window_tables is not None
-                self._window_step.cache_slots[: len(batch.tokens)] = batch.window_slots
-                self._window_step.block_tables[: tables.size] = batch.window_tables[:, : tables.shape[1]].ravel()
+            for step, (slots, all_tables) in zip(self._steps, batch.paging, strict=True):
+                tables = all_tables[:, : self.limits.blocks_per_request]
+                step.cache_slots[: len(slots)] = slots
+                step.block_tables[: tables.size] = tables.ravel()
+            # The groups share the rest.
+            step.tokens[: len(batch.tokens)] = batch.tokens
+            step.positions[: len(batch.tokens)] = batch.positions
+            step.query_starts[: len(batch.query_starts)] = batch.query_starts
+            step.logit_rows[: len(logits)] = batch.logit_rows
             step.token_count[0], step.logit_count[0] = len(batch.tokens), len(logits)
             step.request_count[0], step.table_width[0] = tables.shape
             self._head_arguments[0] = logits.ctypes.data
@@ -111,27 +104,24 @@ class CpuDecoder:
 
     def _check(self, batch: Batch) -> None:
         """Kernels check no bounds, so every index is checked here."""
-        tokens, (requests, table_width) = len(batch.tokens), batch.block_tables.shape
+        tokens, (requests, table_width) = len(batch.tokens), batch.paging[0].block_tables.shape
         limits, starts = self.limits, batch.query_starts.tolist()
         if max(tokens, len(batch.logit_rows)) > limits.max_num_tokens or requests > limits.max_batch_size:
             raise ValueError(f"A step of {tokens} tokens in {requests} requests is beyond {limits}.")
         counts = [end - start for start, end in pairwise(starts)]
-        if len(counts) != requests or starts[0] or starts[-1] != tokens or len(batch.cache_slots) != tokens:
+        if len(counts) != requests or starts[0] or starts[-1] != tokens:
             raise ValueError("The batch's arrays disagree about its size.")
         ends = zip(counts, batch.lengths.tolist(), strict=True)
         if batch.positions.tolist() != [position for count, end in ends for position in range(end - count, end)]:
             raise ValueError("A request's positions must run up to its length.")
         _check_range("token", batch.tokens, self.spec.vocab_size)
         _check_range("position", batch.positions, min(self._positions, table_width * BLOCK_SIZE))
-        _check_range("cache slot", batch.cache_slots, self.num_blocks * BLOCK_SIZE)
-        _check_range("block", batch.block_tables, self.num_blocks)
         _check_range("logit row", batch.logit_rows, tokens)
-        if self.window_blocks:
-            slots, tables = batch.window_slots, batch.window_tables
-            if slots is None or tables is None or len(slots) != tokens or tables.shape != batch.block_tables.shape:
-                raise ValueError("The batch's arrays disagree about the pages of its windows.")
-            _check_range("window's cache slot", slots, self.window_blocks * BLOCK_SIZE)
-            _check_range("window's block", tables, self.window_blocks)
+        for blocks, (slots, tables) in zip(self.pools.values(), batch.paging, strict=True):
+            if len(slots) != tokens or tables.shape != (requests, table_width):
+                raise ValueError("The batch's arrays disagree about its size.")
+            _check_range("cache slot", slots, blocks * BLOCK_SIZE)
+            _check_range("block", tables, blocks)
 
 
 def _check_range(what: str, values: NDArray[Any], limit: int) -> None:

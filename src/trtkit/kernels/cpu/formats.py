@@ -28,17 +28,18 @@ from trtkit.kernels.cpu.records import (
     rounded_up,
 )
 from trtkit.kernels.panels import PANEL, pack
+from trtkit.model.formats import FLOAT8, float8_table
 from trtkit.model.kv_format import LARGEST_CODE
 from trtkit.model.kv_plan import LayerCache
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import FLOAT8, Weight, float8_table
+from trtkit.model.weights import Weight
 
 LARGEST_SHORT = 2**15 - 1
 LARGEST_SUM = 0.995 * 2**31  # the rest is room for what rounding adds to either side
 KEY_NORM = 2.0**16
 LARGEST_FP8_CODE = 480 * 32  # the byte for NaN, which a tile takes for 480
-FP8_STEP = Tile("uint8", takes_codes=True).unit
+FP8_STEP = Tile("float8_e4m3fn", takes_codes=True).unit
 LEAST_FP8_PEAK = 16  # in a channel that reaches this, steps of 1/32 err far less than FP8 itself
 LEAD_BYTES = 4096  # pages lie scattered, and prefetching further ahead than this reads them slower
 AS_FLOATS = Coding(float(np.finfo(np.float32).max), scale=1.0)
@@ -104,7 +105,7 @@ def _fp8_code_norm(weight: Weight) -> float:
     call.bind()
     call(math.prod(values.shape[:-3]), 0)
     rounding = math.sqrt(STRETCH) / 2
-    return float(result[0]) * Tile("uint8").unit / FP8_STEP + rounding
+    return float(result[0]) * Tile("float8_e4m3fn").unit / FP8_STEP + rounding
 
 
 def _has_integer_tile(dtype: np.dtype[Any]) -> bool:
@@ -112,13 +113,13 @@ def _has_integer_tile(dtype: np.dtype[Any]) -> bool:
 
 
 def _largest_code(dtype: np.dtype[Any]) -> int:
-    return {"int8": 128, "uint8": LARGEST_FP8_CODE}.get(dtype.name, LARGEST_WEIGHT)
+    return {"int8": 128, "float8_e4m3fn": LARGEST_FP8_CODE}.get(dtype.name, LARGEST_WEIGHT)
 
 
 def _fills_fp8(weight: Weight) -> bool:
     """Whether steps of 1/32 are fine enough. One scale for a whole matrix can leave most channels' values small."""
     panels = weight.values.reshape(-1, *weight.values.shape[-3:])
-    peaks = (panels[:: -(-len(panels) // 4), :STRETCH] & 127).max(axis=1).max(axis=-1)
+    peaks = (panels[:: -(-len(panels) // 4), :STRETCH].view(np.uint8) & 127).max(axis=1).max(axis=-1)
     return bool(np.mean(float8_table()[peaks] >= LEAST_FP8_PEAK) >= 0.5)
 
 

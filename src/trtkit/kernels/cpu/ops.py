@@ -25,6 +25,7 @@ from trtkit.kernels.cpu.records import (
     ROW_STRIDE,
     SPAN,
     STRETCH,
+    Cache,
     Floats,
     Groups,
     Ints,
@@ -42,10 +43,13 @@ from trtkit.kernels.cpu.records import (
     rounded_up,
 )
 from trtkit.kernels.panels import PANEL
+from trtkit.model.cache_spec import CacheGroup
+from trtkit.model.formats import to_float32
+from trtkit.model.layers import Experts, Rope
 from trtkit.model.limits import Limits
 from trtkit.model.positions import alibi_slopes, rope_table
-from trtkit.model.spec import Experts, ModelSpec, Rope
-from trtkit.model.weights import Weight, inventory, to_float32
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import Weight, inventory
 
 SPLIT_TOKENS = 64  # steps up to this size may split their attention by span
 TASKS_PER_THREAD = 8  # fewer than this cannot be shared out evenly
@@ -68,10 +72,9 @@ class CpuOps:
         spec: ModelSpec,
         weights: Mapping[str, Weight],
         limits: Limits,
-        num_blocks: int,
+        pools: Mapping[CacheGroup, int],
         threads: int,
         precision: Precision,
-        window_blocks: int,
     ) -> None:
         self.spec, self.weights, self.limits, self.threads = spec, weights, limits, threads
         self.shapes = {name: info.shape for name, info in inventory(spec).items()}
@@ -79,9 +82,10 @@ class CpuOps:
         self.capacity = tokens = limits.max_num_tokens
         sizes = [tokens] * 3 + [limits.max_batch_size + 1, limits.max_batch_size * limits.blocks_per_request, tokens]
         self.step = Step(*(reserve(size, np.int32) for size in sizes), *(program.counter() for _ in range(4)))
-        self.window_step = self.step._replace(
-            cache_slots=reserve(tokens, np.int32), block_tables=reserve(sizes[4], np.int32)
-        )
+        self.steps = [
+            self.step._replace(cache_slots=reserve(tokens, np.int32), block_tables=reserve(sizes[4], np.int32))
+            for _ in pools
+        ]
         self.router_logits: Rows | None = None  # of the last expert layer; held, so that its memory is not reused
 
         self._spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
@@ -91,10 +95,10 @@ class CpuOps:
         self._sums = reserve(threads * 2 * GROUP_ROWS * PANEL)
         self._zeros = reserve(GROUP_ROWS * PANEL)
         self._precision = precision
-        self._windowed = [layer for layer in range(spec.layers) if window_blocks and spec.window(layer)]
-        others = [layer for layer in range(spec.layers) if layer not in self._windowed]
-        self._caches = reserve_pool(precision.caches, others, num_blocks)
-        self._caches |= reserve_pool(precision.caches, self._windowed, window_blocks)
+        self._steps = {layer: step for group, step in zip(pools, self.steps, strict=True) for layer in group.layers}
+        self._caches: dict[int, Cache] = {}
+        for group, blocks in pools.items():
+            self._caches |= reserve_pool(precision.caches, group.layers, blocks)
         self._slopes = alibi_slopes(spec) * np.float32(LOG2_E) if spec.positions == "alibi" else None
         self._by_token = self._sort(self._groups(), self.step.token_count)
 
@@ -302,7 +306,7 @@ class CpuOps:
         return result
 
     def _step_of(self, layer: int) -> Step:
-        return self.window_step if layer in self._windowed else self.step
+        return self._steps[layer]
 
     def _caching(self, layer: int) -> dict[str, Any]:
         """The arguments with which a kernel writes to a layer's cache."""

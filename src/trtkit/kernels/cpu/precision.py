@@ -22,11 +22,12 @@ from trtkit.kernels.cpu.formats import (
 )
 from trtkit.kernels.cpu.records import STRETCH
 from trtkit.kernels.panels import check_packed, packed_magnitudes
+from trtkit.model.formats import FLOAT8
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import plan_kv_cache
 from trtkit.model.magnitudes import Magnitudes, in_range, over_budget
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import FLOAT8, Weight
+from trtkit.model.weights import Weight
 
 # Limits on the variance that rounding adds to a product, relative to that of its result: on average, and in any one.
 MEAN_NOISE = 1e-6

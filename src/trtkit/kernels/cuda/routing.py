@@ -8,7 +8,7 @@ import triton.language as tl
 
 from trtkit.kernels.cuda.launch import await_inputs, launch, padded
 from trtkit.kernels.cuda.numerics import load_sum, sigmoid
-from trtkit.model.spec import Experts
+from trtkit.model.layers import Experts
 
 
 @dataclass(frozen=True)

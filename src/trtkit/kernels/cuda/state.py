@@ -63,7 +63,7 @@ class DeviceState:
         self.spec, self.weights, device = spec, weights, weights.device
         self.angles = {
             rope: torch.from_numpy(rope_table(rope, limits.max_seq_len)).to(device)
-            for rope in (spec.rope, spec.window_rope)
+            for rope in {layer.mixer.rope for layer in spec.layer_specs}
             if rope
         }
         self.slopes = torch.from_numpy(alibi_slopes(spec)).to(device) if spec.positions == "alibi" else None

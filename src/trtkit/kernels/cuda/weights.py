@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 
+from trtkit.convert.values import to_torch
 from trtkit.kernels.cuda.gemm.matrix import Matrix
 from trtkit.kernels.panels import check_packed, unpack
+from trtkit.model.formats import FLOAT8
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import BFLOAT16, Weight, WeightInfo, inventory
+from trtkit.model.weights import Weight, WeightInfo, inventory
 
 
 class Fetched(NamedTuple):
@@ -83,5 +85,5 @@ def upload(
 def _tensor(array: NDArray[Any]) -> torch.Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only copied from
-        tensor = torch.from_numpy(array)
-    return tensor.view(torch.bfloat16) if array.dtype == BFLOAT16 else tensor
+        tensor = to_torch(array)
+    return tensor.view(torch.uint8) if array.dtype == FLOAT8 else tensor

@@ -11,9 +11,10 @@ from onnx import TensorProto
 
 from trtkit.kernels.onnx.graph import Graph
 from trtkit.kernels.onnx.passes import NEW_KV, NOWHERE, kv_width, pool_names, table_names, windows_of
+from trtkit.model.layers import Rope
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.positions import alibi_slopes, rope_table
-from trtkit.model.spec import ModelSpec, Rope
+from trtkit.model.spec import ModelSpec
 
 _HIDDEN = -30000.0  # a score can be added to this within FP16
 _HEADS_FIRST = [0, 2, 1, 3]

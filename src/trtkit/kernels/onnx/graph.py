@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from trtkit.kernels.onnx.passes import DATA_FILE
+from trtkit.storage.tensorfile import raw_bytes
 
 _OPSET = 23
 _IR_VERSION = 11  # the first that has this opset
@@ -59,7 +60,7 @@ class Graph:
         self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
         start = self._data.tell()
         for block in blocks:
-            self._data.write(np.ascontiguousarray(block).data)
+            self._data.write(raw_bytes(np.ascontiguousarray(block)))
         tensor = self._graph.initializer.add(name=name, data_type=kind, dims=shape, data_location=TensorProto.EXTERNAL)
         for key, value in {"location": DATA_FILE, "offset": start, "length": self._data.tell() - start}.items():
             tensor.external_data.add(key=key, value=str(value))

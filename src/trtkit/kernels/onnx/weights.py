@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from trtkit.errors import TrtkitError
 from trtkit.kernels.onnx.graph import Graph
 from trtkit.kernels.onnx.passes import padded_vocabulary
 from trtkit.kernels.onnx.support import overflow
-from trtkit.model.weights import FLOAT8, Weight, to_float32
+from trtkit.model.formats import FLOAT8, to_float32
+from trtkit.model.weights import Weight
 from trtkit.storage.checkpoint import Checkpoint
 
 FP16_MAX = float(np.finfo(np.float16).max)
@@ -67,7 +69,7 @@ class GraphWeights:
             self._advance(block.values.size)
         if padding := self._shape(name)[0] - height:
             scales = None if block.scales is None else np.ones(padding, np.float32)
-            yield Weight(np.zeros((padding, width), block.values.dtype), scales)
+            yield replace(block, values=np.zeros((padding, width), block.values.dtype), scales=scales)
 
     def _codes(self, name: str, scales: list[NDArray[np.float16]]) -> Iterator[NDArray[Any]]:
         """Also fills `scales`. TensorRT needs them positive, and builds without a word if they are not."""
@@ -76,14 +78,14 @@ class GraphWeights:
             if not (block.scales >= 0).all():
                 raise self._damaged(name)
             if block.values.dtype == FLOAT8:
-                peaks = to_float32((block.values & 127).max(axis=1))
+                peaks = to_float32((block.values.view(np.uint8) & 127).max(axis=1).view(FLOAT8))
             else:
                 peaks = np.maximum(to_float32(block.values.max(axis=1)), -to_float32(block.values.min(axis=1)))
             self._checked(name, np.maximum(peaks, 1) * block.scales)
             rounded = block.scales.astype(np.float16)
             vanished = rounded == 0
             scales.append(np.where(vanished, np.float16(1), rounded))
-            yield block.values * ~vanished[:, None] if vanished.any() else block.values
+            yield block.values.view(np.uint8) * ~vanished[:, None] if vanished.any() else block.values
 
     def _checked(self, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
         peak = float(np.abs(values).max())

@@ -44,7 +44,8 @@ def describe(fields: Mapping[str, Any], owner: str) -> Description:
     if not family.partial_rope:
         rope_settings(config).require({"partial_rotary_factor": 1.0})
     spec = family.describe(config)
-    _check(spec, config)
+    for uniform in set(spec.uniform_specs):
+        _check(uniform, config)
     return Description(family, config, spec)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from trtkit.errors import TrtkitError
-from trtkit.model.spec import Activation
+from trtkit.model.layers import Activation
 
 Choice = TypeVar("Choice")
 

@@ -10,7 +10,8 @@ from trtkit.model.families.family import Family, Trtllm
 from trtkit.model.families.llama import TENSORS, like_llama
 from trtkit.model.families.rope import read_rope, rope_settings, yarn_gain
 from trtkit.model.families.tensors import Spelling, experts, ffn, mla_up
-from trtkit.model.spec import Experts, Mla, ModelSpec
+from trtkit.model.layers import Experts, Mla
+from trtkit.model.spec import ModelSpec
 
 _TENSORS = TENSORS | experts("mlp") | ffn("shared", "mlp.shared_experts")
 _MLA_TENSORS: dict[str, Spelling] = _TENSORS | {
@@ -45,10 +46,13 @@ def _with_experts(spec: ModelSpec, config: Config, grouped: bool = False, **rout
         groups=config.count("n_group") if grouped else 1,
         top_groups=config.count("topk_group") if grouped else 1,
         shared_width=width * config.count("n_shared_experts", 0, least=0),
-        first_layer=first_layer,
         **routing,
     )
-    return replace(spec, experts=moe)
+    return replace(spec, experts=moe).overriding(range(first_layer), experts=None)
+
+
+def _dense_layers(spec: ModelSpec) -> int:
+    return sum(layer.ffn.experts is None for layer in spec.layer_specs)
 
 
 def _mla(config: Config) -> ModelSpec:
@@ -79,7 +83,7 @@ def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
         "head_size": spec.hidden_size // spec.heads,
         "position_embedding_type": "rope_gpt_neox",
         "moe_inter_size": width,
-        "first_k_dense_replace": spec.experts.first_layer if spec.experts else spec.layers,
+        "first_k_dense_replace": _dense_layers(spec),
         "moe_layer_freq": 1,
         "scoring_func": spec.experts.scoring if spec.experts else None,
     }
@@ -99,7 +103,7 @@ DEEPSEEK = Family(
     Trtllm(
         "DeepseekForCausalLM",
         _trtllm,
-        gaps={"other than one leading dense layer": lambda spec: not spec.experts or spec.experts.first_layer != 1},
+        gaps={"other than one leading dense layer": lambda spec: not spec.experts or _dense_layers(spec) != 1},
     ),
     requires=_REQUIRES | {"routed_scaling_factor": 1.0},
 )

@@ -8,7 +8,8 @@ from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family, Trtllm
 from trtkit.model.families.rope import read_rope
 from trtkit.model.families.tensors import grouped_qkv
-from trtkit.model.spec import Block, ModelSpec
+from trtkit.model.layers import Block
+from trtkit.model.spec import ModelSpec
 
 
 def _falcon(config: Config) -> ModelSpec:

@@ -55,12 +55,10 @@ class Family:
 
     def spellings(self, spec: ModelSpec, weight: WeightInfo, matrix: int) -> list[list[Span]]:
         """Each way in which a Hugging Face model may hold one matrix of a weight. A bias lies where its weight does."""
-        prefix, key = "", weight.name
-        if key.startswith("layers."):
-            _, layer, key = key.split(".", 2)
-            prefix = f"{self.layer_prefix}.{layer}."
-        known = self.tensors[key]
+        prefix = "" if weight.layer is None else f"{self.layer_prefix}.{weight.layer}."
+        known = self.tensors[weight.kind]
         rules = (
             whole(rule) if isinstance(rule, str) else rule for rule in (known if isinstance(known, tuple) else [known])
         )
-        return [[replace(x, module=prefix + x.module) for x in rule(spec, weight.shape, matrix)] for rule in rules]
+        own = spec if weight.layer is None else spec.uniform_specs[weight.layer]
+        return [[replace(x, module=prefix + x.module) for x in rule(own, weight.shape, matrix)] for rule in rules]

@@ -9,6 +9,7 @@ from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family, Trtllm
 from trtkit.model.families.llama import TENSORS, trtllm_biases, with_attention_bias
 from trtkit.model.families.rope import read_rope
+from trtkit.model.layers import Rope
 from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
 
@@ -40,30 +41,35 @@ def _gemma2(config: Config, period: int = 2) -> ModelSpec:
         _gemma(config),
         block="sandwich",
         attention_scale=config.number("query_pre_attn_scalar") ** -0.5,
-        windows=config.windows(config.layers(), lambda layer: (layer + 1) % period != 0),
         attention_softcap=config.number("attn_logit_softcapping", 0.0),
         logit_softcap=config.number("final_logit_softcapping", 0.0),
-    )
+    ).with_windows(config.windows(config.layers(), lambda layer: (layer + 1) % period != 0))
 
 
 def _gemma3(config: Config) -> ModelSpec:
-    spec = _gemma2(config, config.count("sliding_window_pattern", 6))
+    spec = replace(_gemma2(config, config.count("sliding_window_pattern", 6)), qk_norm=True)
+    windowed = (layer for layer, cache in enumerate(spec.caches) if cache.window)
+    return spec.overriding(windowed, rope=local_rope(spec, config))
+
+
+def local_rope(spec: ModelSpec, config: Config) -> Rope:
+    """Of Gemma 3's layers that have a window."""
     local = {
         "rope_theta": config.number("rope_local_base_freq", 10000.0),
         "rope_parameters": config.section("rope_parameters").get("sliding_attention"),
         "max_position_embeddings": spec.max_positions,
     }
-    return replace(spec, qk_norm=True, window_rope=read_rope(Config(local, config.owner), spec.head_size))
+    return read_rope(Config(local, config.owner), spec.head_size)
 
 
 def _window_period(spec: ModelSpec) -> int:
     """Every layer whose number, counted from 1, is a multiple of this sees everything."""
-    return next((layer + 1 for layer in range(spec.layers) if not spec.window(layer)), spec.layers + 1)
+    return next((layer + 1 for layer in range(spec.layers) if not spec.attention(layer).window), spec.layers + 1)
 
 
 def _irregular_windows(spec: ModelSpec) -> bool:
     period = _window_period(spec)
-    return any(bool(spec.window(layer)) != bool((layer + 1) % period) for layer in range(spec.layers))
+    return any(bool(spec.attention(layer).window) != bool((layer + 1) % period) for layer in range(spec.layers))
 
 
 def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
@@ -72,8 +78,8 @@ def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
         keys["query_pre_attn_scalar"] = config.get("query_pre_attn_scalar")
         keys["final_logit_softcapping"] = spec.logit_softcap or None
         keys["attn_logit_softcapping"] = spec.attention_softcap or None
-    if spec.window_rope:
-        keys["rope_local_base_freq"] = spec.window_rope.base
+    if spec.qk_norm:
+        keys["rope_local_base_freq"] = local_rope(spec, config).base
         keys["sliding_window"] = config.get("sliding_window")
         keys["_sliding_window_pattern"] = _window_period(spec)
     return keys

@@ -10,8 +10,9 @@ from trtkit.model.families.family import Family, Trtllm
 from trtkit.model.families.llama import TENSORS, like_llama
 from trtkit.model.families.rope import read_rope
 from trtkit.model.families.tensors import fused_ffn
+from trtkit.model.layers import Rope
 from trtkit.model.parallelism import Layout
-from trtkit.model.spec import ModelSpec, Rope
+from trtkit.model.spec import ModelSpec
 
 _EARLY_VOCABULARY = 65024  # ChatGLM2 and 3
 _DEFAULTS = {

@@ -9,7 +9,8 @@ from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family, Trtllm
 from trtkit.model.families.rope import read_rope
 from trtkit.model.families.tensors import Spelling, experts, ffn, separate_qkv
-from trtkit.model.spec import Experts, ModelSpec
+from trtkit.model.layers import Experts
+from trtkit.model.spec import ModelSpec
 
 TENSORS: dict[str, Spelling] = {
     "embedding": "embed_tokens",
@@ -60,7 +61,7 @@ def llama(config: Config) -> ModelSpec:
 
 
 def windowed(config: Config) -> ModelSpec:
-    return replace(like_llama(config), windows=config.windows(config.layers(), lambda layer: True))
+    return like_llama(config).with_windows(config.windows(config.layers(), lambda layer: True))
 
 
 def local_experts(config: Config) -> Experts:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from trtkit.model.families import Description
+from trtkit.model.families.gemma import GEMMA3, local_rope
 from trtkit.model.families.rope import rope_settings
 
 _DROPPED = (
@@ -31,6 +32,6 @@ def portable_config(model: Description, dtype: str) -> dict[str, Any]:
                 "long_factor": scaling["long_factor"],
             }
         config["rope_scaling"] = None if scaling.get("rope_type") == "default" else scaling or None
-        if spec.window_rope:
-            config["rope_local_base_freq"] = spec.window_rope.base
+        if family is GEMMA3:
+            config["rope_local_base_freq"] = local_rope(spec, source).base
     return config

@@ -11,7 +11,8 @@ from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family, Trtllm
 from trtkit.model.families.llama import TENSORS, like_llama, trtllm_biases, with_attention_bias
 from trtkit.model.families.tensors import experts, ffn
-from trtkit.model.spec import Experts, ModelSpec
+from trtkit.model.layers import Experts
+from trtkit.model.spec import ModelSpec
 
 _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _WINDOWS = frozenset({"sliding_window", "max_window_layers", "layer_types"})  # which use_sliding_window switches on
@@ -41,24 +42,25 @@ def _experts(config: Config, shared_width: int = 0) -> Experts:
 
 
 def _qwen2(config: Config) -> ModelSpec:
-    return replace(like_llama(config), qkv_bias=True, windows=_windows(config))
+    return replace(like_llama(config), qkv_bias=True).with_windows(_windows(config))
 
 
 def _qwen3(config: Config) -> ModelSpec:
-    return replace(with_attention_bias(config), qk_norm=True, windows=_windows(config))
+    return replace(with_attention_bias(config), qk_norm=True).with_windows(_windows(config))
 
 
 def _qwen2_moe(config: Config) -> ModelSpec:
     return replace(
         like_llama(config),
         qkv_bias=config.flag("qkv_bias", True),
-        windows=_windows(config, lambda layer, boundary: layer % 2 == 0 and layer < boundary),
         experts=_experts(config, config.count("shared_expert_intermediate_size")),
-    )
+    ).with_windows(_windows(config, lambda layer, boundary: layer % 2 == 0 and layer < boundary))
 
 
 def _qwen3_moe(config: Config) -> ModelSpec:
-    return replace(_qwen3(config), windows=_windows(config, lambda layer, boundary: True), experts=_experts(config))
+    return replace(_qwen3(config), experts=_experts(config)).with_windows(
+        _windows(config, lambda layer, boundary: True)
+    )
 
 
 def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:

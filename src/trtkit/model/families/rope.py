@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from trtkit.model.families.config import Config
-from trtkit.model.spec import Rope
+from trtkit.model.layers import Rope
 
 _GEOMETRY = ("rope_theta", "partial_rotary_factor")
 _UNDERSTOOD = {

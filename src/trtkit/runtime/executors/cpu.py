@@ -9,12 +9,13 @@ from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import CpuDecoder, Precision
 from trtkit.kernels.cpu.sampler import NOT_FINITE, Order
 from trtkit.memory import available_memory
+from trtkit.model.cache_spec import CacheGroup, groups_by_window
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import note_departures
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, total_bytes
-from trtkit.runtime.kv_cache.manager import Pool, common_window
+from trtkit.runtime.kv_cache.manager import Pool
 from trtkit.runtime.sampling import draw_step, is_plain, logit_rows
 from trtkit.runtime.step import Chunk, StepOutput, pack
 
@@ -39,13 +40,12 @@ class CpuExecutor:
     ) -> None:
         precision = Precision(spec, weights, kv_format)
         size = precision.block_bytes()
-        whole = Pool(_pool_size(size, weights, limits, kv_cache_tokens), common_window(spec), _MAX_IDLE_BYTES // size)
-        self.pools = _divided(whole, spec, limits, precision)
+        whole = Pool(_pool_size(size, weights, limits, kv_cache_tokens), 0, _MAX_IDLE_BYTES // size)
+        pools = _divided(whole, spec, limits, precision)
+        self.pools = list(pools.values())
         self.num_blocks = self.pools[0].num_blocks
-        window_blocks = sum(pool.num_blocks for pool in self.pools[1:])
-        self._decoder = CpuDecoder(
-            spec, weights, limits, self.num_blocks, threads, window_blocks=window_blocks, precision=precision
-        )
+        blocks = {group: pool.num_blocks for group, pool in pools.items()}
+        self._decoder = CpuDecoder(spec, weights, limits, blocks, threads, precision=precision)
         note_departures(kv_format, self._decoder.kv_plan)
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
@@ -70,17 +70,20 @@ def prompt_share(spec: ModelSpec, position: int) -> int:
     return max(least, _BUSY_ROWS * round(4 * doubling / (doubling + position)))
 
 
-def _divided(whole: Pool, spec: ModelSpec, limits: Limits, precision: Precision) -> list[Pool]:
-    """Where only some layers have a window, they get a pool of their own."""
-    window = max(spec.windows, default=0)
-    if whole.window or not 0 < window < limits.max_seq_len:
-        return [whole]
-    windowed, blocks = precision.block_bytes(filter(spec.window, range(spec.layers))), whole.num_blocks
-    full, second = precision.block_bytes() - windowed, replace(whole, window=window)
-    # If a request of the greatest length would not fit, the windowed layers give up some of their memory to the others.
-    wanted = -(-max(0, limits.blocks_per_request - blocks) * full // windowed)
-    given = max(0, min(wanted, blocks // 2, blocks - second.blocks_to_hold(limits.max_seq_len)))
-    return [replace(whole, num_blocks=blocks + given * windowed // full), replace(second, num_blocks=blocks - given)]
+def _divided(whole: Pool, spec: ModelSpec, limits: Limits, precision: Precision) -> dict[CacheGroup, Pool]:
+    """A pool for each size of window, in the memory of `whole`."""
+    longest, *others = groups_by_window(spec.caches, limits.max_seq_len)
+    pools = {group: replace(whole, window=group.window) for group in (longest, *others)}
+    longest_bytes = precision.block_bytes(longest.layers)
+    for group in others:
+        # If a request of the greatest length would not fit, the shorter windows give up some of their memory.
+        own_bytes, blocks, first = precision.block_bytes(group.layers), whole.num_blocks, pools[longest]
+        lacking = max(0, first.blocks_to_hold(limits.max_seq_len) - first.num_blocks)
+        spare = min(blocks // 2, blocks - pools[group].blocks_to_hold(limits.max_seq_len))
+        given = max(0, min(-(-lacking * longest_bytes // own_bytes), spare))
+        pools[longest] = replace(first, num_blocks=first.num_blocks + given * own_bytes // longest_bytes)
+        pools[group] = replace(pools[group], num_blocks=blocks - given)
+    return pools
 
 
 def _pool_size(size: int, weights: Mapping[str, Weight], limits: Limits, tokens: int | None) -> int:

@@ -88,13 +88,7 @@ def faults(spec: ModelSpec, weights: Mapping[str, Weight], device: str, kv_forma
         formats = tuple((info.shape, _format(weights[info.name])) for info in layer_weights(spec, layer))
         kinds.setdefault((bool(spec.window(layer)), formats), layer)
     for layer in kinds.values():
-        experts = spec.experts_of(layer)
-        alone = replace(
-            spec,
-            layers=1,
-            windows=(min(spec.window(layer), _WINDOW),),
-            experts=experts and replace(experts, first_layer=0),
-        )
+        alone = replace(spec.uniform_specs[layer], layers=1, sliding_window=min(spec.window(layer), _WINDOW))
         renamed = {
             name.replace(f"layers.{layer}.", "layers.0."): _tamed(name, weight)
             for name, weight in weights.items()
@@ -109,7 +103,7 @@ def _tamed(name: str, weight: Weight) -> Weight:
     """Huge biases or gains, as in Qwen2, make attention scores so large that rounding alone changes the result."""
     if not name.endswith((".qkv.bias", ".query_norm", ".key_norm")):
         return weight
-    return Weight(cast(weight.dequantized().clip(-2, 2), weight.values.dtype))
+    return Weight.floats(cast(weight.dequantized().clip(-2, 2), weight.values.dtype))
 
 
 def _format(weight: Weight) -> tuple[str, bool]:
@@ -152,7 +146,7 @@ def _batches(spec: ModelSpec, limits: Limits) -> Iterator[Batch]:
             if count := -(-count * limits.max_seq_len // _LENGTH):
                 lengths[slot] = 0 if lengths[slot] + count > limits.max_seq_len else lengths[slot]
                 tokens = rng.integers(spec.vocab_size, size=count).tolist()
-                chunks.append(Chunk(slot, lengths[slot], tokens, tables[slot], wants_logits=True))
+                chunks.append(Chunk.returning_logits(slot, lengths[slot], tokens, tables[slot]))
                 lengths[slot] += count
         batch = pack(chunks)
         spread = batch.logit_rows[:: len(batch.tokens) // _ROWS_COMPARED + 1]

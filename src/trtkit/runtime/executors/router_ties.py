@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.model.spec import Experts
+from trtkit.model.layers import Experts
 
 Floats = NDArray[np.floating[Any]]
 

@@ -14,7 +14,7 @@ from trtkit.runtime.step import Chunk, Draw
 
 @dataclass(frozen=True)
 class Pool:
-    """The pages of some layers. A model has one pool, or one for its full layers and then one for its windowed ones."""
+    """The KV blocks of one cache group."""
 
     num_blocks: int
     window: int = 0  # the positions that its layers read for a token, its own included; 0 for all
@@ -98,12 +98,12 @@ class Pages:
 
     def slide(self, request: Request) -> None:
         """Frees what no later token reads. Not while a step is being made up, which may read those blocks still."""
-        pool, allocator = self.pools[-1]
-        start, end = pool.first_block(request.slid), pool.first_block(request.computed)
-        if start < end:
-            self.publish(request)
-            allocator.release(request.tables[-1][start:end], passed=True)
-            request.slid = request.computed
+        for (pool, allocator), table in zip(self.pools, request.tables, strict=True):
+            start, end = pool.first_block(request.slid), pool.first_block(request.computed)
+            if start < end:
+                self.publish(request)
+                allocator.release(table[start:end], passed=True)
+        request.slid = request.computed
 
     def close(self, request: Request) -> None:
         self.publish(request)
@@ -122,9 +122,7 @@ class Pages:
 
 
 def chunk_of(request: Request, start: int, end: int, draw: Draw | None = None) -> Chunk:
-    tables = request.tables
-    window_blocks = tables[1] if len(tables) > 1 else None
-    return Chunk(request.slot, start, request.tokens[start:end], tables[0], draw, False, window_blocks)
+    return Chunk(request.slot, start, request.tokens[start:end], request.tables, draw)
 
 
 def _prefix(request: Request, index: int) -> Prefix:

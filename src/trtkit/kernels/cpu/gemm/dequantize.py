@@ -20,9 +20,9 @@ def half_as_floats(builder: Any, pairs: Any, dtype: str, half: int) -> Any:
         both = builder.sext(both, words) if bits == 8 else both
         on_top, shift = (both, bits) if half else (builder.shl(both, emit.constant(words, 32 - bits)), 32 - bits)
         return builder.sitofp(builder.ashr(on_top, emit.constant(words, shift)), floats)
-    if dtype == "uint8":
+    if dtype == "float8_e4m3fn":
         return emit.widen(builder, fp8_half_as_float16(builder, pairs, half), "float16")
-    if dtype == "uint16":
+    if dtype == "bfloat16":
         both = builder.bitcast(pairs, words)
         alone = (
             builder.and_(both, emit.constant(words, -65536)) if half else builder.shl(both, emit.constant(words, 16))
@@ -47,10 +47,10 @@ def as_codes(builder: Any, pairs: Any, dtype: str, rounders: Any) -> Any:
     shorts = emit.like(pairs, I16)
     if dtype in ("int8", "int16"):
         return builder.sext(pairs, shorts) if dtype == "int8" else pairs
-    if dtype == "uint8":
+    if dtype == "float8_e4m3fn":
         return _fp8_as_codes(builder, builder.zext(pairs, shorts))
     lanes = rounders.type.count
-    if dtype == "uint16":
+    if dtype == "bfloat16":
         parts = [(half_as_floats(builder, pairs, dtype, half), rounders) for half in (0, 1)]
         order = [2 * lane + half * shorts.count for lane in range(lanes) for half in (0, 1)]
     else:

@@ -270,7 +270,7 @@ class _Tile:
         if self.tile.takes_codes:
             loaded = zip(read(lanes, len(rounders)), rounders, strict=True)
             return [dequantize.as_codes(builder, pairs, dtype, rounder) for pairs, rounder in loaded]
-        if dtype == "uint8":
+        if dtype == "float8_e4m3fn":
             # Two vectors of pairs fill one register.
             wide = [
                 dequantize.fp8_half_as_float16(builder, pairs, half) for pairs in read(2 * lanes, len(rounders) // 2)

@@ -15,9 +15,10 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, VOID = ir.FloatType(), ir.VoidType()
 ADDRESS = I8.as_pointer()
 
-# By NumPy's name. As everywhere, uint16 stands for bfloat16 and uint8 for FP8.
+# By NumPy's name.
 ITEMS = {
-    "float32": F32, "float16": I16, "uint16": I16, "uint8": I8, "int8": I8, "int16": I16, "int32": I32, "int64": I64,
+    "float32": F32, "float16": I16, "bfloat16": I16, "float8_e4m3fn": I8, "uint8": I8,
+    "int8": I8, "int16": I16, "int32": I32, "int64": I64,
 }  # fmt: skip
 
 
@@ -89,7 +90,7 @@ def widen(builder: Any, values: Any, dtype: str) -> Any:
     match dtype:
         case "float32":
             return values
-        case "uint16":
+        case "bfloat16":
             return builder.bitcast(builder.shl(builder.zext(values, words), constant(words, 16)), floats)
         case "float16" if host().has("f16c") or not host().is_x86:
             return builder.fpext(builder.bitcast(values, like(values, ir.HalfType())), floats)

@@ -39,12 +39,12 @@ class Tile:
     @property
     def needs_rounders(self) -> bool:
         """Whether the weights become codes by a scale for each channel."""
-        return self.takes_codes and self.dtype in ("uint16", "float16")
+        return self.takes_codes and self.dtype in ("bfloat16", "float16")
 
     @property
     def unit(self) -> float:
         """What its sums must be multiplied by."""
-        return 1.0 if self.dtype != "uint8" else 1 / 32 if self.takes_codes else 256.0
+        return 1.0 if self.dtype != "float8_e4m3fn" else 1 / 32 if self.takes_codes else 256.0
 
 
 @dataclass(frozen=True)

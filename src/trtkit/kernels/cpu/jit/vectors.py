@@ -174,7 +174,11 @@ def store_codes(typing: Any, pointer: Any, vector: Any) -> Any:
 
     def generate(builder: Any, address: Any, vector: Any) -> None:
         if pointer.item != F32:
-            bits = emit.fp8_bits(builder, vector) if pointer.item_name == "uint8" else emit.rounded(builder, vector)
+            bits = (
+                emit.fp8_bits(builder, vector)
+                if pointer.item_name == "float8_e4m3fn"
+                else emit.rounded(builder, vector)
+            )
             vector = builder.trunc(bits, emit.like(bits, pointer.item))
         emit.write(builder, address, vector)
 

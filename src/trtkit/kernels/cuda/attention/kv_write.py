@@ -8,8 +8,9 @@ import triton.language as tl
 
 from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch, padded
 from trtkit.kernels.cuda.numerics import load_sum, narrow
+from trtkit.model.layers import Rope
 from trtkit.model.limits import BLOCK_SIZE
-from trtkit.model.spec import ModelSpec, Rope
+from trtkit.model.spec import ModelSpec
 
 PAGE = tl.constexpr(BLOCK_SIZE)
 
