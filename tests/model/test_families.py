@@ -52,7 +52,7 @@ def test_a_sparse_config_reads_as_the_full_one_that_transformers_saves(name):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ("mistral", {"layer_types": ["chunked_attention"] * 2}, "layer_types is"),
         ("mixtral", {"num_experts_per_tok": 5}, "cannot choose 5 of 4"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_moe", {"mlp_only_layers": "0"}, "mlp_only_layers"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("deepseek_v3", {"n_group": 3}, "8 experts cannot form 3 groups"),

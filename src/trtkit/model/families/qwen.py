@@ -16,7 +16,6 @@ from trtkit.model.spec import ModelSpec
 
 _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _WINDOWS = frozenset({"sliding_window", "max_window_layers", "layer_types"})  # which use_sliding_window switches on
-_EXPERTS_EVERYWHERE = {"decoder_sparse_step": 1, "mlp_only_layers": []}
 _QWEN3_GAPS: dict[str, Callable[[ModelSpec], bool]] = {
     "as many KV heads as query heads": lambda spec: spec.heads == spec.kv_heads,
     "attention biases": lambda spec: spec.out_bias,
@@ -30,8 +29,8 @@ def _windows(config: Config, is_windowed: Callable[[int, int], bool] = operator.
     return config.windows(config.layers(), lambda layer: is_windowed(layer, boundary))
 
 
-def _experts(config: Config, shared_width: int = 0) -> Experts:
-    return Experts(
+def _with_experts(spec: ModelSpec, config: Config, shared_width: int = 0) -> ModelSpec:
+    experts = Experts(
         config.count("num_local_experts" if config.get("num_local_experts") else "num_experts"),
         config.count("num_experts_per_tok"),
         config.count("moe_intermediate_size"),
@@ -39,6 +38,11 @@ def _experts(config: Config, shared_width: int = 0) -> Experts:
         shared_width=shared_width,
         shared_gate=bool(shared_width),
     )
+    listed, step = config.get("mlp_only_layers", []), config.count("decoder_sparse_step", 1)
+    if not isinstance(listed, list) or not all(type(layer) is int for layer in listed):
+        raise config.error("mlp_only_layers must be a list of layer numbers")
+    dense = [layer for layer in range(spec.layers) if layer in listed or (layer + 1) % step]
+    return replace(spec, experts=experts).overriding(dense, experts=None)
 
 
 def _qwen2(config: Config) -> ModelSpec:
@@ -50,17 +54,13 @@ def _qwen3(config: Config) -> ModelSpec:
 
 
 def _qwen2_moe(config: Config) -> ModelSpec:
-    return replace(
-        like_llama(config),
-        qkv_bias=config.flag("qkv_bias", True),
-        experts=_experts(config, config.count("shared_expert_intermediate_size")),
-    ).with_windows(_windows(config, lambda layer, boundary: layer % 2 == 0 and layer < boundary))
+    spec = replace(like_llama(config), qkv_bias=config.flag("qkv_bias", True))
+    spec = spec.with_windows(_windows(config, lambda layer, boundary: layer % 2 == 0 and layer < boundary))
+    return _with_experts(spec, config, config.count("shared_expert_intermediate_size"))
 
 
 def _qwen3_moe(config: Config) -> ModelSpec:
-    return replace(_qwen3(config), experts=_experts(config)).with_windows(
-        _windows(config, lambda layer, boundary: True)
-    )
+    return _with_experts(_qwen3(config).with_windows(_windows(config, lambda layer, boundary: True)), config)
 
 
 def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
@@ -98,7 +98,6 @@ QWEN2_MOE = Family(
     Trtllm("Qwen2MoeForCausalLM", _trtllm),
     defaults=_DEFAULTS,
     inert=_WINDOWS,
-    requires=_EXPERTS_EVERYWHERE,
 )
 
 QWEN3_MOE = Family(
@@ -110,5 +109,4 @@ QWEN3_MOE = Family(
     defaults=_DEFAULTS,
     foreign=frozenset({"layer_types"}),
     inert=_WINDOWS,
-    requires=_EXPERTS_EVERYWHERE,
 )
