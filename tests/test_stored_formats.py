@@ -1,6 +1,6 @@
 """What earlier releases stored must go on opening. Add to `data`, and never remake what is there.
 
-These all come from one random Llama. Beside each are its logits after the tokens 0 to 19: from float32 transformers
+They come from tiny random models. Beside each are its logits after the tokens 0 to 19: from float32 transformers
 with the stored weights or, for the calibrated checkpoint, from the float64 operations of the release that wrote it.
 Split checkpoints, the native engine, the ONNX graph and the Triton repository are opened beside their own code's tests.
 """
@@ -16,6 +16,7 @@ from support.plain_ops import plain_logits
 from trtkit import LLM
 from trtkit.build import build
 from trtkit.errors import TrtkitError
+from trtkit.model.families import describe
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.manifest import FORMAT_VERSION, read_fields, read_manifest
 from trtkit.storage.output import check_output
@@ -67,6 +68,15 @@ def test_float_weights_and_their_tokenizer(name):
     with LLM(DATA / name, device="cpu") as llm:
         logits = llm.logits(" ".join(f"w{token}" for token in TOKENS))
     assert errors(logits, "float_checkpoint_format_1").max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    "name", ["windows_checkpoint_format_1", "mla_checkpoint_format_1", "mixed_checkpoint_format_3"]
+)
+def test_layers_that_differ(name):
+    manifest = read_manifest(DATA / name)
+    assert manifest.spec.overrides and manifest.spec == describe(manifest.source_config, name).spec
+    assert errors(logits_of(DATA / name, device="cpu"), name).max() < 1e-3
 
 
 def test_a_tuned_checkpoint_with_calibrated_scales(tmp_path):
