@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.model.layers import Rope
+from trtkit.model.layers import AttentionSpec, Rope
 from trtkit.model.spec import ModelSpec
 
 
@@ -45,9 +45,13 @@ def _pair_with_turns(rope: Rope, turns: float) -> float:
     return rope.dims * math.log(rope.original_length / (2 * math.pi * turns)) / (2 * math.log(rope.base))
 
 
-def alibi_slopes(spec: ModelSpec) -> NDArray[np.float32]:
+def alibi_slopes(attention: AttentionSpec | ModelSpec) -> NDArray[np.float32]:
     """For each head, what a scaled score loses for each position between key and query."""
-    whole = 1 << (spec.heads.bit_length() - 1)
+    # TRANSITIONAL: begin
+    if isinstance(attention, ModelSpec):
+        attention = attention.attention(0)
+    # TRANSITIONAL: end
+    whole = 1 << (attention.heads.bit_length() - 1)
     # Heads past a power of two take the slopes that lie between the others.
-    steps = np.concatenate([np.arange(1, whole + 1), np.arange(spec.heads - whole) + 0.5])
-    return np.asarray(2.0 ** (-8 * steps / whole) * spec.attention_scale, dtype=np.float32)
+    steps = np.concatenate([np.arange(1, whole + 1), np.arange(attention.heads - whole) + 0.5])
+    return np.asarray(2.0 ** (-8 * steps / whole) * attention.scale, dtype=np.float32)
