@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from trtkit.convert.model import Adapters, check_dtype, open_model
 from trtkit.convert.write import write_checkpoint
-from trtkit.storage.output import check_output
+from trtkit.storage.output import check_output, scratch_beside
 from trtkit.storage.source import Source, locate
 
-__all__ = ["convert"]
+__all__ = ["as_checkpoint", "convert"]
 
 
 def convert(
@@ -33,3 +35,17 @@ def convert(
     opened = open_model(locate(model), lora)
     layout = opened.split(tp, pp, ep)
     return write_checkpoint(opened.for_writing(dtype), output, layout, dtype)
+
+
+@contextmanager
+def as_checkpoint(model: str | Path | Source, *, beside: str | Path, dtype: str = "auto") -> Iterator[Path]:
+    """Yields a checkpoint's own folder, or a Hugging Face model converted to `dtype` in a temporary one.
+
+    `beside` is the output that is being made, whose disk is used.
+    """
+    source = locate(model)
+    if source.kind == "checkpoint":
+        yield source.folder
+        return
+    with scratch_beside(beside) as scratch:
+        yield convert(source, scratch / "checkpoint", dtype=dtype)

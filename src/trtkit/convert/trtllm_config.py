@@ -4,16 +4,28 @@ from __future__ import annotations
 
 from typing import Any
 
+from trtkit.convert.exclusions import checkpoint_exclusions
+from trtkit.errors import TrtkitError
 from trtkit.model.families import Description
 from trtkit.model.families.rope import trtllm_scaling
+from trtkit.model.formats import FP8, FP8_W8A8, INT8, WeightFormat
 from trtkit.model.layers import Experts
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 
-ALGORITHMS = {"none": None, "int8": "W8A16", "fp8": "FP8", "fp8-w8a8": "FP8"}
-# TensorRT-LLM matches these against both module and tensor names, so each ends in a star.
+# TensorRT-LLM's `quant_algo` for each format.
+QUANT_ALGOS = {INT8: "W8A16", FP8: "FP8", FP8_W8A8: "FP8"}
+# TRANSITIONAL: begin
+ALGORITHMS = {"none": None} | {known.name: algorithm for known, algorithm in QUANT_ALGOS.items()}
 NEVER_QUANTIZED = ["*embedding*", "*router*", "*shared_expert_gate*"]
+# TRANSITIONAL: end
+
+
+def quant_algo(weight_format: WeightFormat) -> str:
+    if weight_format not in QUANT_ALGOS:
+        raise TrtkitError(f"A TensorRT-LLM checkpoint cannot hold {weight_format} weights. Choose another --quant.")
+    return QUANT_ALGOS[weight_format]
 
 
 def trtllm_config(model: Description, dtype: str, layout: Layout, recipe: Recipe) -> dict[str, Any]:
@@ -42,7 +54,7 @@ def trtllm_config(model: Description, dtype: str, layout: Layout, recipe: Recipe
             "moe_ep_size": layout.ep,
             "gpus_per_node": 8,
         },
-        "quantization": _quantization(spec, recipe),
+        "quantization": _quantization(spec, layout, recipe),
     }
     if spec.rope:
         config |= {"rotary_base": spec.rope.base, "rotary_scaling": trtllm_scaling(source, spec.rope)}
@@ -76,10 +88,12 @@ def _moe(experts: Experts, mla: bool) -> dict[str, Any]:
     return moe
 
 
-def _quantization(spec: ModelSpec, recipe: Recipe) -> dict[str, Any]:
+def _quantization(spec: ModelSpec, layout: Layout, recipe: Recipe) -> dict[str, Any]:
     kv_algorithm = recipe.kv_cache.dtype.upper() if recipe.kv_cache.quantized else None
-    block: dict[str, Any] = {"quant_algo": ALGORITHMS[recipe.quant], "kv_cache_quant_algo": kv_algorithm}
-    if recipe.quant != "none":
-        mla = ["*kv_b_proj*", "*k_b_proj_trans*"] if spec.mla else []
-        block["exclude_modules"] = (["*attention*", "*lm_head*"] if recipe.layers == "ffn" else mla) + NEVER_QUANTIZED
-    return block
+    if recipe.format is None:
+        return {"quant_algo": None, "kv_cache_quant_algo": kv_algorithm}
+    return {
+        "quant_algo": quant_algo(recipe.format),
+        "kv_cache_quant_algo": kv_algorithm,
+        "exclude_modules": checkpoint_exclusions(spec, layout, recipe),
+    }

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from trtkit.model.formats import WeightFormat, float_format
 from trtkit.model.layers import AttentionSpec, FfnSpec, NormKind
+from trtkit.model.row_runs import row_runs
 from trtkit.model.spec import ModelSpec
 
 # Only "attention", "ffn" and "head" matrices are ever quantized. "mla" is the two expansions of MLA's cache.
@@ -50,6 +51,7 @@ class WeightInfo:
     layer: int | None = None
     routed: bool = False  # a stack of routed experts
     in_float32: bool = False  # whatever the model's dtype, as rounding it would change which experts are chosen
+    transposed: bool = False  # Hugging Face's files hold each of its matrices as [in, out]
     bias_of: WeightInfo | None = None
     # Of a matrix: the kind of the one that leads those with the same input. They are fused at run time.
     input_kind: str | None = None
@@ -74,6 +76,11 @@ class WeightInfo:
         """[matrices, rows, columns]. A vector is one column."""
         shape = self.shape if len(self.shape) > 1 else (*self.shape, 1)
         return math.prod(shape[:-2]), shape[-2], shape[-1]
+
+    def row_runs(self, *, multiple: int = 1, in_cache: bool = False) -> Iterator[range]:
+        """The rows of one of its matrices, a run at a time. One that is stored transposed comes whole."""
+        _, height, width = self.stack_shape
+        return row_runs(height, width, multiple=height if self.transposed else multiple, in_cache=in_cache)
 
 
 def weight_name(kind: str, layer: int | None) -> str:
@@ -121,7 +128,7 @@ def _attention(attention: AttentionSpec, layer: int, hidden: int) -> Iterator[We
         yield WeightInfo("kv_down", (cached, hidden), "attention", layer)
         yield WeightInfo("kv_norm", (mla.kv_lora_rank,), "norm", layer)
         # Each head's key expansion, transposed: it takes queries into the cache's space.
-        yield WeightInfo("key_up", (heads, mla.kv_lora_rank, mla.qk_nope_head_dim), "mla", layer)
+        yield WeightInfo("key_up", (heads, mla.kv_lora_rank, mla.qk_nope_head_dim), "mla", layer, transposed=True)
         yield WeightInfo("value_up", (heads, mla.v_head_dim, mla.kv_lora_rank), "mla", layer)
         out_width = heads * mla.v_head_dim
     else:

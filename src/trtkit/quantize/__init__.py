@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from trtkit.convert import as_checkpoint
 from trtkit.convert.model import Adapters, check_dtype, open_model
 from trtkit.convert.write import write_checkpoint
 from trtkit.errors import TrtkitError
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import Recipe
 from trtkit.progress import progress
-from trtkit.storage.output import check_output
-from trtkit.storage.source import Source, locate
+from trtkit.storage.output import check_output, scratch_beside
+from trtkit.storage.source import Source, locate, stored_recipe
 
-__all__ = ["quantize"]
+__all__ = ["checkpoint_for", "quantize"]
 
 
 def quantize(
@@ -79,3 +82,24 @@ def quantize(
         recipe, input_scales = calibrate_on_text(opened, recipe, text, output)
     with quantizer_for(recipe, input_scales) as quantizer:
         return write_checkpoint(opened, output, layout, dtype, quantizer)
+
+
+@contextmanager
+def checkpoint_for(
+    model: str | Path | Source, recipe: Recipe, *, beside: str | Path, dtype: str = "auto"
+) -> Iterator[Path]:
+    """`as_checkpoint`, but a model that does not have `recipe` yet is quantized to it. See `chosen_recipe`."""
+    source = locate(model)
+    if recipe == (stored_recipe(source) or Recipe()):
+        with as_checkpoint(source, beside=beside, dtype=dtype) as folder:
+            yield folder
+        return
+    with scratch_beside(beside) as scratch:
+        yield quantize(
+            source,
+            scratch / "checkpoint",
+            quant=recipe.quant,
+            layers=recipe.layers,
+            kv_cache=recipe.kv_cache.dtype,
+            dtype=dtype,
+        )
