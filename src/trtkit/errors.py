@@ -1,4 +1,6 @@
-"""The one error that users are meant to see."""
+"""The one error that users are meant to see, and the refusals that lead to it."""
+
+from dataclasses import dataclass
 
 
 class TrtkitError(Exception):
@@ -11,6 +13,20 @@ class ContextLengthError(TrtkitError):
 
 class AccuracyError(TrtkitError):
     """No quantization meets the limit that was asked for."""
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """Why something cannot be done. It is a value, since `auto`, `inspect` and `doctor` go on after one.
+
+    Both parts are clauses, without a full stop.
+    """
+
+    cause: str
+    remedy: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}" if self.remedy else self.cause
 
 
 def install_extra(extra: str) -> str:

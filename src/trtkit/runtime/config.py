@@ -1,0 +1,95 @@
+"""The options of an engine. The command line reads this list as it starts, so importing it must cost nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Integral
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+from trtkit.errors import TrtkitError
+
+_LIMITS = ("max_batch_size", "max_seq_len", "max_num_tokens")
+_BOOLEANS = {"true": True, "false": False}
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """What `LLM`, the servers, `bench` and their commands all take. None leaves a choice to the model or machine."""
+
+    model: str | Path
+    _: KW_ONLY
+    quant: str | None = None
+    layers: str | None = None
+    kv_cache: str = "auto"
+    backend: str = "auto"
+    device: str = "auto"
+    logits: bool = False
+    max_batch_size: int | None = None
+    max_seq_len: int | None = None
+    max_num_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    threads: int | None = None
+    prompt_lookup: bool | None = None
+    draft: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        """Refuses a misspelling before anything is downloaded."""
+        from trtkit.model.kv_format import KvFormat
+        from trtkit.model.recipe import DEFAULT_LAYERS, Recipe
+        from trtkit.storage.engine_folder import check_backend
+
+        for name in (*_LIMITS, "kv_cache_tokens", "threads"):
+            if (size := getattr(self, name)) is None:
+                continue
+            if not (isinstance(size, Integral) and int(size) >= 1):
+                raise TrtkitError(f"{name} must be a whole number, 1 or more, not {size!r}.")
+            object.__setattr__(self, name, int(size))  # it may be one of NumPy's
+        check_backend(self.backend)
+        check_device(self.device)
+        Recipe(self.quant or "none", self.layers or DEFAULT_LAYERS, kv_cache=KvFormat(self.kv_cache))
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """The fields of `Limits` that were asked for."""
+        return {name: size for name in _LIMITS if (size := getattr(self, name)) is not None}
+
+    @property
+    def speculates(self) -> bool:
+        """Whether speculative decoding was asked for, and so must be there."""
+        return bool(self.prompt_lookup) or self.draft is not None
+
+    def chosen_options(self) -> dict[str, Any]:
+        """Those that do not have their defaults."""
+        return {name: value for name, default in option_defaults().items() if (value := getattr(self, name)) != default}
+
+    def refuse(self, names: tuple[str, ...], command: str) -> None:
+        if given := self.chosen_options().keys() & names:
+            raise TrtkitError(f"{command} does not take {min(given)}. Leave it out.")
+
+
+def option_defaults() -> dict[str, Any]:
+    return {field.name: field.default for field in fields(EngineConfig) if field.kw_only}
+
+
+def check_device(device: str) -> None:
+    if device not in ("auto", "cpu", "cuda"):
+        raise TrtkitError(f"Unknown device {device!r}. Choose auto, cpu or cuda.")
+
+
+def parse_options(texts: Mapping[str, str], **other_types: type) -> dict[str, Any]:
+    """Options that were stored as text, each read as its field's type. `other_types` are the caller's own options."""
+    hints = get_type_hints(EngineConfig)
+    types = {name: (*get_args(hints[name]), hints[name])[0] for name in option_defaults()} | other_types
+    if unknown := texts.keys() - types.keys():
+        raise TrtkitError(f"Unknown option {min(unknown)!r}. Choose from {', '.join(types)}.")
+    return {name: _parsed(name, text, types[name]) for name, text in texts.items()}
+
+
+def _parsed(name: str, text: str, kind: type) -> Any:
+    try:
+        return _BOOLEANS[text.strip().lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        expected = "true or false" if kind is bool else "a whole number"
+        raise TrtkitError(f"{name} must be {expected}, not {text!r}.") from None
