@@ -11,6 +11,8 @@ import numpy as np
 
 from trtkit import machine
 from trtkit.build.build_input import BuildInput
+from trtkit.build.trtllm.pytorch.config import exported_config
+from trtkit.build.trtllm.pytorch.padding import widened
 from trtkit.build.trtllm.support import (
     REVISION,
     gpu_obstacle,
@@ -25,8 +27,6 @@ from trtkit.convert.restore import Part, parts_of
 from trtkit.convert.trtllm_config import ALGORITHMS
 from trtkit.convert.values import cast
 from trtkit.errors import TrtkitError
-from trtkit.export.config import exported_config
-from trtkit.export.widening import widened
 from trtkit.model.recipe import CODE_DTYPES, FLOAT_DTYPES
 from trtkit.model.weights import inventory
 from trtkit.progress import note, progress
