@@ -7,6 +7,7 @@ import numpy as np
 from trtkit.model.decoder import forward
 from trtkit.model.kv_format import AUTO_KV, LARGEST_CODE
 from trtkit.model.positions import alibi_slopes, rope_table
+from trtkit.model.weights import inventory
 
 
 def sigmoid(x):
@@ -43,7 +44,7 @@ def plain_logits(spec, weights, tokens, max_seq_len=None, kv_format=AUTO_KV):
 
 class PlainOps:
     def __init__(self, spec, weights, tokens, max_seq_len, kv_format=AUTO_KV):
-        self.kv_format = kv_format
+        self.kv_format, self.inventory = kv_format, inventory(spec)
         self.spec, self.tokens, self.max_seq_len = spec, np.asarray(tokens), max_seq_len
         self.weights = {name: weight.dequantized().astype(np.float64) for name, weight in weights.items()}
         self.input_scales = {name: weight.input_scale for name, weight in weights.items()}
@@ -68,23 +69,24 @@ class PlainOps:
         return rows @ self.weights[matrix][expert].T + self.weights.get(f"{matrix}.bias", 0)
 
     def attend(self, qkv, layer):
-        spec = self.spec
-        heads = qkv.reshape(len(qkv), -1, spec.head_size)
-        queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
-        if spec.qk_norm:
+        spec, own = self.spec, self.spec.attention(layer)
+        heads = qkv.reshape(len(qkv), -1, own.head_size)
+        queries, keys, values = np.split(heads, [own.heads, own.heads + own.kv_heads], axis=1)
+        if own.qk_norm:
             queries = self.norm(queries, f"layers.{layer}.query_norm", spec.norm_eps)
             keys = self.norm(keys, f"layers.{layer}.key_norm", spec.norm_eps)
         keys, values = self._cached(self._rotated(keys, layer), layer), self._cached(values, layer)
-        keys, values = (np.repeat(x, spec.heads // spec.kv_heads, axis=1) for x in (keys, values))
+        keys, values = (np.repeat(x, own.heads // own.kv_heads, axis=1) for x in (keys, values))
         return self._attention(self._rotated(queries, layer), keys, values, layer)
 
     def attend_mla(self, queries, compressed, layer):
-        spec, mla, prefix = self.spec, self.spec.mla, f"layers.{layer}"
-        queries = queries.reshape(len(queries), spec.heads, -1).copy()
+        own, prefix = self.spec.attention(layer), f"layers.{layer}"
+        mla = own.mla
+        queries = queries.reshape(len(queries), own.heads, -1).copy()
         queries[..., mla.qk_nope_head_dim :] = self._rotated(queries[..., mla.qk_nope_head_dim :], layer)
         shared = self.norm(compressed[:, : mla.kv_lora_rank], f"{prefix}.kv_norm", mla.norm_eps)
         rotated = self._rotated(compressed[:, None, mla.kv_lora_rank :], layer)
-        shared, rotated = self._cached(shared, layer), np.repeat(self._cached(rotated, layer), spec.heads, axis=1)
+        shared, rotated = self._cached(shared, layer), np.repeat(self._cached(rotated, layer), own.heads, axis=1)
         keys = np.concatenate([np.einsum("tr,hrd->thd", shared, self.weights[f"{prefix}.key_up"]), rotated], axis=-1)
         values = np.einsum("tr,hdr->thd", shared, self.weights[f"{prefix}.value_up"])
         return self._attention(queries, keys, values, layer)
@@ -93,14 +95,14 @@ class PlainOps:
         """What comes back from the KV cache. Without a calibrated scale, the last axis shares one."""
         if not self.kv_format.quantized:
             return values
-        peaks = np.maximum(np.abs(values).max(-1, keepdims=True), 1e-25)
-        scale = self.kv_format.scale_of(layer) or peaks / LARGEST_CODE[self.kv_format.dtype]
+        amax = np.maximum(np.abs(values).max(-1, keepdims=True), 1e-25)
+        scale = self.kv_format.scale_of(layer) or amax / LARGEST_CODE[self.kv_format.dtype]
         if self.kv_format.dtype == "fp8":
             return nearest_fp8(values / scale) * scale
         return np.clip(np.rint(values / scale), -127, 127) * scale
 
     def _rotated(self, heads, layer):
-        rope = self.spec.rope_of(layer)
+        rope = self.spec.attention(layer).rope
         if rope is None:
             return heads
         cos, sin = np.split(rope_table(rope, self.max_seq_len)[: len(heads), None], 2, axis=-1)
@@ -112,21 +114,22 @@ class PlainOps:
         return rotated
 
     def _attention(self, queries, keys, values, layer):
-        spec, count = self.spec, len(queries)
-        scores = capped(np.einsum("qhd,khd->hqk", queries, keys) * spec.attention_scale, spec.attention_softcap)
+        own, count = self.spec.attention(layer), len(queries)
+        scores = capped(np.einsum("qhd,khd->hqk", queries, keys) * own.scale, own.softcap)
         distance = np.subtract.outer(np.arange(count), np.arange(count))
-        if spec.positions == "alibi":
-            scores = scores - alibi_slopes(spec)[:, None, None] * distance
-        visible = (distance >= 0) & (distance < (spec.window(layer) or count))
+        if own.alibi:
+            scores = scores - alibi_slopes(own)[:, None, None] * distance
+        visible = (distance >= 0) & (distance < (own.window or count))
         return np.einsum("hqk,khd->qhd", softmax(np.where(visible, scores, -np.inf)), values).reshape(count, -1)
 
     def ffn(self, rows, name, gate=None, expert=...):
-        activate, up = ACTIVATIONS[self.spec.activation], self.linear(rows, f"{name}.up", expert)
-        hidden = activate(self.linear(rows, f"{name}.gate", expert)) * up if self.spec.gated else activate(up)
+        own = self.spec.ffn(self.inventory[f"{name}.up"].layer)
+        activate, up = ACTIVATIONS[own.activation], self.linear(rows, f"{name}.up", expert)
+        hidden = activate(self.linear(rows, f"{name}.gate", expert)) * up if own.gated else activate(up)
         return self.linear(hidden, f"{name}.down", expert) * (1 if gate is None else sigmoid(gate))
 
     def experts(self, rows, router_logits, layer):
-        experts, prefix = self.spec.experts, f"layers.{layer}"
+        experts, prefix = self.spec.ffn(layer).experts, f"layers.{layer}"
         by_sigmoid = experts.scoring == "sigmoid"
         result = np.zeros_like(rows)
         for row, scores in enumerate(sigmoid(router_logits) if by_sigmoid else softmax(router_logits)):
@@ -134,9 +137,9 @@ class PlainOps:
             group_scores = np.sort(grouped)[:, -2 if by_sigmoid else -1 :].sum(-1)
             grouped[np.argsort(-group_scores)[experts.top_groups :]] = -np.inf
             chosen = np.argsort(-grouped.ravel())[: experts.top_k]
-            shares = scores[chosen] * experts.scale / (scores[chosen].sum() if experts.normalize else 1)
-            for expert, share in zip(chosen, shares, strict=True):
-                result[row] += share * self.ffn(rows[row], f"{prefix}.experts", expert=expert)
+            routing_weights = scores[chosen] * experts.scale / (scores[chosen].sum() if experts.normalize else 1)
+            for expert, routing_weight in zip(chosen, routing_weights, strict=True):
+                result[row] += routing_weight * self.ffn(rows[row], f"{prefix}.experts", expert=expert)
         return result
 
     def logits(self, rows):

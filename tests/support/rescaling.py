@@ -10,7 +10,6 @@ KINDS = ("norm", "head", "up", "value", "key")
 def rescalings(spec, kind, factors_for, layers=None):
     """Yields (weight, factors of its rows, factors of its columns). `factors_for(n)` gives those of n channels."""
     names = inventory(spec)
-    size, group = spec.head_size, spec.heads // spec.kv_heads
 
     def made_by(name, factors):
         return [(part, factors, 1) for part in (name, f"{name}.bias") if part in names]
@@ -19,30 +18,31 @@ def rescalings(spec, kind, factors_for, layers=None):
         return [(name, 1, 1 / factors) for name in matrices if name in names]
 
     def for_query_heads(factors):
-        return np.repeat(factors.reshape(-1, size), group, axis=0).ravel()
+        return np.repeat(factors.reshape(-1, size), own.heads // own.kv_heads, axis=0).ravel()
 
     if kind == "head":
         factors = factors_for(spec.hidden_size)
         yield from made_by("final_norm", factors) + read_by(["head"], factors)
         return
     for layer in range(spec.layers) if layers is None else layers:
-        prefix, same = f"layers.{layer}", np.ones(spec.kv_heads * size)
+        own, prefix = spec.attention(layer), f"layers.{layer}"
+        size, same = own.head_size, np.ones(own.kv_heads * own.head_size)
         if kind == "norm":
             factors, ffn = factors_for(spec.hidden_size), [f"{prefix}.ffn.gate", f"{prefix}.ffn.up"]
             yield from made_by(f"{prefix}.attention_norm", factors) + made_by(f"{prefix}.ffn_norm", factors)
             yield from read_by([f"{prefix}.qkv", *ffn], factors)
         elif kind == "up":
-            factors = factors_for(spec.ffn_width)
+            factors = factors_for(spec.ffn(layer).width)
             yield from made_by(f"{prefix}.ffn.up", factors) + read_by([f"{prefix}.ffn.down"], factors)
         elif kind == "value":
             factors = factors_for(len(same))
             yield from made_by(f"{prefix}.qkv", np.concatenate([for_query_heads(same), same, factors]))
             yield from read_by([f"{prefix}.out"], for_query_heads(factors))
-        elif spec.qk_norm:
-            factors = _in_pairs(factors_for(size)[None], spec.rope_of(layer))[0]
+        elif own.qk_norm:
+            factors = _in_pairs(factors_for(size)[None], own.rope)[0]
             yield from made_by(f"{prefix}.key_norm", factors) + made_by(f"{prefix}.query_norm", 1 / factors)
         else:
-            factors = _in_pairs(factors_for(len(same)).reshape(-1, size), spec.rope_of(layer)).ravel()
+            factors = _in_pairs(factors_for(len(same)).reshape(-1, size), own.rope).ravel()
             yield from made_by(f"{prefix}.qkv", np.concatenate([1 / for_query_heads(factors), factors, same]))
 
 

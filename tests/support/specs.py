@@ -1,4 +1,4 @@
-"""Tiny specs that between them use every feature of the decoder, at sizes that fit no tile, with random weights."""
+"""Tiny specs that between them use every feature of the decoder, at awkward sizes, with random weights."""
 
 from dataclasses import replace
 
@@ -40,6 +40,22 @@ SPECS = {
         experts=Experts(16, 3, 40, scale=2.5, scoring="sigmoid", groups=4, top_groups=2, shared_width=40),
     ).overriding([0], experts=None),
 }  # fmt: skip
+
+# Its layers differ in every setting in which layers can, and have three sizes of window beside none.
+UNEVEN = (
+    replace(BASE, layers=5)
+    .overriding([0], heads=4, kv_heads=4, head_size=24, attention_scale=0.3, rope=Rope(12, 100.0), sliding_window=24)
+    .overriding([0], block="sandwich", qk_norm=True, attention_softcap=2.0, activation="gelu_tanh", ffn_width=72)
+    .overriding([1], heads=5, kv_heads=1, head_size=72, attention_scale=0.1, rope=None, sliding_window=40)
+    .overriding([1], block="parallel", norm="layer", qkv_bias=True, out_bias=True)
+    .overriding([1], activation="gelu", gated=False, ffn_bias=True, ffn_width=300)
+    .overriding([2], heads=3, kv_heads=3, head_size=40, rope=Rope(16, interleaved=True), mla=Mla(56, 64, 24, 48))
+    .overriding([2], experts=Experts(16, 3, 40, scoring="sigmoid", groups=4, top_groups=2, shared_width=40))
+    .overriding([3], sliding_window=70, block="parallel_two_norms", activation="relu")
+    .overriding([3], experts=Experts(6, 2, 72, normalize=False, shared_width=88, shared_gate=True))
+)
+# The same without MLA and experts, which make a CPU compute the whole model in float32.
+UNEVEN_DENSE = UNEVEN.overriding([2, 3], mla=None, experts=None)
 
 
 def random_weights(spec, float_format="bfloat16", code_format=None, roles=("ffn",), seed=0):
