@@ -1,5 +1,6 @@
 """An 8-bit KV cache survives large key biases and gains."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,11 +11,11 @@ from support.plain_ops import plain_logits
 from support.specs import BASE, SPECS, random_weights
 from support.tiny_models import TOKENS, edit_tensors, reference_logits, reference_model, save_tiny_model
 from trtkit import LLM
-from trtkit.errors import TrtkitError
+from trtkit.build.trtllm.kv_cache_check import calibrated_cache_problem
 from trtkit.kernels.panels import pack_weight, packed_magnitudes
 from trtkit.model import kv_plan
 from trtkit.model.kv_format import KvFormat
-from trtkit.model.kv_plan import check_calibrated_cache, note_departures, plan_kv_cache
+from trtkit.model.kv_plan import note_departures, plan_kv_cache
 from trtkit.model.layers import Rope
 from trtkit.model.spec import Override
 from trtkit.quantize import calibration, quantize
@@ -160,12 +161,11 @@ def test_attention_that_cannot_add_a_turning_bias_gets_a_wider_layer_and_says_so
 def test_a_calibrated_cache_is_mended_for_native_and_refused_for_tensorrt_llm(dtype, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(calibration, "calibration_windows", lambda *_: [TOKENS])
     plain = quantize(biased_qwen2(tmp_path / "plain", bias=1), tmp_path / "plain-8", kv_cache=dtype)
-    check_calibrated_cache(Checkpoint(plain))
+    assert calibrated_cache_problem(Checkpoint(plain)) is None
 
     source = biased_qwen2(tmp_path / "biased")
     checkpoint = quantize(source, tmp_path / "biased-8", kv_cache=dtype, tp=2)
-    with pytest.raises(TrtkitError, match=r"would ruin.*layers 0, 1,"):
-        check_calibrated_cache(Checkpoint(checkpoint))
+    assert re.search(r"would ruin.*layers 0, 1,", calibrated_cache_problem(Checkpoint(checkpoint)))
     with LLM(checkpoint, device="cpu") as llm:
         expected = reference_logits(reference_model(source, checkpoint), TOKENS)
         assert mean_kl(expected, llm.logits(TOKENS)) < KL_LIMITS[dtype]

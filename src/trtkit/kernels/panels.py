@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
+from trtkit.model.formats import SCALE_DTYPE
+from trtkit.model.layers import LayerSpec
 from trtkit.model.magnitudes import Magnitudes
-from trtkit.model.recipe import CODE_DTYPES, FLOAT_DTYPES
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, WeightInfo, inventory
 
@@ -60,7 +61,7 @@ def packed_magnitudes(spec: ModelSpec, weights: Mapping[str, Weight]) -> Magnitu
     """Of an engine's weights, which `check_packed` has passed. Only what is sampled is read."""
 
     def read(name: str, rows: slice, columns: slice) -> Weight:
-        weight, shape = weights[name], magnitudes.shapes[name]
+        weight, shape = weights[name], magnitudes.inventory[name].shape
         if len(shape) == 1:
             return weight
         first_matrix = (0,) * (len(shape) - 2)
@@ -84,32 +85,36 @@ def _joined(values: NDArray[Any]) -> NDArray[Any]:
 
 def check_packed(spec: ModelSpec, weights: Mapping[str, Weight]) -> None:
     """Refuses weights that a kernel, going by the spec, would misread or read past."""
-    if not all(map(_is_coherent, {spec, *spec.uniform_specs})):
+    if min(spec.hidden_size, spec.vocab_size) <= 0 or not all(map(_is_coherent, spec.layer_specs)):
         raise TrtkitError("The sizes in the engine's manifest contradict each other. Convert the model again.")
     for name, info in inventory(spec).items():
         if name not in weights or not _fits(weights[name], info):
             raise TrtkitError(f"The engine does not hold {name} as its manifest describes it. Build it again.")
 
 
-def _is_coherent(spec: ModelSpec) -> bool:
+def _is_coherent(layer: LayerSpec) -> bool:
     """The sizes that kernels index by and that no weight's shape vouches for."""
-    experts, rotated = spec.experts, [spec.rope.dims] if spec.rope else []
+    attention, experts = layer.mixer, layer.ffn.experts
+    rotated = attention.rope.dims if attention.rope else 0
     return (
-        min(spec.heads, spec.kv_heads, spec.head_size, spec.hidden_size, spec.vocab_size) > 0
-        and spec.heads % spec.kv_heads == 0
-        and all(dims % 2 == 0 and 0 <= dims <= spec.head_size for dims in rotated)
-        and spec.sliding_window >= 0
-        and (not spec.mla or rotated == [spec.head_size - spec.mla.qk_nope_head_dim])
+        min(attention.heads, attention.kv_heads, attention.head_size) > 0
+        and attention.heads % attention.kv_heads == 0
+        and rotated % 2 == 0
+        and 0 <= rotated <= attention.head_size
+        and attention.window >= 0
+        and (not attention.mla or attention.rope is not None)
+        and (not attention.mla or rotated == attention.head_size - attention.mla.qk_nope_head_dim)
         and (not experts or (0 < experts.top_k <= experts.count and 0 < experts.top_groups <= experts.groups))
         and (not experts or experts.count % experts.groups == 0)
     )
 
 
 def _fits(weight: Weight, info: WeightInfo) -> bool:
-    values, scales = weight.values, weight.scales
-    if values.shape != packed_shape(info.shape) or not values.flags.c_contiguous:
+    if weight.values.shape != packed_shape(info.shape) or not weight.values.flags.c_contiguous:
         return False
-    if scales is None:
-        return values.dtype in FLOAT_DTYPES.values()
-    well_scaled = scales.shape == info.shape[:-1] and scales.dtype == np.float32 and scales.flags.c_contiguous
-    return well_scaled and values.dtype in CODE_DTYPES.values() and info.role in ("attention", "ffn", "head")
+    if not weight.format.quantized:
+        return True
+    scales = weight.scales
+    assert scales is not None
+    well_scaled = scales.shape == info.shape[:-1] and scales.dtype == SCALE_DTYPE and scales.flags.c_contiguous
+    return well_scaled and info.role in ("attention", "ffn", "head")

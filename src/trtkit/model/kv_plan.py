@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 from trtkit.errors import TrtkitError
 from trtkit.model.kv_format import LARGEST_CODE, KvFormat
 from trtkit.model.layers import Rope
-from trtkit.model.magnitudes import Floats, Heads, Magnitudes, in_range, over_budget
-from trtkit.model.spec import ModelSpec
+from trtkit.model.magnitudes import Floats, Magnitudes, in_range, over_budget
 from trtkit.model.weights import Weight
 from trtkit.progress import note
 from trtkit.storage.checkpoint import Checkpoint
@@ -36,11 +35,11 @@ MOST_EARLY_OUTPUT_NOISE = 0.03
 # What is tried before the backend's own types. Smoothed INT8 is more precise than FP8, and no larger.
 BYTE_DTYPES = {"auto": (), "int8": ("int8",), "fp8": ("fp8", "int8")}
 
-PEAK = 2.0  # a head's largest value, over the RMS of its largest channel
+AMAX_OVER_RMS = 2.0  # a head's amax, over the RMS of its largest channel
 LARGE_BIAS = 2.0  # over the RMS of what varies in its channel
-MOST_TURNED = 256  # channels whose bias attention can add back
+MOST_BIAS_CHANNELS = 256  # channels whose bias attention can add back
 FP8_NOISE = 7e-4  # the relative variance of rounding to e4m3
-# How many steps lie between zero and the peak. FP8's are finer, but a CPU with AVX-512 reads it in 32nds.
+# How many steps lie between zero and amax. FP8's are finer, but a CPU with AVX-512 reads it in 32nds.
 STEPS = {"int8": 127, "fp8": 448 * 32, "int16": 2**14}
 
 
@@ -49,8 +48,8 @@ class LayerCache:
     """A key is cached as `RoPE((key - key_bias) * key_factors)`, and its queries are `RoPE(query / key_factors)`.
 
     Both arrays are [KV heads, head size], apply after any query or key norm, and are None where they would do nothing.
-    The factors are powers of two, equal in the two channels that RoPE turns together. Attention must add the bias's
-    share of each score, `RoPE(query) · RoPE(key_bias)`, but may leave out what is the same at every position.
+    The factors are powers of two, equal in the two channels that RoPE rotates together. Attention must add the bias's
+    term of each score, `RoPE(query) · RoPE(key_bias)`, but may leave out what is the same at every position.
     """
 
     dtype: str  # "int8", "fp8", or one of the backend's own
@@ -90,14 +89,27 @@ def note_departures(kv_format: KvFormat, plan: Sequence[LayerCache]) -> None:
     if not kv_format.quantized:
         return
     for dtype in sorted({held.dtype for held in plan} - {kv_format.dtype}):
-        layers = _named([layer for layer, held in enumerate(plan) if held.dtype == dtype])
+        layers = name_layers([layer for layer, held in enumerate(plan) if held.dtype == dtype])
         name = "16-bit" if dtype == "auto" else dtype
         _note_once(f"The KV cache is {name} in {layers}, where {kv_format.dtype} loses too much.")
     own_scales = [layer for layer, held in enumerate(plan) if held.dtype == kv_format.dtype and not held.scale]
     if kv_format.scales and own_scales:
-        _note_once(f"The KV cache has a scale for each token in {_named(own_scales)}, where one scale loses too much.")
+        _note_once(
+            f"The KV cache has a scale for each token in {name_layers(own_scales)}, where one scale loses too much."
+        )
 
 
+def layers_ruined_by_calibration(magnitudes: Magnitudes, kv_format: KvFormat) -> list[int]:
+    """Where a backend that applies the calibrated scales as they are, without smoothing, would lose too much."""
+    with np.errstate(all="ignore"):
+        noises = [
+            _Layer(magnitudes, layer).noise(LayerCache(kv_format.dtype, scale))
+            for layer, scale in enumerate(kv_format.scales)
+        ]
+    return _too_noisy(noises, RUINOUS_NOISE)
+
+
+# TRANSITIONAL: begin
 def check_calibrated_cache(checkpoint: Checkpoint) -> None:
     """Refuses a calibrated 8-bit cache that would ruin the model in TensorRT-LLM, which caches keys as they are."""
     kv_format = checkpoint.manifest.recipe.kv_cache
@@ -119,32 +131,37 @@ def check_calibrated_cache(checkpoint: Checkpoint) -> None:
         ]
     if ruined := _too_noisy(noises, RUINOUS_NOISE):
         raise TrtkitError(
-            f"TensorRT-LLM's {kv_format.dtype} KV cache would ruin this model's replies. In {_named(ruined)}, a few "
-            "channels of the keys or values dwarf the rest, as a large key bias makes them, and TensorRT-LLM has one "
-            "scale for all. Leave out --kv-cache, or use --backend native, which treats such channels apart."
+            f"TensorRT-LLM's {kv_format.dtype} KV cache would ruin this model's replies. In {name_layers(ruined)}, a "
+            "few channels of the keys or values dwarf the rest, as a large key bias makes them, and TensorRT-LLM has "
+            "one scale for all. Leave out --kv-cache, or use --backend native, which treats such channels apart."
         )
 
 
+# TRANSITIONAL: end
+
+
 class _Layer:
+    """Estimates the noise of each way to hold one layer's cache."""
+
     def __init__(self, magnitudes: Magnitudes, layer: int) -> None:
-        self.spec: ModelSpec = magnitudes.spec
-        self.heads: Heads = magnitudes.heads(layer)
-        self.is_early = layer < EARLY_LAYERS * self.spec.layers
-        self.rope = None if self.spec.mla else self.spec.rope_of(layer)
+        self.attention = magnitudes.spec.attention(layer)
+        self.heads = magnitudes.heads(layer)
+        self.is_early = layer < EARLY_LAYERS * magnitudes.spec.layers
+        self.rope = None if self.attention.mla else self.attention.rope
         self.partners = _partners(self.rope, self.heads.queries.shape[1])
 
     def smoothed(self, dtype: str, adds_bias: bool) -> LayerCache:
         """Without a large bias, and with no channel of a key much above the rest."""
         keys = self.heads.keys
-        is_large = self._turned(keys.bias**2) > LARGE_BIAS**2 * self._turned(keys.variance)
-        if not adds_bias or (self.rope and self.rope.dims > MOST_TURNED):
+        is_large = self._after_rope(keys.bias**2) > LARGE_BIAS**2 * self._after_rope(keys.variance)
+        if not adds_bias or (self.rope and self.rope.dims > MOST_BIAS_CHANNELS):
             is_large &= self.partners == np.arange(len(self.partners))
-        # Under a cap, a constant added to all the scores does change the result.
-        bias = np.where(is_large, keys.bias, 0) if is_large.any() and not self.spec.attention_softcap else None
+        # Under a softcap, a constant added to all the scores does change the result.
+        bias = np.where(is_large, keys.bias, 0) if is_large.any() and not self.attention.softcap else None
         key_squares = self._key_squares(bias)
         # No rescaling changes the product of a channel's query and key. Each gets its square root, except that a key
         # gets no more than the median channel's, as the largest key sets the scale of all.
-        products = np.sqrt(key_squares * self._turned(self.heads.queries))
+        products = np.sqrt(key_squares * self._after_rope(self.heads.queries))
         median = np.sort(products)[:, products.shape[1] // 2, None]
         exponents = np.rint(np.log2(np.clip(products, median / 256, median) / key_squares) / 2)
         return LayerCache(dtype, None, np.exp2(np.where(np.isfinite(exponents), exponents, 0)), bias)
@@ -152,7 +169,7 @@ class _Layer:
     def noise(self, held: LayerCache) -> float:
         if held.dtype not in STEPS:
             return 0.0
-        queries, keys = self._turned(self.heads.queries), self._key_squares(held.key_bias)
+        queries, keys = self._after_rope(self.heads.queries), self._key_squares(held.key_bias)
         if held.key_factors is not None:
             queries, keys = queries / held.key_factors**2, keys * held.key_factors**2
         values, readout = self.heads.values, self.heads.readout
@@ -164,13 +181,13 @@ class _Layer:
         in_output = (readout * _rounding(values.mean_square, held)).sum() / (readout * values.variance).sum()
         if held.scale and self.is_early:
             in_output = np.minimum(in_output, MOST_EARLY_OUTPUT_NOISE)
-        return float(in_scores.mean() * self.spec.attention_scale**2 + VALUE_WEIGHT * in_output)
+        return float(in_scores.mean() * self.attention.scale**2 + VALUE_WEIGHT * in_output)
 
     def _key_squares(self, removed_bias: Floats | None) -> Floats:
         variance, bias = self.heads.keys
-        return self._turned(variance + np.square(bias if removed_bias is None else bias - removed_bias))
+        return self._after_rope(variance + np.square(bias if removed_bias is None else bias - removed_bias))
 
-    def _turned(self, squares: Floats) -> Floats:
+    def _after_rope(self, squares: Floats) -> Floats:
         """RoPE spreads each pair's size over both of its channels."""
         return (squares + squares[:, self.partners]) / 2
 
@@ -182,8 +199,10 @@ def _options(
     if scale:
         yield (calibrated := LayerCache(dtypes[0], scale)), layer.noise(calibrated)
     for dtype in dtypes:
-        # Scores that a turning bias dominates magnify the rounding of earlier layers, and FP8 has too much of that.
-        smoothings = [] if layer.spec.mla else [False, True] if adds_bias and dtype != "fp8" else [False]
+        # Scores that a rotated bias dominates magnify the rounding of earlier layers, and FP8 has too much of that.
+        smoothings = [False, True] if adds_bias and dtype != "fp8" else [False]
+        if layer.attention.mla:  # its keys are its values too, so they cannot be rescaled alone
+            smoothings = []
         best = LayerCache(dtype)
         noise = layer.noise(best)
         for with_bias in smoothings:
@@ -203,23 +222,26 @@ def _too_noisy(noises: Sequence[float], limit: float) -> list[int]:
 
 def _rounding(squares: Floats, held: LayerCache) -> Floats:
     """The variance that rounding adds to each channel."""
-    peaks = (held.scale * LARGEST_CODE[held.dtype]) ** 2 if held.scale else PEAK**2 * squares.max(1, keepdims=True)
-    even = peaks / np.float32(12 * STEPS[held.dtype] ** 2)
+    amax_squared = AMAX_OVER_RMS**2 * squares.max(1, keepdims=True)
+    if held.scale:
+        amax_squared = (held.scale * LARGEST_CODE[held.dtype]) ** 2
+    even = amax_squared / np.float32(12 * STEPS[held.dtype] ** 2)
     return np.asarray(even + FP8_NOISE * squares if held.dtype == "fp8" else even, np.float32)
 
 
 @cache
 def _partners(rope: Rope | None, size: int) -> NDArray[np.intp]:
-    """The channel that RoPE turns with each one, or else that channel itself."""
+    """The channel that RoPE rotates with each one, or else that channel itself."""
     partners = np.arange(size)
     if rope:
-        turned = partners[: rope.dims]
-        partners[: rope.dims] = turned ^ 1 if rope.interleaved else (turned + rope.dims // 2) % rope.dims
+        rotated = partners[: rope.dims]
+        partners[: rope.dims] = rotated ^ 1 if rope.interleaved else (rotated + rope.dims // 2) % rope.dims
     return partners
 
 
 _note_once = cache(note)  # a report opens one engine many times
 
 
-def _named(layers: Sequence[int]) -> str:
-    return f"layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
+def name_layers(layers: Sequence[int]) -> str:
+    noun = "layers" if len(layers) > 1 else "layer"
+    return f"{noun} {', '.join(map(str, layers))}"

@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.model.formats import to_float32
+from trtkit.model.layers import Mla
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import Weight, inventory
+from trtkit.model.weights import Weight, inventory, weight_name
 
 Floats = NDArray[np.float32]
 # Gives some rows and columns of a matrix, or of the first of a stack, by its name. A vector comes whole.
@@ -50,12 +51,12 @@ class Heads(NamedTuple):
 class Magnitudes:
     def __init__(self, spec: ModelSpec, read: Reader) -> None:
         self.spec, self._read = spec, read
-        self.shapes = {name: info.shape for name, info in inventory(spec).items()}
+        self.inventory = inventory(spec)
         self._known: dict[str, Channels] = {}
 
     def rows_of(self, matrix: str) -> Weight:
         """A few whole rows: the first, and some from further on, which in QKV are not queries."""
-        height = self.shapes[matrix][-2]
+        height = self.inventory[matrix].shape[-2]
         starts = 0, (height - 1) * 31 // 32 // SAMPLED_ROWS * SAMPLED_ROWS
         parts = [self._read(matrix, slice(start, start + SAMPLED_ROWS), ALL) for start in starts]
         scales = [part.scales for part in parts if part.scales is not None]
@@ -66,22 +67,29 @@ class Magnitudes:
         )
 
     def input_of(self, matrix: str) -> Channels:
-        """For the head, and the matrices of a dense FFN and of attention that is not latent."""
-        if matrix == "head":
+        """For the head, the matrices of a dense FFN, and those of attention but for MLA's expansions and output."""
+        kind, layer = self.inventory[matrix].kind, self.inventory[matrix].layer
+        if layer is None:
             return self._normed("final_norm")
-        spec, (owner, _, kind) = self.spec, matrix.rpartition(".")
-        if kind in ("qkv", "query", "query_down", "kv_down"):
-            compressed = kind == "query" and f"{owner}.query_down" in self.shapes
-            return self._normed(f"{owner}.{'query' if compressed else 'attention'}_norm")
-        if kind == "out":
-            group = spec.heads // spec.kv_heads
-            return Channels(*(np.repeat(part, group, axis=0).ravel() for part in self._split_qkv(owner)[2]))
-        if kind == "down":
-            # An activation function is taken to be linear.
-            hidden = self.output_of(f"{owner}.up").mean_square
-            hidden = hidden * self.output_of(f"{owner}.gate").mean_square if spec.gated else hidden
-            return _unbiased(hidden)
-        return self._normed(f"{owner.removesuffix('.ffn')}.{'attention' if spec.block == 'parallel' else 'ffn'}_norm")
+        own = self.spec.layer_specs[layer]
+        attention = own.mixer
+        match kind:
+            case "query" if attention.mla and attention.mla.q_lora_rank:
+                return self._normed(weight_name("query_norm", layer))
+            case "qkv" | "query" | "query_down" | "kv_down":
+                return self._normed(weight_name("attention_norm", layer))
+            case "out" if not attention.mla:
+                group, values = attention.heads // attention.kv_heads, self._split_qkv(layer)[2]
+                return Channels(*(np.repeat(part, group, axis=0).ravel() for part in values))
+            case "ffn.gate" | "ffn.up":
+                return self._normed(weight_name("attention_norm" if own.block == "parallel" else "ffn_norm", layer))
+            case "ffn.down":
+                # An activation function is taken to be linear.
+                hidden = self.output_of(weight_name("ffn.up", layer)).mean_square
+                if own.ffn.gated:
+                    hidden = hidden * self.output_of(weight_name("ffn.gate", layer)).mean_square
+                return _unbiased(hidden)
+        raise ValueError(f"the input of {matrix} cannot be estimated")
 
     def output_of(self, matrix: str) -> Channels:
         """Of every row, from the first few columns."""
@@ -94,35 +102,34 @@ class Magnitudes:
         return self._known[matrix]
 
     def heads(self, layer: int) -> Heads:
-        spec, prefix = self.spec, f"layers.{layer}"
-        if spec.mla:
-            return self._mla_heads(prefix)
-        biased_queries, keys, values = self._split_qkv(prefix)
+        attention, prefix = self.spec.attention(layer), f"layers.{layer}"
+        if attention.mla:
+            return self._mla_heads(prefix, attention.mla, attention.head_size)
+        biased_queries, keys, values = self._split_qkv(layer)
         queries = biased_queries.mean_square
-        if spec.qk_norm:
+        if attention.qk_norm:
             queries = self._head_normed(queries, f"{prefix}.query_norm")
             keys = _unbiased(self._head_normed(keys.mean_square, f"{prefix}.key_norm"))
-        by_kv_head = spec.kv_heads, -1, spec.head_size
+        by_kv_head = attention.kv_heads, -1, attention.head_size
         readout = self._column_squares(f"{prefix}.out")
         return Heads(queries.reshape(by_kv_head).mean(1), keys, values, readout.reshape(by_kv_head).mean(1))
 
-    def _mla_heads(self, prefix: str) -> Heads:
+    def _mla_heads(self, prefix: str, mla: Mla, head_size: int) -> Heads:
         """The first head stands for all. Its key is the compressed channels, and then the rotary ones."""
-        assert self.spec.mla
-        rank, plain = self.spec.mla.kv_lora_rank, self.spec.mla.qk_nope_head_dim
-        query = self.output_of(f"{prefix}.query").mean_square[: self.spec.head_size]
-        absorbed = np.square(self._read(f"{prefix}.key_up", ALL, ALL).dequantized()) @ query[:plain]
+        rank, nope = mla.kv_lora_rank, mla.qk_nope_head_dim
+        query = self.output_of(f"{prefix}.query").mean_square[:head_size]
+        absorbed = np.square(self._read(f"{prefix}.key_up", ALL, ALL).dequantized()) @ query[:nope]
         compressed = self._normed(f"{prefix}.kv_norm").mean_square
         keys = np.concatenate([compressed, self.output_of(f"{prefix}.kv_down").mean_square[rank:]])
         value_up = np.square(self._read(f"{prefix}.value_up", ALL, ALL).dequantized())
         readout = self._column_squares(f"{prefix}.out")[: len(value_up)] @ value_up
-        queries = np.concatenate([absorbed, query[plain:]])
+        queries = np.concatenate([absorbed, query[nope:]])
         return Heads(queries[None], _unbiased(keys[None]), _unbiased(compressed[None]), readout[None])
 
-    def _split_qkv(self, prefix: str) -> list[Channels]:
-        spec = self.spec
-        variance, bias = (part.reshape(-1, spec.head_size) for part in self.output_of(f"{prefix}.qkv"))
-        parts = slice(spec.heads), slice(spec.heads, -spec.kv_heads), slice(-spec.kv_heads, None)
+    def _split_qkv(self, layer: int) -> list[Channels]:
+        attention, qkv = self.spec.attention(layer), self.output_of(weight_name("qkv", layer))
+        variance, bias = (part.reshape(-1, attention.head_size) for part in qkv)
+        parts = slice(attention.heads), slice(attention.heads, -attention.kv_heads), slice(-attention.kv_heads, None)
         return [Channels(variance[heads], bias[heads]) for heads in parts]
 
     def _normed(self, norm: str) -> Channels:
@@ -140,7 +147,7 @@ class Magnitudes:
 
     def _bias(self, owner: str) -> Floats:
         name = f"{owner}.bias"
-        return self._vector(name) if name in self.shapes else np.zeros(self.shapes[owner][0], np.float32)
+        return self._vector(name) if name in self.inventory else np.zeros(self.inventory[owner].shape[0], np.float32)
 
     def _vector(self, name: str) -> Floats:
         return to_float32(self._read(name, ALL, ALL).values)

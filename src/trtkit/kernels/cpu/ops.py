@@ -99,7 +99,7 @@ class CpuOps:
         self._caches: dict[int, Cache] = {}
         for group, blocks in pools.items():
             self._caches |= reserve_pool(precision.caches, group.layers, blocks)
-        self._slopes = alibi_slopes(spec) * np.float32(LOG2_E) if spec.positions == "alibi" else None
+        self._slopes = alibi_slopes(spec.attention(0)) * np.float32(LOG2_E) if spec.positions == "alibi" else None
         self._by_token = self._sort(self._groups(), self.step.token_count)
 
     def embed(self) -> Rows:

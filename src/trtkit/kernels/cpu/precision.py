@@ -86,7 +86,7 @@ def _block_of(matrix: str) -> str:
 def _products(magnitudes: Magnitudes) -> dict[str, list[str]]:
     """The matrices that share their inputs, by the name of the first."""
     spec, tables = magnitudes.spec, ("embedding", "positions")
-    names = [name for name, shape in magnitudes.shapes.items() if len(shape) > 1 and name not in tables]
+    names = [name for name, info in magnitudes.inventory.items() if len(info.shape) > 1 and name not in tables]
     return {
         name: [name, name.removesuffix("gate") + "up"] if name.endswith(".gate") else [name]
         for name in names

@@ -1,0 +1,42 @@
+"""What the CPU kernels compute. The decoder refuses anything that is not listed here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from trtkit.model.formats import BF16, FP8, FP8_W8A8, FP16, FP32, INT8, WeightFormat
+from trtkit.model.settings import AllowList, also_by_layer, any_value, unlisted_setting
+from trtkit.model.spec import ModelSpec
+
+WEIGHT_FORMATS = frozenset({BF16, FP16, FP32, INT8, FP8, FP8_W8A8})
+
+_OF_THE_MODEL = {
+    **any_value("family", "vocab_size", "hidden_size", "layers", "max_positions", "norm_eps", "tied_head"),
+    **any_value("embedding_scale", "residual_scale", "logit_scale", "logit_softcap"),
+    "positions": ("rope", "learned", "alibi"),
+}
+_OF_EACH_LAYER = {
+    "block": ("sequential", "sandwich", "parallel", "parallel_two_norms"),
+    "norm": ("rms", "layer"),
+    # Attention
+    **any_value("heads", "kv_heads", "head_size", "attention_scale", "attention_softcap", "sliding_window"),
+    **any_value("qk_norm", "qkv_bias", "out_bias"),
+    **any_value("rope", "rope.dims", "rope.base", "rope.interleaved", "rope.factor", "rope.original_length"),
+    **any_value("rope.beta_slow", "rope.beta_fast", "rope.short_factors", "rope.long_factors", "rope.magnitude"),
+    "rope.scaling": ("none", "linear", "llama3", "yarn", "longrope"),
+    **any_value("mla", "mla.q_lora_rank", "mla.kv_lora_rank", "mla.qk_nope_head_dim", "mla.v_head_dim", "mla.norm_eps"),
+    # FFN
+    **any_value("ffn_width", "gated", "ffn_bias"),
+    "activation": ("silu", "gelu", "gelu_tanh", "relu"),
+    **any_value("experts", "experts.count", "experts.top_k", "experts.width", "experts.normalize", "experts.scale"),
+    **any_value("experts.groups", "experts.top_groups", "experts.shared_width", "experts.shared_gate"),
+    "experts.scoring": ("softmax", "sigmoid"),
+}
+SETTINGS: AllowList = also_by_layer(_OF_THE_MODEL | _OF_EACH_LAYER, *_OF_EACH_LAYER)
+
+
+def unsupported_on_cpu(spec: ModelSpec, formats: Iterable[WeightFormat] = ()) -> str | None:
+    """The first setting or weight format that the kernels do not compute."""
+    if unknown := set(formats) - WEIGHT_FORMATS:
+        return f"{min(map(str, unknown))} weights"
+    return unlisted_setting(spec, SETTINGS)
