@@ -14,7 +14,7 @@ from trtkit.model.limits import Limits
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.sampling import sample
-from trtkit.runtime.step import Draw, StepOutput
+from trtkit.runtime.step import SamplingMetadata, StepOutput
 from trtkit.runtime.text.detokenizer import Detokenizer
 from trtkit.runtime.text.reply import Reply
 from trtkit.runtime.text.tokenizer import Tokenizer
@@ -28,7 +28,7 @@ class InstantExecutor:
     supply = random.Random(0).choices(TOKENS, k=50_000)
 
     def submit(self, chunks):
-        first, count = random.randrange(40_000), len([chunk for chunk in chunks if chunk.draw])
+        first, count = random.randrange(40_000), len([chunk for chunk in chunks if chunk.sampling])
         return lambda: StepOutput(self.supply[first : first + count])
 
 
@@ -67,13 +67,13 @@ def time_scheduling():
 def time_sampling():
     noise = np.random.default_rng(0).standard_normal(150_000, np.float32)
     cases = {"greedy": {"temperature": 0}, "temperature": {}, "top-k 50": {"top_k": 50}, "top-p 0.9": {"top_p": 0.9}}
-    print("Microseconds a draw from 150,000 logits, peaked and flat")
+    print("Microseconds a sampling from 150,000 logits, peaked and flat")
     for name, options in cases.items():
-        draw, figures = Draw(SamplingParams(**options), 0.7, [0], 1), []
+        sampling, figures = SamplingMetadata(SamplingParams(**options), 0.7, [0], 1), []
         for logits in (4 * noise, noise / 4):
             started = time.perf_counter()
             for _ in range(200):
-                sample(logits, draw)
+                sample(logits, sampling)
             figures.append((time.perf_counter() - started) / 200 * 1e6)
         print(f"  {name:14}", *(f"{figure:6.0f}" for figure in figures))
 

@@ -87,7 +87,7 @@ def decode(llm, prompts, params):
 def compare(llm, prompts, params, rounds):
     """The two take turns on one engine, and in turn go first."""
     speculator, rates, replies = llm.engine.speculator, {False: [], True: []}, []
-    speculator.guessed = speculator.confirmed = 0
+    speculator.num_draft_tokens = speculator.num_accepted_tokens = 0
     for number in range(rounds):
         for speculates in (bool(number % 2), not number % 2):
             llm.engine.speculator = speculator if speculates else None
@@ -100,7 +100,7 @@ def compare(llm, prompts, params, rounds):
     ratio = median(fast / plain for plain, fast in zip(rates[False], rates[True], strict=True))
     return (
         f"{sum(map(len, replies[0])):6} {median(rates[False]):7.0f} {median(rates[True]):11.0f} {ratio:6.2f} "
-        f"{speculator.guessed / rounds:8.0f} {speculator.confirmed / rounds:9.0f}"
+        f"{speculator.num_draft_tokens / rounds:8.0f} {speculator.num_accepted_tokens / rounds:9.0f}"
     )
 
 

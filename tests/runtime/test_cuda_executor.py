@@ -18,7 +18,7 @@ from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.sampling import logprobs_of, sample
 from trtkit.runtime.speculative.draft_model import DraftModel
 from trtkit.runtime.speculative.planner import Speculator
-from trtkit.runtime.step import PENDING, Draw
+from trtkit.runtime.step import PENDING, SamplingMetadata
 
 SETTINGS = [
     {"temperature": 0},
@@ -37,10 +37,12 @@ SETTINGS = [
 ]
 
 
-def draw_on_device(logits, draws, drawn=None):
-    drawn = torch.tensor(drawn or [0] * len(draws), dtype=torch.int32, device=DEVICE)
-    collect = CudaSampler(drawn, logits.shape[1]).start(torch.tensor(logits, device=DEVICE), draws, range(len(draws)))
-    kept = drawn.tolist()  # which also waits for the device
+def draw_on_device(logits, samples, last_sampled=None):
+    last_sampled = torch.tensor(last_sampled or [0] * len(samples), dtype=torch.int32, device=DEVICE)
+    collect = CudaSampler(last_sampled, logits.shape[1]).start(
+        torch.tensor(logits, device=DEVICE), samples, range(len(samples))
+    )
+    kept = last_sampled.tolist()  # which also waits for the device
     output = collect()
     assert output.tokens == kept
     return output
@@ -53,21 +55,28 @@ def test_draws_agree_with_the_cpu(vocab, ties):
     logits = 4 * rng.standard_normal((2 * len(SETTINGS), vocab), np.float32)
     if ties:
         logits = logits.round()
-    draws = [
-        Draw(SamplingParams(**settings), rng.random(), np.argsort(-row)[rng.integers(4, size=9)].tolist(), 3)
+    samples = [
+        SamplingMetadata(
+            SamplingParams(**settings), rng.random(), np.argsort(-row)[rng.integers(4, size=9)].tolist(), 3
+        )
         for settings, row in zip(2 * SETTINGS, logits, strict=True)
     ]
-    for draw, share in zip(draws[len(SETTINGS) :], cycle([0.5, 0.02])):
-        draw.allowed = rng.random(vocab) < share
-        draw.allowed[rng.integers(vocab)] = True
-    pending = [replace(draw, history=[*draw.history[:-1], PENDING]) for draw in draws]
-    output = draw_on_device(logits, pending, drawn=[draw.history[-1] for draw in draws])
+    for sampling, share in zip(samples[len(SETTINGS) :], cycle([0.5, 0.02])):
+        sampling.allowed = rng.random(vocab) < share
+        sampling.allowed[rng.integers(vocab)] = True
+    pending = [replace(sampling, history=[*sampling.history[:-1], PENDING]) for sampling in samples]
+    output = draw_on_device(logits, pending, last_sampled=[sampling.history[-1] for sampling in samples])
 
-    assert output.tokens == [sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
-    assert all(draw.allowed is None or draw.allowed[token] for draw, token in zip(draws, output.tokens, strict=True))
-    assert list(output.logprobs) == [index for index, draw in enumerate(draws) if draw.params.logprobs is not None]
+    assert output.tokens == [sample(row, sampling) for row, sampling in zip(logits, samples, strict=True)]
+    assert all(
+        sampling.allowed is None or sampling.allowed[token]
+        for sampling, token in zip(samples, output.tokens, strict=True)
+    )
+    assert list(output.logprobs) == [
+        index for index, sampling in enumerate(samples) if sampling.params.logprobs is not None
+    ]
     for index, logprobs in output.logprobs.items():
-        expected = logprobs_of(logits[index], output.tokens[index], draws[index].params.logprobs)
+        expected = logprobs_of(logits[index], output.tokens[index], samples[index].params.logprobs)
         assert [logprobs.chosen, *logprobs.top.values()] == pytest.approx(
             [expected.chosen, *expected.top.values()], abs=1e-4
         )
@@ -79,38 +88,40 @@ def test_filters_where_the_likeliest_tokens_share_a_lane(settings):
     logits = np.random.default_rng(0).standard_normal((8, 50_000), np.float32)
     logits[:, 5::16384] = [14, 13.5, 14.2, 13]
     logits[:, 9::16384] = [13.8, 12, 14.1, 12.5]
-    draws = [Draw(SamplingParams(**settings), uniform, [], 0) for uniform in np.linspace(0.03, 0.97, 8)]
-    assert draw_on_device(logits, draws).tokens == [sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    samples = [SamplingMetadata(SamplingParams(**settings), uniform, [], 0) for uniform in np.linspace(0.03, 0.97, 8)]
+    assert draw_on_device(logits, samples).tokens == [
+        sample(row, sampling) for row, sampling in zip(logits, samples, strict=True)
+    ]
 
 
 def test_penalties_follow_requests_between_steps_and_slots():
     rng, params = np.random.default_rng(0), SamplingParams(temperature=0, repetition_penalty=1.3, frequency_penalty=0.4)
-    sampler = CudaSampler(drawn := torch.zeros(3, dtype=torch.int32, device=DEVICE), 8)
-    draws, slots = [Draw(params, 0.0, [token, 7], 2) for token in range(2)], [0, 1]
+    sampler = CudaSampler(last_sampled := torch.zeros(3, dtype=torch.int32, device=DEVICE), 8)
+    samples, slots = [SamplingMetadata(params, 0.0, [token, 7], 2) for token in range(2)], [0, 1]
     for step in range(40):
         moves = step % 5 == 4
         if moves:
             slots = rng.permutation(3)[:2].tolist()
-        if step % 7 == 6:  # a broken step is drawn again
-            del draws[0].history[-1]
+        if step % 7 == 6:  # a broken step is last_sampled again
+            del samples[0].history[-1]
         elif step % 11 == 10:  # draft tokens are accepted on the host
-            draws[0].history.extend([3, 3])
+            samples[0].history.extend([3, 3])
         logits = 1 + rng.standard_normal((2, 8), np.float32)
-        expected = [sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
-        last = draws[1].history[-1]
+        expected = [sample(row, sampling) for row, sampling in zip(logits, samples, strict=True)]
+        last = samples[1].history[-1]
         if step and not moves:
-            draws[1].history[-1] = PENDING
-        sampler.start(torch.tensor(logits, device=DEVICE), draws, slots)
-        draws[1].history[-1] = last
-        assert drawn[slots].tolist() == expected
-        for draw, token in zip(draws, expected, strict=True):
-            draw.history.append(token)
+            samples[1].history[-1] = PENDING
+        sampler.start(torch.tensor(logits, device=DEVICE), samples, slots)
+        samples[1].history[-1] = last
+        assert last_sampled[slots].tolist() == expected
+        for sampling, token in zip(samples, expected, strict=True):
+            sampling.history.append(token)
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 1e-12])
 def test_extreme_draws_stay_inside_the_filter(uniform):
     logits = np.random.default_rng(0).standard_normal((1, 20_000), np.float32)
-    [token] = draw_on_device(logits, [Draw(SamplingParams(top_k=3), uniform, [], 0)]).tokens
+    [token] = draw_on_device(logits, [SamplingMetadata(SamplingParams(top_k=3), uniform, [], 0)]).tokens
     assert token in np.argsort(-logits[0])[:3]
 
 
@@ -119,7 +130,7 @@ def test_logits_that_are_not_finite_are_an_error(value):
     logits = np.zeros((1, 100), np.float32)
     logits[0, 7] = value
     with pytest.raises(TrtkitError, match="not finite"):
-        draw_on_device(logits, [Draw(SamplingParams(top_p=0.5), 0.5, [], 0)])
+        draw_on_device(logits, [SamplingMetadata(SamplingParams(top_p=0.5), 0.5, [], 0)])
 
 
 SPEC = replace(BASE, layers=1, vocab_size=64)
@@ -167,7 +178,7 @@ def test_a_draft_guesses_on_the_device():
     engine = start_engine(kv_cache_tokens=96)
     engine.speculator = Speculator(False, DraftModel(start_engine(kv_cache_tokens=96), 64, float), float)
     assert is_greedy(engine.generate([[1, 2, 3]], SamplingParams(max_tokens=5, temperature=0))[0])
-    assert engine.speculator.confirmed > 0
+    assert engine.speculator.num_accepted_tokens > 0
 
 
 def test_logits_of_prompts_beside_a_running_reply(monkeypatch):

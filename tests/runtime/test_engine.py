@@ -9,9 +9,9 @@ from support.fake_executor import VOCAB_SIZE, FakeExecutor, logits_of, states, t
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.runtime.engine import Engine
-from trtkit.runtime.kv_cache.manager import Pool
+from trtkit.runtime.kv_cache.manager import PoolConfig
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.request import Group
+from trtkit.runtime.request import RequestGroup
 from trtkit.runtime.sampling import logprobs_of, sample
 from trtkit.runtime.speculative.draft_model import DraftModel
 from trtkit.runtime.speculative.planner import Speculator
@@ -21,7 +21,7 @@ both_modes = pytest.mark.parametrize("overlaps", [False, True])
 
 
 def make_engine(overlaps=False, batch=16, length=2048, step_tokens=512, blocks=200, pools=(), errs=False, **options):
-    limits, pools = Limits(batch, length, step_tokens), pools or [Pool(blocks)]
+    limits, pools = Limits(batch, length, step_tokens), pools or [PoolConfig(blocks)]
     executor = FakeExecutor(limits, pools, overlaps, errs)
     return Engine(executor, limits, vocab_size=VOCAB_SIZE, end_tokens=[END_TOKEN], pools=pools, **options)
 
@@ -76,7 +76,7 @@ def reply_alone(request):
         uniform = request.uniform(len(tokens)) if request.is_random else 0.0
         allowed = mask_after(tokens[-1]) if hasattr(request, "rotating") else None
         tokens.append(
-            sample(logits_of([state])[0], replace(request.draw, uniform=uniform, history=tokens, allowed=allowed))
+            sample(logits_of([state])[0], replace(request.sampling, uniform=uniform, history=tokens, allowed=allowed))
         )
         [state] = states(tokens[-1:], state)
         if tokens[-1] in request.end_tokens:
@@ -119,14 +119,14 @@ actions = st.one_of(
     window=st.sampled_from([0, 2, 20, 33, 40]),
     window_blocks=st.sampled_from([None, 2, 3, 4, 30]),
     share=st.sampled_from([None, lambda position: 5]),
-    draft_pool=st.sampled_from([Pool(2), Pool(30), Pool(30), Pool(3, window=20)]),
+    draft_pool=st.sampled_from([PoolConfig(2), PoolConfig(30), PoolConfig(30), PoolConfig(3, window=20)]),
 )
 def test_any_traffic_gives_each_request_its_own_reply(
     mode, first, script, batch, step_tokens, blocks, max_idle_blocks, window, window_blocks, share, draft_pool
 ):
-    pools = [Pool(blocks, window, max_idle_blocks)]
+    pools = [PoolConfig(blocks, window, max_idle_blocks)]
     if window and window_blocks:
-        pools = [Pool(blocks, 0, max_idle_blocks), Pool(window_blocks, window, max_idle_blocks)]
+        pools = [PoolConfig(blocks, 0, max_idle_blocks), PoolConfig(window_blocks, window, max_idle_blocks)]
     engine = make_engine(mode == "overlaps", batch, 130, step_tokens, pools=pools, prompt_share=share)
     if mode == "speculates":
         with_draft(engine, lookup=batch % 2, length=120, step_tokens=50, pools=[draft_pool])
@@ -141,7 +141,7 @@ def test_any_traffic_gives_each_request_its_own_reply(
 
     for action, argument in [first, *script]:
         if action == "add":
-            group = Group(priority=len(requests) % 2)
+            group = RequestGroup(priority=len(requests) % 2)
             for prompt, params, salt in argument:
                 add(prompt, params, salt, group)
         elif action == "step":
@@ -151,21 +151,21 @@ def test_any_traffic_gives_each_request_its_own_reply(
             engine.cancel(requests[argument % len(requests)])
         else:
             earlier = requests[argument % len(requests)]
-            add([*earlier.tokens, 1], exactly(5), earlier.cache_salt if argument % 3 else "c", Group())
+            add([*earlier.tokens, 1], exactly(5), earlier.cache_salt if argument % 3 else "c", RequestGroup())
     for _ in range(20_000):
         if not engine.busy:
             break
         engine.step()
 
     assert not engine.busy
-    assert holds_no_block(engine.scheduler.pages)
-    assert not engine.speculator or holds_no_block(engine.speculator.draft._pages)
+    assert holds_no_block(engine.scheduler.kv_cache)
+    assert not engine.speculator or holds_no_block(engine.speculator.draft._kv_cache)
     for request in requests:
         kin = [other.tokens for other in requests if other is not request and other.cache_salt == request.cache_salt]
         reused = request.tokens[: request.cached_tokens]
         assert not reused or any(other[: len(reused)] == reused for other in kin)
-        assert not hasattr(request, "rotating") or (request.rotating.is_closed and request.draw.allowed is None)
-        if request.draw is None:
+        assert not hasattr(request, "rotating") or (request.rotating.is_closed and request.sampling.allowed is None)
+        if request.sampling is None:
             if request.finish_reason != "cancelled":
                 assert np.array_equal(request.logits, logits_of(states(request.tokens)))
             continue
@@ -175,7 +175,7 @@ def test_any_traffic_gives_each_request_its_own_reply(
         else:
             assert request.reply == expected
             assert request.finish_reason == ("stop" if expected[-1] in request.end_tokens else "length")
-        if request.draw.params.logprobs is not None:
+        if request.sampling.params.logprobs is not None:
             rows = logits_of(states(request.tokens))[request.prompt_length - 1 :]
             assert request.logprobs == [logprobs_of(*pair, 0) for pair in zip(rows, request.reply, strict=False)]
 
@@ -332,7 +332,7 @@ def test_prompts_that_arrive_together_fill_their_steps_unless_they_are_long():
 
 
 @both_modes
-@pytest.mark.parametrize("pools", [[Pool(3, 64)], [Pool(64), Pool(3, 64)]], ids=["windowed", "mixed"])
+@pytest.mark.parametrize("pools", [[PoolConfig(3, 64)], [PoolConfig(64), PoolConfig(3, 64)]], ids=["windowed", "mixed"])
 def test_a_request_far_longer_than_its_windowed_pool_runs(overlaps, pools):
     engine = make_engine(overlaps, pools=pools)
     [request] = engine.generate([text(1500)], exactly(200))
@@ -340,7 +340,7 @@ def test_a_request_far_longer_than_its_windowed_pool_runs(overlaps, pools):
     assert engine.executor.tokens_computed == 1699
 
 
-@pytest.mark.parametrize("pools", [[Pool(8, 64)], [Pool(64), Pool(8, 64)]], ids=["windowed", "mixed"])
+@pytest.mark.parametrize("pools", [[PoolConfig(8, 64)], [PoolConfig(64), PoolConfig(8, 64)]], ids=["windowed", "mixed"])
 def test_a_prefix_is_reused_where_its_last_window_is_cached(pools):
     engine = make_engine(pools=pools)
     [first] = engine.generate([text(1000)], exactly(30))
@@ -355,8 +355,8 @@ def test_a_draft_saves_steps_and_computes_its_prompt_once(overlaps):
     engine = with_draft(make_engine(overlaps))
     [request] = engine.generate([text(600)], exactly(300))
     assert request.reply == reply_alone(request)
-    assert len(engine.executor.steps) == 2 + 299 - engine.speculator.confirmed < 200
-    assert engine.speculator.confirmed < engine.speculator.guessed
+    assert len(engine.executor.steps) == 2 + 299 - engine.speculator.num_accepted_tokens < 200
+    assert engine.speculator.num_accepted_tokens < engine.speculator.num_draft_tokens
     assert engine.speculator.draft._engine.executor.tokens_computed < 600 + 2 * 300
 
 

@@ -7,21 +7,21 @@ from hypothesis import strategies as st
 from support.fake_executor import VOCAB_SIZE, FakeExecutor, text
 from trtkit.model.limits import Limits
 from trtkit.runtime.engine import Engine
-from trtkit.runtime.kv_cache.manager import Pool
+from trtkit.runtime.kv_cache.manager import PoolConfig
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.request import Group
+from trtkit.runtime.request import RequestGroup
 from trtkit.runtime.speculative.draft_model import DraftModel
 from trtkit.runtime.speculative.planner import Speculator
 
 
 def make_engine(overlaps=False, batch=8, step_tokens=512, blocks=400, errs=False, **options):
-    limits, pools = Limits(batch, 4096, step_tokens), [Pool(blocks)]
+    limits, pools = Limits(batch, 4096, step_tokens), [PoolConfig(blocks)]
     return Engine(FakeExecutor(limits, pools, overlaps, errs), limits, vocab_size=VOCAB_SIZE, pools=pools, **options)
 
 
 def call(engine, prompts, max_tokens, priority=0, salt=None):
     requests = [engine.prepare(prompt, SamplingParams(max_tokens=max_tokens, temperature=0)) for prompt in prompts]
-    group = Group(priority)
+    group = RequestGroup(priority)
     for request in requests:
         request.group, request.cache_salt = group, salt
         engine.add(request)

@@ -141,7 +141,7 @@ def test_only_running_requests_hold_a_matcher_or_a_mask(llm):
         first = next(results)
         waiting = [request for line in own.engine.scheduler.waiting.lines.values() for request in line]
         assert len(waiting) > 350
-        assert all(request.draw.allowed is None for request in waiting)
+        assert all(request.sampling.allowed is None for request in waiting)
         assert descendants() <= before
         assert traced < 4096 * len(params)
         assert psutil.Process().memory_info().rss - resident < 20 * 2**20

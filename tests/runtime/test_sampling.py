@@ -9,14 +9,14 @@ from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import sampler
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.sampling import logprobs_of, sample
-from trtkit.runtime.step import Draw
+from trtkit.runtime.step import SamplingMetadata
 
 HISTORY = [3, 5, 5, 8, 13, 8, 8]
 ALMOST_ONE = math.nextafter(1, 0)
 
 
 def drawn(logits, uniform=0.0, **options):
-    return sample(np.asarray(logits, np.float32), Draw(SamplingParams(**options), uniform, HISTORY, 3))
+    return sample(np.asarray(logits, np.float32), SamplingMetadata(SamplingParams(**options), uniform, HISTORY, 3))
 
 
 def transformers_probabilities(logits, params):
@@ -84,13 +84,13 @@ def test_logprobs(count):
 
 @pytest.mark.parametrize("size", [1, 15, 512, 1203])
 def test_the_kernel_takes_the_first_of_the_likeliest_and_notices_broken_logits(size):
-    greedy = sampler.Order(0, 0, 1, 0, 0)
+    greedy = sampler.SamplingTask(0, 0, 1, 0, 0)
     logits = np.random.default_rng(size).standard_normal(size, np.float32).round() - 9
-    assert sampler.draw(logits, greedy) == logits.argmax()
-    assert sampler.draw(np.full(size, -np.inf, np.float32), greedy) == sampler.NOT_FINITE
+    assert sampler.sample(logits, greedy) == logits.argmax()
+    assert sampler.sample(np.full(size, -np.inf, np.float32), greedy) == sampler.NOT_FINITE
     for place in (0, size // 2, size - 1):
         for value in (np.nan, np.inf):
-            assert sampler.draw(np.where(np.arange(size) == place, value, logits), greedy) == sampler.NOT_FINITE
+            assert sampler.sample(np.where(np.arange(size) == place, value, logits), greedy) == sampler.NOT_FINITE
 
 
 def test_broken_logits_are_an_error_instead_of_a_token():

@@ -13,28 +13,28 @@ from support.tiny_models import save_tiny_model
 from trtkit import LLM, SamplingParams, TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.runtime.engine import Engine
-from trtkit.runtime.sampling import draw_step
-from trtkit.runtime.speculative.ngram import Lookup
-from trtkit.runtime.speculative.planner import MAX_GUESSES, Speculator
+from trtkit.runtime.sampling import reduce_logits
+from trtkit.runtime.speculative.ngram import NgramProposer
+from trtkit.runtime.speculative.planner import MAX_DRAFT_TOKENS, Speculator
 from trtkit.runtime.step import pack
 
 GREEDY = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
 
 
 def guessed(lookup, count):
-    return [token for token, _ in islice(lookup.guesses(), count)]
+    return [token for token, _ in islice(lookup.propose(), count)]
 
 
 def test_the_longest_match_is_continued_and_a_loop_goes_round():
-    assert guessed(Lookup([1, 2, 3, 4, 5, 9, 3, 7, 2, 3]), 3) == [4, 5, 9]
-    assert guessed(Lookup([5, 1, 2, 1, 2]), 5) == [1, 2, 1, 2, 1]
-    assert guessed(Lookup([1, 2, 3]), 5) == guessed(Lookup([1]), 5) == []
-    assert guessed(Lookup([0xD800, 2_000_000, 0xD800]), 1) == [2_000_000]
+    assert guessed(NgramProposer([1, 2, 3, 4, 5, 9, 3, 7, 2, 3]), 3) == [4, 5, 9]
+    assert guessed(NgramProposer([5, 1, 2, 1, 2]), 5) == [1, 2, 1, 2, 1]
+    assert guessed(NgramProposer([1, 2, 3]), 5) == guessed(NgramProposer([1]), 5) == []
+    assert guessed(NgramProposer([0xD800, 2_000_000, 0xD800]), 1) == [2_000_000]
 
 
 def test_after_an_edit_the_quotation_goes_on_where_it_was():
     tokens = [1, 2, 3, 4, 5, 6, 0, 7, 8, 0, 9, 20]
-    lookup = Lookup(tokens)
+    lookup = NgramProposer(tokens)
     tokens += [1, 2, 3, 4, 5, 30, 0]
     assert guessed(lookup, 2) == [7, 8]
 
@@ -52,7 +52,7 @@ class Scripted:
         self.rows.append(len(batch.tokens))
         self.now += 1 + self.row_seconds * (len(batch.tokens) - 1) * (chunks[0].start > 0)
         logits = np.eye(VOCAB_SIZE, dtype=np.float32)[self.script[batch.positions[batch.logit_rows] + 1]]
-        return lambda: draw_step(logits, chunks)
+        return lambda: reduce_logits(logits, chunks)
 
 
 def speedup(script, row_seconds, requests=1):
@@ -75,7 +75,7 @@ def random_text(length, kinds=VOCAB_SIZE):
 def test_a_quotation_gets_the_longest_guesses():
     gain, rows = speedup(random_text(200) * 2, row_seconds=0.05)
     assert gain > 5
-    assert max(rows) == 1 + MAX_GUESSES
+    assert max(rows) == 1 + MAX_DRAFT_TOKENS
 
 
 @pytest.mark.parametrize("requests", [1, 16])
@@ -102,7 +102,7 @@ def test_lookup_is_the_default_on_a_cpu(plain):
     with LLM(plain.folder, device="cpu") as llm:
         params = replace(GREEDY, max_tokens=300)
         assert eager(llm).generate("the sea", params)[0].outputs == plain.generate("the sea", params)[0].outputs
-        assert llm.engine.speculator.confirmed > 0
+        assert llm.engine.speculator.num_accepted_tokens > 0
 
 
 SCHEMA = {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 6, "maxItems": 6}
@@ -121,14 +121,14 @@ SCHEMA = {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 6,
 )
 def test_replies_and_their_pieces_are_those_of_plain_decoding(plain, drafted, options):
     params, speculator = replace(GREEDY, **options), drafted.engine.speculator
-    before = speculator.guessed
+    before = speculator.num_draft_tokens
     for prompt in ("the sea", "north, south, " * 4):
         pieces = [
             sorted((piece.outputs[0] for piece in llm.generate(prompt, params, stream=True)), key=lambda own: own.index)
             for llm in (plain, drafted)
         ]
         assert pieces[0] == pieces[1]
-    assert speculator.guessed > before
+    assert speculator.num_draft_tokens > before
 
 
 def test_a_stop_string_ends_the_reply_at_the_same_token(plain, drafted):
@@ -141,9 +141,9 @@ def test_a_stop_string_ends_the_reply_at_the_same_token(plain, drafted):
 def test_unseeded_replies_have_the_models_own_distribution(plain, drafted):
     prompt, count = text(8), 1000
     params = SamplingParams(max_tokens=5, top_k=2, temperature=0.5, ignore_eos=True)
-    before = drafted.engine.speculator.guessed
+    before = drafted.engine.speculator.num_draft_tokens
     found = Counter(tuple(drafted.generate(prompt, params)[0].outputs[0].token_ids) for _ in range(count))
-    assert drafted.engine.speculator.guessed - before > count / 2
+    assert drafted.engine.speculator.num_draft_tokens - before > count / 2
 
     expected = {(): float(count)}
     for _ in range(params.max_tokens):

@@ -12,7 +12,7 @@ from trtkit.errors import TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.engine import Engine
-from trtkit.runtime.kv_cache.manager import Pool
+from trtkit.runtime.kv_cache.manager import PoolConfig
 from trtkit.runtime.params import SamplingParams
 from trtkit.serve.service import Load, Overloaded, Service
 
@@ -22,7 +22,7 @@ BLOCKS = 1000
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])
 def service(request):
-    engine = Engine(FakeExecutor(LIMITS, [Pool(BLOCKS)], request.param), LIMITS, vocab_size=VOCAB_SIZE)
+    engine = Engine(FakeExecutor(LIMITS, [PoolConfig(BLOCKS)], request.param), LIMITS, vocab_size=VOCAB_SIZE)
     with closing(Service(engine, None, max_queue=2)) as service:
         yield service
 
@@ -48,8 +48,8 @@ def test_replies_are_numbered_across_prompts(service):
 
 @pytest.mark.parametrize(("beat", "sizes"), [(0, [1] * 6), (math.inf, [1, 5])])
 def test_a_stream_begins_and_ends_at_once_and_grows_on_the_beat(service, monkeypatch, beat, sizes):
-    monkeypatch.setattr("trtkit.serve.service._BEAT_SECONDS_PER_CALL", beat)
-    monkeypatch.setattr("trtkit.serve.service._LONGEST_BEAT_SECONDS", beat)
+    monkeypatch.setattr("trtkit.serve.service._FLUSH_INTERVAL_PER_CALL", beat)
+    monkeypatch.setattr("trtkit.serve.service._MAX_FLUSH_INTERVAL", beat)
     [reply] = alone(service, [[1, 2]], max_tokens=6, seed=1)
     call = service.prepare([[1, 2]], SamplingParams(max_tokens=6, seed=1), streams=True)
     pieces, over = [], threading.Event()

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from trtkit.model.limits import BLOCK_SIZE
-from trtkit.runtime.sampling import draw_step
+from trtkit.runtime.sampling import reduce_logits
 from trtkit.runtime.step import PENDING, pack
 
 VOCAB_SIZE = 50
@@ -56,16 +56,16 @@ class FakeExecutor:
         rows = [found[row] for row in batch.logit_rows]
         logits = logits_of([state + (self.errs and state % 4 == 0) for state in rows])
 
-        drawing = [(chunk, own[-1]) for chunk, own in zip(chunks, tokens, strict=True) if chunk.draw]
-        histories = [chunk.draw.history for chunk, _ in drawing]
-        for chunk, last in drawing:
+        sampling_requests = [(chunk, own[-1]) for chunk, own in zip(chunks, tokens, strict=True) if chunk.sampling]
+        histories = [chunk.sampling.history for chunk, _ in sampling_requests]
+        for chunk, last in sampling_requests:
             if not self.errs:
-                assert chunk.draw.history[chunk.start :] == chunk.tokens
-            chunk.draw.history = [*chunk.draw.history[:-1], last]
-        output = draw_step(logits, chunks)
-        for (chunk, _), history in zip(drawing, histories, strict=True):
-            chunk.draw.history = history
-        self.drawn = {chunk.slot: token for (chunk, _), token in zip(drawing, output.tokens, strict=True)}
+                assert chunk.sampling.history[chunk.start :] == chunk.tokens
+            chunk.sampling.history = [*chunk.sampling.history[:-1], last]
+        output = reduce_logits(logits, chunks)
+        for (chunk, _), history in zip(sampling_requests, histories, strict=True):
+            chunk.sampling.history = history
+        self.drawn = {chunk.slot: token for (chunk, _), token in zip(sampling_requests, output.tokens, strict=True)}
         self.steps.append([(chunk.start, len(chunk.tokens)) for chunk in chunks])
         return lambda: output
 

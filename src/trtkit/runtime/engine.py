@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.runtime.base import BaseEngine
-from trtkit.runtime.kv_cache.manager import Pool
+from trtkit.runtime.kv_cache.manager import PoolConfig
 from trtkit.runtime.request import NO_SLOT, Request
-from trtkit.runtime.scheduler import PromptShare, Scheduler, Step
+from trtkit.runtime.scheduler import PromptShare, Scheduler, SchedulerOutput
 from trtkit.runtime.speculative.planner import Speculator
 from trtkit.runtime.speculative.verify import verified
 from trtkit.runtime.step import PENDING, Chunk, Executor, StepOutput
@@ -31,15 +31,15 @@ class Engine(BaseEngine):
         *,
         vocab_size: int,
         end_tokens: Iterable[int] = (),
-        pools: Sequence[Pool] = (),
+        pools: Sequence[PoolConfig] = (),
         prompt_share: PromptShare | None = None,
     ) -> None:
         """Without `pools`, the executor has one, from which no page is freed before its request ends."""
-        self.pools = pools or [Pool(executor.num_blocks)]
+        self.pools = pools or [PoolConfig(executor.num_blocks)]
         super().__init__(limits, min(pool.longest(limits.max_seq_len) for pool in self.pools), vocab_size, end_tokens)
         self.executor, self.prompt_share = executor, prompt_share
         self.speculator: Speculator | None = None  # set before the first step, and closed with the engine
-        self._in_flight: tuple[Step, Callable[[], StepOutput]] | None = None
+        self._in_flight: tuple[SchedulerOutput, Callable[[], StepOutput]] | None = None
         self._awaiting_masks: dict[Request, float] = {}  # with the time until which each is waited for
         self._mask_deadline = 0.0  # the latest that this step has set
         self._restart()
@@ -56,7 +56,7 @@ class Engine(BaseEngine):
             self._mask_deadline = 0.0
             step, speculator = self.scheduler.schedule(), self.speculator
             if speculator:
-                speculator.propose(step, self.scheduler.pages)
+                speculator.propose(step, self.scheduler.kv_cache)
             due = (step, self.executor.submit(step.chunks)) if step.chunks else None
             if self.executor.overlaps and not speculator:  # a guess has to know the token before it
                 due, self._in_flight = self._in_flight, due
@@ -79,19 +79,19 @@ class Engine(BaseEngine):
 
     def _remove(self, request: Request) -> None:
         self.scheduler.remove(request)
-        if request.constraint and request.draw:
+        if request.constraint and request.sampling:
             self._awaiting_masks.pop(request, None)
             request.constraint.close()
-            request.constraint = request.draw.allowed = None
+            request.constraint = request.sampling.allowed = None
         if self.speculator:
             self.speculator.forget(request)
 
-    def _update(self, step: Step, output: StepOutput) -> None:
+    def _update(self, step: SchedulerOutput, output: StepOutput) -> None:
         for index, logprobs in output.logprobs.items():
-            if step.drawing[index].finish_reason is None:
-                step.drawing[index].logprobs.append(logprobs)
+            if step.sampling_requests[index].finish_reason is None:
+                step.sampling_requests[index].logprobs.append(logprobs)
 
-        for request, token in zip(step.drawing, output.tokens, strict=True):
+        for request, token in zip(step.sampling_requests, output.tokens, strict=True):
             if request.finish_reason:
                 continue  # it ended while this step was in flight
             if request.tokens[-1] == PENDING:
@@ -103,18 +103,18 @@ class Engine(BaseEngine):
         if step.scoring:
             self._take_logits(step, output)
 
-    def _take_logits(self, step: Step, output: StepOutput) -> None:
+    def _take_logits(self, step: SchedulerOutput, output: StepOutput) -> None:
         for (request, chunk), rows in zip(step.scoring, output.logits, strict=True):
             if request.finish_reason:
                 continue
-            if request.draw and self.speculator:
+            if request.sampling and self.speculator:
                 for token in verified(request, chunk, rows):
                     self._extend(request, token)
                     if request.constraint:
                         self._ask_for_mask(request)
                         if not self._take_mask(request, time.monotonic() + _MASK_PATIENCE_SECONDS):
                             break
-                self.speculator.confirmed += request.computed - chunk.start - 1
+                self.speculator.num_accepted_tokens += request.computed - chunk.start - 1
             else:
                 self._keep_logits(request, chunk, rows)
 
@@ -132,7 +132,7 @@ class Engine(BaseEngine):
             self._take_mask(request, deadline)
 
     def _take_mask(self, request: Request, deadline: float) -> bool:
-        assert request.constraint and request.draw
+        assert request.constraint and request.sampling
         try:
             mask = request.constraint.mask(deadline)
         except TrtkitError as error:
@@ -140,7 +140,7 @@ class Engine(BaseEngine):
             self._finish(request, "error")
             return False
         if mask is not None:
-            request.draw.allowed, request.awaits_mask = mask, False
+            request.sampling.allowed, request.awaits_mask = mask, False
             del self._awaiting_masks[request]
         return mask is not None
 

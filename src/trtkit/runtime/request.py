@@ -11,9 +11,9 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.runtime.kv_cache.block_pool import Prefix
+from trtkit.runtime.kv_cache.block_pool import BlockHash
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.step import Draw, Logprobs, TokenMask
+from trtkit.runtime.step import Logprobs, SamplingMetadata, TokenMask
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 # Hears each new token, with the reason if it is the last; an error comes without one. Returns True to end the reply.
@@ -52,13 +52,13 @@ class Constraint(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class Group:
+class RequestGroup:
     """The requests of one call to a server or to `LLM`. Slots are shared evenly among groups, whatever their sizes."""
 
     priority: float = 0  # of waiting groups, the lowest starts first
 
 
-_UNGROUPED = Group()
+_UNGROUPED = RequestGroup()
 
 
 class Request:
@@ -71,7 +71,7 @@ class Request:
         self.prompt_length = len(prompt)
         self.max_length = max_length
         self.end_tokens = end_tokens
-        self.draw = Draw(params, 0.0, self.tokens, len(prompt)) if params else None
+        self.sampling = SamplingMetadata(params, 0.0, self.tokens, len(prompt)) if params else None
         self.is_random = bool(params and params.temperature)
         self._stream = None if params is None or params.seed is None else _scramble(params.seed & _MASK)
         self.cache_salt: str | None = None  # KV blocks are shared only among requests with the same; never empty
@@ -92,14 +92,21 @@ class Request:
         self.arrival = 0  # in steps
         self.ticket = 0  # its place in the order in which requests got in line
         self.preempted_in = 0  # the last such step
-        self.prefixes: list[Prefix] = []  # of the first full blocks, as far as anything has asked
+        self.block_hashes: list[BlockHash] = []  # of the first full blocks, as far as anything has asked
         self.slot = NO_SLOT
         self.is_long = False  # its prompt needs more than a whole step
         self.tables: list[list[int]] = []  # of blocks, one for each pool
-        self.room = 0  # the positions that all of them cover
+        self.allocated = 0  # the positions that all of them cover
         self.computed = 0  # tokens in the KV cache once every submitted step has run
-        self.published = 0  # blocks offered for reuse
-        self.slid = 0  # blocks before the window of this position have been freed
+        self.cached_blocks = 0  # blocks offered for reuse
+        self.window_position = 0  # blocks before the window of this position have been freed
+
+    # TRANSITIONAL: begin
+    @property
+    def draw(self) -> SamplingMetadata | None:
+        return self.sampling
+
+    # TRANSITIONAL: end
 
     @property
     def reply(self) -> list[int]:
@@ -107,8 +114,8 @@ class Request:
 
     def set_first_mask(self) -> None:
         """Only once the request runs, since a mask takes a byte for each token of the vocabulary."""
-        if self.constraint and self.draw and len(self.tokens) == self.prompt_length:
-            self.draw.allowed = self.constraint.first_mask()
+        if self.constraint and self.sampling and len(self.tokens) == self.prompt_length:
+            self.sampling.allowed = self.constraint.first_mask()
 
     def uniform(self, position: int) -> float:
         """With a seed this depends on nothing else, so neither batching nor preemption changes the reply."""

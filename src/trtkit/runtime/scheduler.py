@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from trtkit.model.limits import BLOCK_SIZE, Limits
-from trtkit.runtime.kv_cache.block_pool import Prefix
-from trtkit.runtime.kv_cache.manager import Pages, Pool, chunk_of
-from trtkit.runtime.request import NO_SLOT, Group, Request
+from trtkit.runtime.kv_cache.block_pool import BlockHash
+from trtkit.runtime.kv_cache.manager import KVCacheManager, PoolConfig, chunk_of
+from trtkit.runtime.request import NO_SLOT, Request, RequestGroup
 from trtkit.runtime.step import PENDING, Chunk
 from trtkit.runtime.waiting import WaitingQueue
 
@@ -20,13 +20,13 @@ _MAX_PASSED_OVER = 16  # in a step, so that a long queue costs no more than a sh
 
 
 @dataclass(slots=True)
-class Step:
+class SchedulerOutput:
     budget: int  # tokens that may still join
-    decoding: int = 0  # the first so many chunks are each one token that draws the next
+    decoding: int = 0  # the first so many chunks are each one token that samples the next
     chunks: list[Chunk] = field(default_factory=list)
-    drawing: list[Request] = field(default_factory=list)  # the owners of the chunks that draw
+    sampling_requests: list[Request] = field(default_factory=list)  # the owners of the chunks that sampling
     scoring: list[tuple[Request, Chunk]] = field(default_factory=list)  # those that want logits, with their owners
-    filling: set[Prefix] = field(default_factory=set)  # published blocks that hold nothing until this step has run
+    filling: set[BlockHash] = field(default_factory=set)  # published blocks that hold nothing until this step has run
 
 
 class Scheduler:
@@ -39,12 +39,12 @@ class Scheduler:
     can be handed on at once.
     """
 
-    def __init__(self, limits: Limits, pools: Sequence[Pool], prompt_share: PromptShare | None = None) -> None:
-        self.pages = Pages(pools)
-        self.allocator = self.pages.pools[0][1]
+    def __init__(self, limits: Limits, pools: Sequence[PoolConfig], prompt_share: PromptShare | None = None) -> None:
+        self.kv_cache = KVCacheManager(pools)
+        self.allocator = self.kv_cache.pools[0][1]
         self.waiting = WaitingQueue()
         self.running: dict[Request, None] = {}  # in the order of their admission
-        self._held: dict[Group, int] = {}  # slots, by the groups that have any
+        self._held: dict[RequestGroup, int] = {}  # slots, by the groups that have any
         self._max_num_tokens = limits.max_num_tokens
         self.prompt_share = prompt_share
         self._free_slots = list(reversed(range(min(limits.max_batch_size, limits.max_num_tokens))))
@@ -60,7 +60,7 @@ class Scheduler:
         if request.slot == NO_SLOT:
             self.waiting.discard(request)
             return
-        self.pages.close(request)
+        self.kv_cache.free(request)
         self._free_slots.append(request.slot)
         request.slot = NO_SLOT
         del self.running[request]
@@ -68,27 +68,27 @@ class Scheduler:
         if not self._held[request.group]:
             del self._held[request.group]
 
-    def schedule(self) -> Step:
+    def schedule(self) -> SchedulerOutput:
         self._steps += 1
-        if self.pages.slides:
+        if self.kv_cache.has_window:
             for request in self.running:
-                self.pages.slide(request)
+                self.kv_cache.free_out_of_window(request)
         if self.waiting.lines:
             self._share_slots()
             self._share_blocks()
-        step = Step(self._max_num_tokens)
+        step = SchedulerOutput(self._max_num_tokens)
         if prompts := self._decode(step):
             self._continue_prompts(step, prompts)
         if self.waiting.lines:
             self._admit(step, set())
         return step
 
-    def _decode(self, step: Step) -> list[Request]:
+    def _decode(self, step: SchedulerOutput) -> list[Request]:
         """Returns the running requests that are still in their prompts."""
         # The hot loop: it runs for every request in every step.
-        chunks, drawing, prompts = step.chunks, step.drawing, []
+        chunks, sampling_requests, prompts = step.chunks, step.sampling_requests, []
         for request in list(self.running):
-            slot, tokens, start, draw = request.slot, request.tokens, request.computed, request.draw
+            slot, tokens, start, sampling = request.slot, request.tokens, request.computed, request.sampling
             if slot == NO_SLOT:
                 continue
             left = len(tokens) - start
@@ -96,26 +96,26 @@ class Scheduler:
                 self.remove(request)  # its last result is in flight
             elif request.constraint and (not left or request.awaits_mask):
                 pass  # its next mask is not known yet
-            elif start >= request.room and not self._grow(request):
+            elif start >= request.allocated and not self._grow(request):
                 pass
-            elif left > 1 or draw is None:
+            elif left > 1 or sampling is None:
                 prompts.append(request)
             else:
                 if not left:
                     tokens.append(PENDING)
                 if request.is_random:
-                    draw.uniform = request.uniform(start + 1)
+                    sampling.uniform = request.uniform(start + 1)
                 request.computed = start + 1
-                chunks.append(Chunk(slot, start, [tokens[start]], request.tables, draw))  # `chunk_of`, inlined
-                drawing.append(request)
+                chunks.append(Chunk(slot, start, [tokens[start]], request.tables, sampling))  # `chunk_of`, inlined
+                sampling_requests.append(request)
         step.decoding = len(chunks)
         step.budget -= step.decoding
         return prompts
 
     def _grow(self, request: Request) -> bool:
         """Makes room for a token, unless the request itself gives way. Those before it are in the step already."""
-        self.pages.publish(request)
-        while self.pages.extend(request, request.computed + 1) == request.computed:
+        self.kv_cache.cache_full_blocks(request)
+        while self.kv_cache.allocate_slots(request, request.computed + 1) == request.computed:
             running = list(self.running)
             self._last_shortage = self._steps
             self._preempt(self._most_favoured(running[running.index(request) :]))
@@ -140,7 +140,9 @@ class Scheduler:
         while self.running:
             is_outnumbered = max(self._held.values()) >= self._held.get(request.group, 0) + 2
             was_overtaken = request.group not in self._held and all(o.ticket > request.ticket for o in self.running)
-            if not (is_outnumbered or was_overtaken) or self.pages.fits(request, self._match(request), self.running):
+            if not (is_outnumbered or was_overtaken) or self.kv_cache.can_allocate(
+                request, self._match(request), self.running
+            ):
                 return
             self._preempt(self._most_favoured(self.running))
             request.group.priority = -math.inf  # or another could take the room, and be preempted in turn, for ever
@@ -154,7 +156,7 @@ class Scheduler:
         request.preempted_in = self._steps
         self.waiting.put_back(request)
 
-    def _continue_prompts(self, step: Step, prompts: list[Request]) -> None:
+    def _continue_prompts(self, step: SchedulerOutput, prompts: list[Request]) -> None:
         """In order, but a prompt that would fill this step leaves half of it to shorter ones of other groups."""
         self._keep_to_share(prompts[0], step)
         if _left(prompts[0]) > step.budget:
@@ -170,7 +172,7 @@ class Scheduler:
             if step.budget:
                 self._prefill(request, step)
 
-    def _admit(self, step: Step, passed_over: set[Group], shorter_than: float = math.inf) -> None:
+    def _admit(self, step: SchedulerOutput, passed_over: set[RequestGroup], shorter_than: float = math.inf) -> None:
         """A request that cannot start holds up only those that are nearly as long, or whose groups have more slots."""
         # After a shortage, a newcomer would only take the room that was just made.
         if not (step.budget and self._free_slots) or self._last_shortage == self._steps:
@@ -187,7 +189,7 @@ class Scheduler:
             left = len(request.tokens) - len(matched) * BLOCK_SIZE
             if not step.filling.isdisjoint(matched):
                 deferred += 1  # by the next step, its prefix will have been computed for it
-            elif left < shorter_than and self.pages.open(request, matched, self.running):
+            elif left < shorter_than and self.kv_cache.allocate(request, matched, self.running):
                 self._start(request, step)
                 admitted.append(request)
             else:
@@ -198,11 +200,11 @@ class Scheduler:
         for request in admitted:
             self.waiting.discard(request)
 
-    def _match(self, request: Request) -> list[Prefix]:
+    def _match(self, request: Request) -> list[BlockHash]:
         """The last token is always computed, since its logits are wanted."""
-        return self.pages.match(request, len(request.tokens) - 1 if request.draw else 0)
+        return self.kv_cache.find_longest_cache_hit(request, len(request.tokens) - 1 if request.sampling else 0)
 
-    def _start(self, request: Request, step: Step) -> None:
+    def _start(self, request: Request, step: SchedulerOutput) -> None:
         request.is_long = _left(request) > self._max_num_tokens
         if not request.preemptions:
             request.cached_tokens = request.computed
@@ -213,27 +215,31 @@ class Scheduler:
         self._held[request.group] = self._held.get(request.group, 0) + 1
         self._prefill(request, step)
 
-    def _keep_to_share(self, request: Request, step: Step) -> None:
+    def _keep_to_share(self, request: Request, step: SchedulerOutput) -> None:
         # Short prompts that arrive together go at full speed, since all of them are waiting for the same thing.
-        if self.prompt_share and step.decoding and (request.is_long or request.arrival > step.drawing[0].arrival):
+        if (
+            self.prompt_share
+            and step.decoding
+            and (request.is_long or request.arrival > step.sampling_requests[0].arrival)
+        ):
             step.budget = min(step.budget, max(self.prompt_share(request.computed), step.decoding))
 
-    def _prefill(self, request: Request, step: Step) -> None:
-        start, published = request.computed, request.published
+    def _prefill(self, request: Request, step: SchedulerOutput) -> None:
+        start, published = request.computed, request.cached_blocks
         self._keep_to_share(request, step)
-        end = request.computed = self.pages.extend(request, min(len(request.tokens), start + step.budget))
+        end = request.computed = self.kv_cache.allocate_slots(request, min(len(request.tokens), start + step.budget))
         chunk = chunk_of(request, start, end)
-        if request.draw is None:
+        if request.sampling is None:
             chunk.wants_logits = True
             step.scoring.append((request, chunk))
         elif end == len(request.tokens):
-            chunk.draw = request.draw
-            chunk.draw.uniform = request.uniform(end) if request.is_random else 0.0
-            step.drawing.append(request)
+            chunk.sampling = request.sampling
+            chunk.sampling.uniform = request.uniform(end) if request.is_random else 0.0
+            step.sampling_requests.append(request)
         step.chunks.append(chunk)
         step.budget = step.budget - (end - start) if end == len(request.tokens) else 0
-        self.pages.publish(request)
-        step.filling.update(request.prefixes[published : request.published])
+        self.kv_cache.cache_full_blocks(request)
+        step.filling.update(request.block_hashes[published : request.cached_blocks])
 
 
 def _left(request: Request) -> int:

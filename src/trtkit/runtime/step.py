@@ -15,14 +15,14 @@ from trtkit.kernels.batch import Batch, Paging
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.runtime.params import SamplingParams
 
-# Stands for the token that the step before is still drawing for the same slot.
+# Stands for the token that the step before is still sampling_requests for the same slot.
 PENDING = -1
 
 TokenMask = NDArray[np.bool_]  # as long as the vocabulary
 
 
 @dataclass(slots=True)
-class Draw:
+class SamplingMetadata:
     """An order to sample a token from a chunk's last position."""
 
     params: SamplingParams
@@ -41,7 +41,7 @@ class Chunk:
     tokens: list[int]  # PENDING only ever comes alone
     # The request's block table in each cache group, covering these tokens. Entries before a window are stale.
     tables: list[list[int]]
-    draw: Draw | None = None
+    sampling: SamplingMetadata | None = None
     wants_logits: bool = False  # of every position; such a chunk has no draw
 
     @classmethod
@@ -86,7 +86,7 @@ def pack(chunks: Sequence[Chunk]) -> Batch:
         tokens += chunk.tokens
         lengths.append(chunk.start + len(chunk.tokens))
         positions += range(chunk.start, lengths[-1])
-        if chunk.draw:
+        if chunk.sampling:
             logit_rows.append(len(tokens) - 1)
         elif chunk.wants_logits:
             logit_rows += range(query_starts[-1], len(tokens))
@@ -117,3 +117,8 @@ def _places(tables: Sequence[list[int]], chunks: Sequence[Chunk], lengths: Seque
         entries += table[:width]
         entries += [0] * (width - len(table))
     return [slots, entries]
+
+
+# TRANSITIONAL: begin
+Draw = SamplingMetadata
+# TRANSITIONAL: end

@@ -7,14 +7,14 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from itertools import count
 
-from trtkit.runtime.request import Group, Request
+from trtkit.runtime.request import Request, RequestGroup
 
 
 class WaitingQueue:
     """A line for each group. Within a line it is first come, first served, and the lines take turns."""
 
     def __init__(self) -> None:
-        self.lines: dict[Group, OrderedDict[Request, None]] = {}  # none is empty
+        self.lines: dict[RequestGroup, OrderedDict[Request, None]] = {}  # none is empty
         self._tickets = count()
 
     def __contains__(self, request: Request) -> bool:
@@ -36,7 +36,7 @@ class WaitingQueue:
             if not line:
                 del self.lines[request.group]
 
-    def turns(self, held: Mapping[Group, int], passed_over: set[Group]) -> Iterator[tuple[int, Request]]:
+    def turns(self, held: Mapping[RequestGroup, int], passed_over: set[RequestGroup]) -> Iterator[tuple[int, Request]]:
         """Each request, with the slots that its group holds by then: the fewest first. The queue must not change.
 
         A line has no more turns once the caller has put its group in `passed_over`.

@@ -18,7 +18,7 @@ from trtkit.runtime.step import Logprobs
 Outcome = Literal["finished", "cancelled", "refused", "failed"]
 
 
-class Piece:
+class ReplyDelta:
     """What a reply has gained. It is kept in arrays: as objects, 20 log-probabilities take ten times the memory."""
 
     __slots__ = ("_counts", "_top_ids", "_top_values", "chosen", "finish_reason", "index", "texts", "token_ids")
@@ -55,7 +55,7 @@ class Piece:
                 self._top_values.extend(entry.top.values())
 
 
-class Call:
+class ClientCall:
     """The replies to each of a request's prompts, numbered in order. The engine's thread fills it."""
 
     wake: Callable[[], object]  # from its submission to its end
@@ -76,7 +76,7 @@ class Call:
         self._taken_tokens = 0
         self._has_begun = False  # its first piece has been offered
         self._cached: dict[int, int] = {}  # by the number of a prompt's first reply
-        self._pieces: dict[int, Piece] = {}
+        self._pieces: dict[int, ReplyDelta] = {}
         self._lock = threading.Lock()
 
     @property
@@ -99,20 +99,25 @@ class Call:
         index = first + output.index
         with self._lock:
             if (piece := self._pieces.get(index)) is None:
-                piece = self._pieces[index] = Piece(index, output.logprobs is not None)
+                piece = self._pieces[index] = ReplyDelta(index, output.logprobs is not None)
                 self.first_token = self.first_token or time.monotonic()
                 if index == first:
                     self._cached[first] = request.cached_tokens
             piece.add(output)
             self.generated_tokens += len(output.token_ids)
 
-    def offer_pieces(self, on_beat: bool) -> None:
-        if self._pieces and (on_beat or not self._has_begun):
+    def offer_pieces(self, flushes: bool) -> None:
+        if self._pieces and (flushes or not self._has_begun):
             self._has_begun = True
             self.wake()
 
-    def take(self) -> list[Piece]:
+    def take(self) -> list[ReplyDelta]:
         """What each reply has gained since the last time. A slow reader gets fewer, longer pieces."""
         with self._lock:
             pieces, self._pieces, self._taken_tokens = self._pieces, {}, self.generated_tokens
         return [pieces[index] for index in sorted(pieces)]
+
+
+# TRANSITIONAL: begin
+Call = ClientCall
+# TRANSITIONAL: end

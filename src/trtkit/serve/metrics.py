@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from trtkit.serve.call import Call
+from trtkit.serve.call import ClientCall
 from trtkit.serve.service import Service
 
 Kind = Literal["counter", "gauge", "histogram"]
@@ -44,7 +44,7 @@ class Metrics:
     def count_refusal(self) -> None:
         self._update["requests_refused_total"](1)
 
-    def count(self, call: Call) -> None:
+    def count(self, call: ClientCall) -> None:
         """Once for each call that was submitted, when it is over or its client has left."""
         update = self._update
         update["prompt_tokens_total"](call.prompt_tokens)

@@ -19,15 +19,15 @@ from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.text.prompts import Prompt
 from trtkit.runtime.text.reply import Preparer
 from trtkit.runtime.text.tokenizer import Tokenizer
-from trtkit.serve.call import Call, Outcome
+from trtkit.serve.call import ClientCall, Outcome
 from trtkit.serve.limits import DEFAULT_MAX_QUEUE, MAX_BACKLOG, MAX_PROMPT_TOKENS, MAX_STOP_LENGTH, MAX_STOPS
 
 __all__ = ["DEFAULT_MAX_QUEUE", "Load", "Overloaded", "Service", "check_stops"]
 
 # Sending every token by itself takes a tenth of a small machine. So streams go out together, on a beat that slows
 # with each call up to a limit.
-_BEAT_SECONDS_PER_CALL = 0.01
-_LONGEST_BEAT_SECONDS = 0.1
+_FLUSH_INTERVAL_PER_CALL = 0.01
+_MAX_FLUSH_INTERVAL = 0.1
 # A larger request can take seconds and hundreds of megabytes to prepare. So it has few threads, and its own.
 _LARGE_BYTES = 2**16
 _THREADS_FOR_LARGE, _THREADS_FOR_SMALL = 2, 16
@@ -67,11 +67,11 @@ class Service:
         self.capacity = engine.limits.max_batch_size + max_queue
         self.failure: str | None = None  # why the engine takes no more steps
         self._changed = threading.Condition()
-        self._calls: dict[Call, None] = {}
+        self._calls: dict[ClientCall, None] = {}
         self._taken = 0  # of the capacity
-        self._left: list[Call] = []
+        self._left: list[ClientCall] = []
         self._closed = False
-        self._last_beat = 0.0
+        self._last_flush = 0.0
         # TensorRT-LLM serves in order of arrival, and cannot be told to make way. So a call leaves slots for others.
         batch = engine.limits.max_batch_size
         self._most_started = sys.maxsize if isinstance(engine, Engine) else max(1, batch * 7 // 8)
@@ -91,7 +91,7 @@ class Service:
         streams: bool,
         cache_salt: str | None = None,
         priority: int = 0,
-    ) -> Call:
+    ) -> ClientCall:
         """Checks and tokenizes, unless there is no room anyway."""
         with self._changed:
             self._check_room(len(prompts) * params.n)
@@ -99,7 +99,7 @@ class Service:
         if any(len(stop) > MAX_STOP_LENGTH for stop in params.stop):
             raise TrtkitError(f"A stop string may have at most {MAX_STOP_LENGTH} characters.")
         values_per_token = 1 + (params.logprobs or 0)
-        call = Call(streams, values_per_token)
+        call = ClientCall(streams, values_per_token)
         preparer = Preparer(self.engine, self.tokenizer, priority, MAX_PROMPT_TOKENS)
         for prompt in prompts:
             replies = preparer.replies(prompt, params, partial(call.hear, call.replies))
@@ -112,7 +112,7 @@ class Service:
             raise TrtkitError(_TOO_LARGE)
         return call
 
-    def submit(self, call: Call, wake: Callable[[], object]) -> None:
+    def submit(self, call: ClientCall, wake: Callable[[], object]) -> None:
         """The engine's thread calls `wake` when the call is over, and for a stream's first piece and each beat."""
         call.wake = wake
         with self._changed:
@@ -121,7 +121,7 @@ class Service:
             self._calls[call] = None
             self._changed.notify()
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: ClientCall) -> None:
         """Takes effect before the next step."""
         with self._changed:
             if call in self._calls:
@@ -179,10 +179,10 @@ class Service:
                 self._recover(calls, error)
             self._report(calls)
 
-    def _report(self, calls: list[Call]) -> None:
+    def _report(self, calls: list[ClientCall]) -> None:
         now = time.monotonic()
-        if on_beat := now - self._last_beat >= min(len(calls) * _BEAT_SECONDS_PER_CALL, _LONGEST_BEAT_SECONDS):
-            self._last_beat = now
+        if flushes := now - self._last_flush >= min(len(calls) * _FLUSH_INTERVAL_PER_CALL, _MAX_FLUSH_INTERVAL):
+            self._last_flush = now
         for call in calls:
             if call.outcome:
                 continue
@@ -197,9 +197,9 @@ class Service:
             elif call.backlog > MAX_BACKLOG:
                 self._end([call], "refused", _READ_TOO_SLOWLY if call.streams else _TOO_LARGE)
             elif call.streams:
-                call.offer_pieces(on_beat)
+                call.offer_pieces(flushes)
 
-    def _recover(self, calls: list[Call], error: Exception) -> None:
+    def _recover(self, calls: list[ClientCall], error: Exception) -> None:
         is_known = isinstance(error, TrtkitError)
         logging.getLogger("trtkit").error("A step failed. %s", error, exc_info=not is_known)
         self.failure = str(error) if is_known else f"The engine failed: {error!r}"
@@ -208,7 +208,7 @@ class Service:
             self.engine.step()  # with nothing to do, only an engine that is beyond repair fails again
             self.failure = None
 
-    def _end(self, calls: list[Call], outcome: Outcome, error: str | None = None) -> None:
+    def _end(self, calls: list[ClientCall], outcome: Outcome, error: str | None = None) -> None:
         for call in calls:
             if call.outcome:
                 continue

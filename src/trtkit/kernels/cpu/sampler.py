@@ -18,7 +18,7 @@ UNIFORM_STEPS = 2**53
 NOT_FINITE = -1  # in place of a token
 
 
-class Order(NamedTuple):
+class SamplingTask(NamedTuple):
     row: int
     temperature: float  # 0 takes the first of the likeliest
     top_p: float
@@ -27,32 +27,36 @@ class Order(NamedTuple):
 
 
 class Sampler:
-    """Adds a stage to `program`, for up to `rows` orders on rows of up to `width` logits."""
+    """Adds a stage to `program`, for up to `rows` tasks on rows of up to `width` logits."""
 
     def __init__(self, program: Program, width: int, rows: int, threads: int) -> None:
         self.width, self._count = width, program.counter()
         self._settings, self._places = np.zeros(3 * rows, np.float32), np.zeros(3 * rows, np.int64)
         self._tokens, stride = np.zeros(rows, np.int64), (width // RUN + 2) * RUN
         self.call = Call(
-            "sampling.draw", logits=self._settings, settings=self._settings, places=self._places, tokens=self._tokens,
+            "sampling.sample", logits=self._settings, settings=self._settings, places=self._places, tokens=self._tokens,
             scratch=reserve(2 * threads * stride), stride=stride,
         )  # fmt: skip
         program.add(self.call, self._count)
 
-    def order(self, logits: NDArray[np.float32], orders: Sequence[Order]) -> None:
+    def set_tasks(self, logits: NDArray[np.float32], tasks: Sequence[SamplingTask]) -> None:
         """`logits` are contiguous, and need hold nothing until the stage runs."""
         rows, width = logits.shape
         settings: list[float] = []
         places: list[int] = []
-        for order in orders:
-            if not 0 <= order.row < rows or width > self.width:
-                raise ValueError("An order to draw lies outside the logits.")
-            settings += (order.temperature, order.top_p, order.min_p)
-            places += (order.row * width, width, int(order.uniform * UNIFORM_STEPS))
+        for task in tasks:
+            if not 0 <= task.row < rows or width > self.width:
+                raise ValueError("An task to draw lies outside the logits.")
+            settings += (task.temperature, task.top_p, task.min_p)
+            places += (task.row * width, width, int(task.uniform * UNIFORM_STEPS))
         self._settings[: len(settings)], self._places[: len(places)] = settings, places
-        self._count[0], self.call.words[0] = len(orders), logits.ctypes.data
+        self._count[0], self.call.words[0] = len(tasks), logits.ctypes.data
 
-    def drawn(self) -> list[int]:
+    # TRANSITIONAL: begin
+    order = set_tasks
+    # TRANSITIONAL: end
+
+    def sampled_tokens(self) -> list[int]:
         tokens: list[int] = self._tokens[: self._count[0]].tolist()
         return tokens
 
@@ -60,7 +64,7 @@ class Sampler:
 _own = threading.local()
 
 
-def draw(logits: NDArray[np.float32], order: Order) -> int:
+def sample(logits: NDArray[np.float32], task: SamplingTask) -> int:
     """From one row, on this thread."""
     sampler: Sampler | None = getattr(_own, "sampler", None)
     if sampler is None or sampler.width < len(logits):
@@ -69,6 +73,11 @@ def draw(logits: NDArray[np.float32], order: Order) -> int:
         sampler.call.bind()
         _own.sampler = sampler
     logits = np.ascontiguousarray(logits, np.float32)
-    sampler.order(logits[None], [order])
+    sampler.set_tasks(logits[None], [task])
     sampler.call(0, 0)
-    return sampler.drawn()[0]
+    return sampler.sampled_tokens()[0]
+
+
+# TRANSITIONAL: begin
+Order = SamplingTask
+# TRANSITIONAL: end

@@ -31,13 +31,13 @@ def _pad(weights: Floats, count: int) -> None:
 
 
 @kernel
-def _weigh(weights: Floats, logits: Floats, count: int, peak: float, sharpness: float) -> float:
+def _exponentiate(weights: Floats, logits: Floats, count: int, max_logit: float, inverse_temperature: float) -> float:
     """Returns the total. Sums are float32 only within a run."""
     total = 0.0
     for start in range(0, count, RUN):
         sums = full(0.0)
         for at in range(start, min(count, start + RUN), LANES):
-            power = (load(logits + at, count - at) - peak) * sharpness
+            power = (load(logits + at, count - at) - max_logit) * inverse_temperature
             weight = where_less(power, -59.0, 0.0, exp(power))  # `exp` stops at -60, and a masked token must get 0
             store(weights + at, weight, LANES)
             if at + LANES > count:
@@ -77,9 +77,9 @@ def _gather(target: Floats, weights: Floats, count: int, low: float, high: float
 
 
 @kernel
-def _nucleus_floor(weights: Floats, spare: Floats, count: int, total: float, share: float) -> float32:
-    """The least of the fewest weights that together reach `share` of the total, by bisection."""
-    wanted = share * total
+def _nucleus_floor(weights: Floats, spare: Floats, count: int, total: float, fraction: float) -> float32:
+    """The least of the fewest weights that together reach `fraction` of the total, by bisection."""
+    wanted = fraction * total
     # Even all of the weights below `low` could not make up the rest of the total.
     low, high = float32(min(1.0, max((total - wanted) / count, 1e-30))), float32(2)
     from_low, from_high, above, gathered = float(count), 0.0, 0.0, False
@@ -101,35 +101,35 @@ def _nucleus_floor(weights: Floats, spare: Floats, count: int, total: float, sha
 
 
 @kernel
-def _likeliest(logits: Floats, count: int) -> int:
-    peak, best, doubts = float32(0), 0, full(0.0)
+def _argmax(logits: Floats, count: int) -> int:
+    max_logit, best, nan_flags = float32(0), 0, full(0.0)
     for start in range(0, count, RUN):
-        peaks, zeros = full(logits[start]), full(0.0)
+        maxima, zeros = full(logits[start]), full(0.0)
         for at in range(start, min(count, start + RUN), LANES):
             values = load(logits + at, count - at)
             if at + LANES > count:
                 values = where_less(lane_numbers(), count - at, values, logits[start])
             # Zero for any finite value, and for the minus infinity of a masked token.
-            peaks, zeros = maximum(peaks, values), zeros + where_less(values, 0.0, 0.0, values - values)
-        own, doubts = lane_maximum(peaks), doubts + zeros
-        if own > peak or not start:
-            peak, best = own, start
-    if lane_sum(doubts) != 0 or peak - peak != 0:
+            maxima, zeros = maximum(maxima, values), zeros + where_less(values, 0.0, 0.0, values - values)
+        own, nan_flags = lane_maximum(maxima), nan_flags + zeros
+        if own > max_logit or not start:
+            max_logit, best = own, start
+    if lane_sum(nan_flags) != 0 or max_logit - max_logit != 0:
         return NOT_FINITE
-    while logits[best] != peak:
+    while logits[best] != max_logit:
         best += 1
     return best
 
 
 @kernel
-def _passing(weights: Floats, sums: Floats, count: int, floor: float, share: float) -> int:
-    """The first index at which the weights that reach `floor` pass `share` of their total."""
+def _inverse_cdf(weights: Floats, sums: Floats, count: int, floor: float, fraction: float) -> int:
+    """The first index at which the weights that reach `floor` pass `fraction` of their total."""
     runs, total = (count + RUN - 1) // RUN, 0.0
     for run in range(runs):
         sums[run] = _run_from(weights + run * RUN, floor)[0]
         total += sums[run]
     # Rounding can leave the target just past the end, and then the last that has any weight is taken.
-    left, chosen, within, found = share * total, 0, 0.0, 0
+    left, chosen, within, found = fraction * total, 0, 0.0, 0
     for run in range(runs):
         if sums[run] > 0 and left >= 0:
             chosen, within, left = run, left, left - sums[run]
@@ -140,17 +140,17 @@ def _passing(weights: Floats, sums: Floats, count: int, floor: float, share: flo
 
 
 @kernel
-def draw(
+def sample(
     task: int, thread: int, logits: Floats, settings: Floats, places: Longs, tokens: Longs, scratch: Floats, stride: int
 ) -> None:
     """Carries out one of the orders that `Sampler` has written down."""
     temperature, top_p, floor = settings[3 * task], settings[3 * task + 1], settings[3 * task + 2]
-    logits, count, share = logits + places[3 * task], places[3 * task + 1], places[3 * task + 2] / UNIFORM_STEPS
-    token = _likeliest(logits, count)
+    logits, count, fraction = logits + places[3 * task], places[3 * task + 1], places[3 * task + 2] / UNIFORM_STEPS
+    token = _argmax(logits, count)
     if temperature and token != NOT_FINITE:
         weights, spare = scratch + 2 * thread * stride, scratch + (2 * thread + 1) * stride
-        total = _weigh(weights, logits, count, logits[token], 1 / temperature)
+        total = _exponentiate(weights, logits, count, logits[token], 1 / temperature)
         if top_p < 1:
             floor = max(floor, _nucleus_floor(weights, spare, count, total, top_p))
-        token = _passing(weights, spare, count, floor, share)
+        token = _inverse_cdf(weights, spare, count, floor, fraction)
     tokens[task] = token

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import CpuDecoder, Precision
-from trtkit.kernels.cpu.sampler import NOT_FINITE, Order
+from trtkit.kernels.cpu.sampler import NOT_FINITE, SamplingTask
 from trtkit.memory import available_memory
 from trtkit.model.cache_spec import CacheGroup, groups_by_window
 from trtkit.model.kv_format import AUTO_KV, KvFormat
@@ -15,8 +15,8 @@ from trtkit.model.kv_plan import note_departures
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, total_bytes
-from trtkit.runtime.kv_cache.manager import Pool
-from trtkit.runtime.sampling import draw_step, is_plain, logit_rows
+from trtkit.runtime.kv_cache.manager import PoolConfig
+from trtkit.runtime.sampling import is_plain, logit_rows, reduce_logits
 from trtkit.runtime.step import Chunk, StepOutput, pack
 
 # A longer step is no faster a token on a CPU, and makes the requests that are decoding wait.
@@ -40,7 +40,7 @@ class CpuExecutor:
     ) -> None:
         precision = Precision(spec, weights, kv_format)
         size = precision.block_bytes()
-        whole = Pool(_pool_size(size, weights, limits, kv_cache_tokens), 0, _MAX_IDLE_BYTES // size)
+        whole = PoolConfig(_pool_size(size, weights, limits, kv_cache_tokens), 0, _MAX_IDLE_BYTES // size)
         pools = _divided(whole, spec, limits, precision)
         self.pools = list(pools.values())
         self.num_blocks = self.pools[0].num_blocks
@@ -50,13 +50,13 @@ class CpuExecutor:
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
         orders = [
-            Order(row, draw.params.temperature, draw.params.top_p, draw.params.min_p, draw.uniform)
+            SamplingTask(row, draw.params.temperature, draw.params.top_p, draw.params.min_p, draw.uniform)
             for row, chunk in logit_rows(chunks)
-            if (draw := chunk.draw) and is_plain(draw)
+            if (draw := chunk.sampling) and is_plain(draw)
         ]
         logits = self._decoder.run(pack(chunks), orders)
-        tokens = zip(orders, self._decoder.sampler.drawn(), strict=True)
-        output = draw_step(logits, chunks, {order.row: token for order, token in tokens if token != NOT_FINITE})
+        tokens = zip(orders, self._decoder.sampler.sampled_tokens(), strict=True)
+        output = reduce_logits(logits, chunks, {order.row: token for order, token in tokens if token != NOT_FINITE})
         return lambda: output
 
     def close(self) -> None:
@@ -70,7 +70,7 @@ def prompt_share(spec: ModelSpec, position: int) -> int:
     return max(least, _BUSY_ROWS * round(4 * doubling / (doubling + position)))
 
 
-def _divided(whole: Pool, spec: ModelSpec, limits: Limits, precision: Precision) -> dict[CacheGroup, Pool]:
+def _divided(whole: PoolConfig, spec: ModelSpec, limits: Limits, precision: Precision) -> dict[CacheGroup, PoolConfig]:
     """A pool for each size of window, in the memory of `whole`."""
     longest, *others = groups_by_window(spec.caches, limits.max_seq_len)
     pools = {group: replace(whole, window=group.window) for group in (longest, *others)}

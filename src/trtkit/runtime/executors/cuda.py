@@ -24,9 +24,9 @@ from trtkit.model.weights import Weight, total_bytes
 from trtkit.progress import progress
 from trtkit.runtime.executors.cuda_check import check_once
 from trtkit.runtime.executors.cuda_sampling import CudaSampler
-from trtkit.runtime.kv_cache.manager import Pool, common_window
+from trtkit.runtime.kv_cache.manager import PoolConfig, common_window
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.step import PENDING, Chunk, Draw, StepOutput, pack
+from trtkit.runtime.step import PENDING, Chunk, SamplingMetadata, StepOutput, pack
 
 _KV_SHARE_OF_FREE_MEMORY = 0.9
 _LOGIT_ROWS = 512  # of a prompt at once, since each is as long as the vocabulary
@@ -64,7 +64,7 @@ class CudaExecutor:
                 blocks = _blocks_that_fit(spec, weights, limits, kv_plan)
             self.num_blocks = min(blocks, limits.usable_blocks)
             # Attention's tiles of keys are up to two blocks long, so one may begin a block before the window.
-            self.pools = [Pool(self.num_blocks, common_window(spec) and common_window(spec) + BLOCK_SIZE)]
+            self.pools = [PoolConfig(self.num_blocks, common_window(spec) and common_window(spec) + BLOCK_SIZE)]
             self._state = DeviceState(spec, weights, limits, self.num_blocks, kv_plan)
             self._sampler = CudaSampler(self._state.drawn, spec.vocab_size)
             self._decoder = CudaDecoder(self._state, limits)
@@ -77,15 +77,15 @@ class CudaExecutor:
             self._decoder.warm_up(_logit_rows(len(self._state.drawn)), advance)
             logits = self._state.drawn.new_zeros((1, self._state.spec.vocab_size), dtype=torch.float32)
             params = SamplingParams(presence_penalty=1, logprobs=1)
-            self._sampler.start(logits, [Draw(params, 0.5, [0, 0], 1, np.ones(logits.shape[1], bool))], [0])
+            self._sampler.start(logits, [SamplingMetadata(params, 0.5, [0, 0], 1, np.ones(logits.shape[1], bool))], [0])
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
         # The rows to sample come first among the logits.
         batch = pack(chunks := sorted(chunks, key=lambda chunk: chunk.wants_logits))
         if pending := [chunk.slot for chunk in chunks if chunk.tokens[0] == PENDING]:
             batch.tokens[batch.tokens == PENDING] = ~np.array(pending)
-        draws = [chunk.draw for chunk in chunks if chunk.draw]
-        slots = [chunk.slot for chunk in chunks if chunk.draw]
+        draws = [chunk.sampling for chunk in chunks if chunk.sampling]
+        slots = [chunk.slot for chunk in chunks if chunk.sampling]
         bounds = accumulate((len(chunk.tokens) for chunk in chunks if chunk.wants_logits), initial=0)
         with _memory_errors():
             head = self._decoder.start(batch)

@@ -20,8 +20,8 @@ from trtkit.kernels.onnx.passes import LOGITS, NEW_KV, Ints, Pass, Size, kv_widt
 from trtkit.kernels.onnx.support import overflow
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import ModelSpec
-from trtkit.runtime.kv_cache.manager import Pool, common_window
-from trtkit.runtime.sampling import draw_step
+from trtkit.runtime.kv_cache.manager import PoolConfig, common_window
+from trtkit.runtime.sampling import reduce_logits
 from trtkit.runtime.step import Chunk, StepOutput, pack
 
 Tensors = Mapping[str, torch.Tensor]
@@ -52,7 +52,7 @@ class GraphExecutor:
 
     def __init__(self, spec: ModelSpec, session: Session, profiles: Sequence[Size], num_blocks: int) -> None:
         self.num_blocks, self._spec, self._session, self._profiles = num_blocks, spec, session, profiles
-        self.pools = [Pool(num_blocks, common_window(spec))]
+        self.pools = [PoolConfig(num_blocks, common_window(spec))]
         names, width = pool_names(spec), kv_width(spec)
         spaced = num_blocks + -num_blocks % (_ALIGNMENT // (2 * BLOCK_SIZE))
         with _memory_errors(), session.scope():
@@ -62,7 +62,7 @@ class GraphExecutor:
             session.keep(dict(zip(names, pools, strict=True)))
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
-        output = draw_step(self.run(pack(chunks)), chunks)
+        output = reduce_logits(self.run(pack(chunks)), chunks)
         return lambda: output
 
     def run(self, batch: Batch) -> NDArray[np.float32]:

@@ -11,28 +11,28 @@ _MEMORY = 0.96  # of the trials before, at each new one
 _SAMPLES = 7
 
 
-class Odds:
+class AcceptanceRates:
     """The share of recent guesses that were right, for each of some kinds of guess."""
 
     def __init__(self, priors: Sequence[float]) -> None:
         self._priors = priors
-        self._right = [0.0] * len(priors)
-        self._tried = [0.0] * len(priors)
+        self._accepted = [0.0] * len(priors)
+        self._proposed = [0.0] * len(priors)
 
-    def chance(self, kind: int) -> float:
-        return (self._right[kind] + self._priors[kind] * _PRIOR_TRIALS) / (self._tried[kind] + _PRIOR_TRIALS)
+    def rate(self, kind: int) -> float:
+        return (self._accepted[kind] + self._priors[kind] * _PRIOR_TRIALS) / (self._proposed[kind] + _PRIOR_TRIALS)
 
-    def note(self, kind: int, is_right: bool) -> None:
-        self._right[kind] = self._right[kind] * _MEMORY + is_right
-        self._tried[kind] = self._tried[kind] * _MEMORY + 1
+    def note(self, kind: int, accepted: bool) -> None:
+        self._accepted[kind] = self._accepted[kind] * _MEMORY + accepted
+        self._proposed[kind] = self._proposed[kind] * _MEMORY + 1
 
     def fade(self, kind: int) -> None:
         """Moves back towards the prior, so that what was given up is tried again some day."""
-        self._right[kind] *= _MEMORY
-        self._tried[kind] *= _MEMORY
+        self._accepted[kind] *= _MEMORY
+        self._proposed[kind] *= _MEMORY
 
 
-class Cost:
+class CostEstimate:
     """The median of recent timings, which one step that the machine held up does not move."""
 
     def __init__(self, prior: float, patience: int) -> None:
@@ -46,7 +46,7 @@ class Cost:
         self.value, self._unused = median(self._samples), 0
 
     def fade(self) -> None:
-        """As for `Odds`: a cost that keeps a thing from being tried would never be measured again."""
+        """As for `AcceptanceRates`: a cost that keeps a thing from being tried would never be measured again."""
         self._unused += 1
         if self._unused == self._patience:
             self.note((self.value + self._prior) / 2)

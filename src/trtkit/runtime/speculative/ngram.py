@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from trtkit.runtime.speculative.estimates import Odds
+from trtkit.runtime.speculative.estimates import AcceptanceRates
 
 # How often the next token is guessed right after a match of up to so many tokens, before a request shows otherwise.
 _PRIORS = {1: 0.15, 2: 0.3, 3: 0.45, 5: 0.6, 8: 0.75, 16: 0.87, 32: 0.95}
@@ -13,39 +13,39 @@ _KIND_OF_LENGTH = [sum(length > most for most in _PRIORS) for length in range(_L
 _CHARACTERS = 0x110000
 
 
-class Lookup:
+class NgramProposer:
     """Follows one request. Each new token shows whether the guess was right, even if no step has checked it."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self._tokens = tokens  # the request's own, which grow
         # With a character for each token, `str` searches faster than an index could be kept.
         self._text = "".join([chr(token % _CHARACTERS) for token in tokens])
-        self._odds = Odds(list(_PRIORS.values()))
+        self._acceptance = AcceptanceRates(list(_PRIORS.values()))
         self._source = 0  # where the guess is copied from
         self._length = 0  # of the match that ends there
-        self._quoting = 0  # how far the last long match went
+        self._last_long_match = 0  # how far the last long match went
         self._search()
 
-    def guesses(self) -> Iterator[tuple[int, float]]:
+    def propose(self) -> Iterator[tuple[int, float]]:
         """Tokens, each with the chance that it and all before it are right."""
-        self._follow()
+        self._catch_up()
         tokens, length, chance = self._tokens, self._length, 1.0
         period, ahead = len(tokens) - self._source, 0
         while length:
-            chance *= self._odds.chance(_KIND_OF_LENGTH[min(length + ahead, _LONGEST)])
+            chance *= self._acceptance.rate(_KIND_OF_LENGTH[min(length + ahead, _LONGEST)])
             yield tokens[self._source + ahead % period], chance
             ahead += 1
 
-    def _follow(self) -> None:
+    def _catch_up(self) -> None:
         for token in self._tokens[len(self._text) :]:
             self._text += chr(token % _CHARACTERS)
-            is_right = bool(self._length) and self._tokens[self._source] == token
+            accepted = bool(self._length) and self._tokens[self._source] == token
             if self._length:
-                self._odds.note(_KIND_OF_LENGTH[self._length], is_right)
-            if is_right:
+                self._acceptance.note(_KIND_OF_LENGTH[self._length], accepted)
+            if accepted:
                 self._source, self._length = self._source + 1, min(self._length + 1, _LONGEST)
                 if self._length > 3:
-                    self._quoting = self._source
+                    self._last_long_match = self._source
             else:
                 self._search()
 
@@ -53,7 +53,9 @@ class Lookup:
         """Finds the longest match, and of equal ones the next after the last quotation, where an edit goes on."""
         text, self._length = self._text, 0
         for length in range(1, min(_LONGEST + 1, len(text))):
-            found = text.find(text[-length:], max(0, self._quoting - length), -1) if self._quoting else -1
+            found = (
+                text.find(text[-length:], max(0, self._last_long_match - length), -1) if self._last_long_match else -1
+            )
             if found < 0 and (found := text.rfind(text[-length:], 0, -1)) < 0:
                 break
             self._source, self._length = found + length, length

@@ -13,20 +13,20 @@ from numpy.typing import NDArray
 
 from trtkit.runtime.request import Request
 from trtkit.runtime.sampling import logprobs_of, sample
-from trtkit.runtime.scheduler import Step
+from trtkit.runtime.scheduler import SchedulerOutput
 from trtkit.runtime.step import Chunk
 
 
-def add_guesses(step: Step, guesses: Mapping[Request, list[int]]) -> None:
+def add_guesses(step: SchedulerOutput, guesses: Mapping[Request, list[int]]) -> None:
     """For a step in which all decode. The tables must have room for the guesses."""
-    owners, step.drawing = step.drawing, []
+    owners, step.sampling_requests = step.sampling_requests, []
     for request, chunk in zip(owners, step.chunks, strict=True):
         if guessed := guesses.get(request):
             chunk.tokens += guessed
-            chunk.draw, chunk.wants_logits = None, True
+            chunk.sampling, chunk.wants_logits = None, True
             step.scoring.append((request, chunk))
         else:
-            step.drawing.append(request)
+            step.sampling_requests.append(request)
 
 
 def verified(request: Request, chunk: Chunk, logits: NDArray[np.float32]) -> Iterator[int]:
@@ -34,7 +34,7 @@ def verified(request: Request, chunk: Chunk, logits: NDArray[np.float32]) -> Ite
 
     `computed` never counts a guess before it is confirmed, so no block is published with a wrong token in it.
     """
-    draw = request.draw
+    draw = request.sampling
     assert draw
     for row, fed in zip(logits, chunk.tokens, strict=True):
         if request.finish_reason or request.tokens[-1] != fed:

@@ -12,7 +12,7 @@ from trtkit.errors import TrtkitError
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.outputs import CompletionOutput
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.request import FinishReason, Group, Request
+from trtkit.runtime.request import FinishReason, Request, RequestGroup
 from trtkit.runtime.text.detokenizer import Detokenizer
 from trtkit.runtime.text.prompts import Prompt, is_chat, token_ids
 from trtkit.runtime.text.tokenizer import Tokenizer
@@ -38,7 +38,7 @@ class Preparer:
         self, engine: BaseEngine, tokenizer: Tokenizer | None, priority: int = 0, max_prompt_tokens: float = math.inf
     ) -> None:
         """`max_prompt_tokens` is for all the replies together, since each has a copy of its prompt."""
-        self._engine, self._tokenizer, self._group = engine, tokenizer, Group(priority)
+        self._engine, self._tokenizer, self._group = engine, tokenizer, RequestGroup(priority)
         self._max_prompt_tokens, self._prompt_tokens = max_prompt_tokens, 0
         self._matchers: Matchers | None = None
         self._last_schema: tuple[Mapping[str, Any], Grammar] | None = None

@@ -178,10 +178,10 @@ class TrtllmEngine(BaseEngine):
         news = _News(request, output.token_ids[seen:], cached_tokens=getattr(result, "cached_tokens", 0))
         if result.finished:
             news.finish_reason = output.finish_reason or "none"
-        if request.draw is None:
+        if request.sampling is None:
             if result.finished:
                 news.logits = result.context_logits[: request.prompt_length, : self._vocab_size].float().cpu().numpy()
-        elif (wanted := request.draw.params.logprobs) is not None and news.tokens:
+        elif (wanted := request.sampling.params.logprobs) is not None and news.tokens:
             if self._abilities.pads_logits:  # a response has the logits of its own tokens only
                 rows = output.generation_logits[: len(news.tokens), : self._vocab_size].float().log_softmax(-1)
                 found = [_top(row, token, wanted) for row, token in zip(rows, news.tokens, strict=False)]
@@ -199,10 +199,10 @@ class TrtllmEngine(BaseEngine):
             return
         elif news.error:
             self._fail(request, str(news.error))
-        elif request.draw is None:
+        elif request.sampling is None:
             request.logits = news.logits
             self._finish(request, "length")
-        elif request.draw.params.logprobs is not None and len(news.logprobs) < len(news.tokens):
+        elif request.sampling.params.logprobs is not None and len(news.logprobs) < len(news.tokens):
             self._fail(request, "it gave no log-probability for the token that it chose")
         else:
             self._extend_by(news)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from pydantic_core import to_json
 
 from trtkit.runtime.text.tokenizer import Tokenizer
-from trtkit.serve.call import Call, Piece
+from trtkit.serve.call import ClientCall, ReplyDelta
 from trtkit.serve.openai.bodies import StreamOptions
 
 Json = dict[str, Any]
@@ -31,7 +31,7 @@ class Answer(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, call: Call, model: str, tokenizer: Tokenizer, options: StreamOptions) -> None:
+    def __init__(self, call: ClientCall, model: str, tokenizer: Tokenizer, options: StreamOptions) -> None:
         self.call, self._tokenizer, self._options = call, tokenizer, options
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
@@ -70,13 +70,13 @@ class Answer(ABC):
     def _content(self, index: int, text: str) -> Json: ...
 
     @abstractmethod
-    def _columns(self, piece: Piece) -> dict[str, Iterator[Any]]:
+    def _columns(self, piece: ReplyDelta) -> dict[str, Iterator[Any]]:
         """The lists of its log-probabilities, each with an entry for every token."""
 
-    def _logprobs(self, piece: Piece) -> dict[str, Iterator[Any]]:
+    def _logprobs(self, piece: ReplyDelta) -> dict[str, Iterator[Any]]:
         return {} if piece.chosen is None else self._columns(piece)
 
-    def _choice(self, piece: Piece, texts: list[str], logprobs: Json, is_last: bool = True) -> Json:
+    def _choice(self, piece: ReplyDelta, texts: list[str], logprobs: Json, is_last: bool = True) -> Json:
         reason = piece.finish_reason if is_last and piece.finish_reason != "error" else None  # the error itself follows
         content = self._content(piece.index, "".join(texts))
         return {"index": piece.index, **content, "logprobs": logprobs or None, "finish_reason": reason}
@@ -98,7 +98,7 @@ class ChatAnswer(Answer):
         role = {} if self._tokens[index] else {"role": "assistant"}
         return {"delta" if self.call.streams else "message": {**role, "content": text}}
 
-    def _columns(self, piece: Piece) -> dict[str, Iterator[Any]]:
+    def _columns(self, piece: ReplyDelta) -> dict[str, Iterator[Any]]:
         return {
             "content": (
                 self._entry(token, found.chosen) | {"top_logprobs": [self._entry(*top) for top in found.top.items()]}
@@ -114,14 +114,14 @@ class ChatAnswer(Answer):
 class CompletionAnswer(Answer):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, call: Call, model: str, tokenizer: Tokenizer, options: StreamOptions) -> None:
+    def __init__(self, call: ClientCall, model: str, tokenizer: Tokenizer, options: StreamOptions) -> None:
         super().__init__(call, model, tokenizer, options)
         self._characters: Counter[int] = Counter()  # begun so far, by reply
 
     def _content(self, index: int, text: str) -> Json:
         return {"text": text}
 
-    def _columns(self, piece: Piece) -> dict[str, Iterator[Any]]:
+    def _columns(self, piece: ReplyDelta) -> dict[str, Iterator[Any]]:
         return {
             "tokens": (_spelled(self._tokenizer.piece_bytes(token)) for token in piece.token_ids),
             "token_logprobs": (max(logprob, _LEAST_LOGPROB) for logprob in piece.chosen or ()),
@@ -133,7 +133,7 @@ class CompletionAnswer(Answer):
         spell = self._tokenizer.piece_bytes
         return {_spelled(spell(token)): max(logprob, _LEAST_LOGPROB) for token, logprob in logprobs.items()}
 
-    def _offsets(self, piece: Piece) -> Iterator[int]:
+    def _offsets(self, piece: ReplyDelta) -> Iterator[int]:
         for token in piece.token_ids:
             offset = self._characters[piece.index]
             if token not in self._tokenizer.special_ids:

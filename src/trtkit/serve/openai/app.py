@@ -26,14 +26,14 @@ from trtkit.serve.service import Overloaded, Service
 
 
 @dataclass(frozen=True)
-class Settings:
+class ApiSettings:
     name: str  # of the model, for clients
     api_keys: tuple[str, ...]  # none lets everyone in
     max_body_bytes: int
     share_prefixes: bool
 
 
-def make_app(service: Service, settings: Settings) -> FastAPI:
+def make_app(service: Service, settings: ApiSettings) -> FastAPI:
     api = _Api(service, settings)
     app = FastAPI(openapi_url=None)
     app.add_route("/v1/chat/completions", api.chat, ["POST"])
@@ -48,7 +48,7 @@ def make_app(service: Service, settings: Settings) -> FastAPI:
 
 
 class _Api:
-    def __init__(self, service: Service, settings: Settings) -> None:
+    def __init__(self, service: Service, settings: ApiSettings) -> None:
         assert service.tokenizer
         self._service, self._tokenizer, self._settings = service, service.tokenizer, settings
         self._registry = prometheus.CollectorRegistry()
@@ -170,3 +170,8 @@ def _as_api_error(error: Exception) -> ApiError:
         case ClientDisconnect():
             return ApiError(400, "The body was cut short.")
     return ApiError(500, "The server failed. Its log has the cause.")
+
+
+# TRANSITIONAL: begin
+Settings = ApiSettings
+# TRANSITIONAL: end
