@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 
 from trtkit.model.limits import Limits
 from trtkit.runtime.engine import Engine
+from trtkit.runtime.kv_cache.config import PoolConfig
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.sampling import sample
 from trtkit.runtime.step import SamplingMetadata, StepOutput
@@ -24,11 +25,11 @@ TOKENS = range(1000, 30_000)
 
 
 class InstantExecutor:
-    num_blocks, overlaps = 100_000, True
+    pools, overlaps = (PoolConfig(100_000),), True
     supply = random.Random(0).choices(TOKENS, k=50_000)
 
     def submit(self, chunks):
-        first, count = random.randrange(40_000), len([chunk for chunk in chunks if chunk.sampling])
+        first, count = random.randrange(40_000), len([chunk for chunk in chunks if chunk.samples])
         return lambda: StepOutput(self.supply[first : first + count])
 
 
@@ -67,7 +68,7 @@ def time_scheduling():
 def time_sampling():
     noise = np.random.default_rng(0).standard_normal(150_000, np.float32)
     cases = {"greedy": {"temperature": 0}, "temperature": {}, "top-k 50": {"top_k": 50}, "top-p 0.9": {"top_p": 0.9}}
-    print("Microseconds a sampling from 150,000 logits, peaked and flat")
+    print("Microseconds a sample from 150,000 logits, peaked and flat")
     for name, options in cases.items():
         sampling, figures = SamplingMetadata(SamplingParams(**options), 0.7, [0], 1), []
         for logits in (4 * noise, noise / 4):

@@ -73,7 +73,7 @@ def test_guesses_both_right_and_wrong_leave_the_reply_greedy(name, checkpoint_of
         speculator, prompts = eager(llm).engine.speculator, [TOKENS[:9] * 3, TOKENS[9:14] * 2]
         results = llm.generate(prompts, SamplingParams(max_tokens=100, temperature=0, ignore_eos=True))
     assert_greedy(checkpoint, prompts, results, 100)
-    assert 0 < speculator.confirmed < speculator.guessed
+    assert 0 < speculator.num_accepted_tokens < speculator.num_draft_tokens
 
 
 def test_a_model_with_only_windows_runs_past_the_size_of_its_pool(checkpoint_of, tmp_path):

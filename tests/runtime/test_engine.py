@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise, takewhile
 
 import numpy as np
 import pytest
@@ -7,12 +8,14 @@ from hypothesis import strategies as st
 
 from support.fake_executor import VOCAB_SIZE, FakeExecutor, logits_of, states, text
 from trtkit.errors import TrtkitError
+from trtkit.model.cache_spec import CacheSpec, groups_by_window
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.runtime.engine import Engine
-from trtkit.runtime.kv_cache.manager import PoolConfig
+from trtkit.runtime.kv_cache.config import PoolConfig
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import RequestGroup
 from trtkit.runtime.sampling import logprobs_of, sample
+from trtkit.runtime.scheduler import MAX_SCORING_TOKENS
 from trtkit.runtime.speculative.draft_model import DraftModel
 from trtkit.runtime.speculative.planner import Speculator
 
@@ -23,7 +26,7 @@ both_modes = pytest.mark.parametrize("overlaps", [False, True])
 def make_engine(overlaps=False, batch=16, length=2048, step_tokens=512, blocks=200, pools=(), errs=False, **options):
     limits, pools = Limits(batch, length, step_tokens), pools or [PoolConfig(blocks)]
     executor = FakeExecutor(limits, pools, overlaps, errs)
-    return Engine(executor, limits, vocab_size=VOCAB_SIZE, end_tokens=[END_TOKEN], pools=pools, **options)
+    return Engine(executor, limits, vocab_size=VOCAB_SIZE, end_tokens=[END_TOKEN], **options)
 
 
 def with_draft(engine, lookup=False, **options):
@@ -33,8 +36,22 @@ def with_draft(engine, lookup=False, **options):
     return engine
 
 
-def holds_no_block(pages):
-    return all(allocator.free_blocks == pool.num_blocks for pool, allocator in pages.pools)
+def holds_no_block(kv_cache):
+    return all(block_pool.free_blocks == config.num_blocks for config, block_pool in kv_cache.pools)
+
+
+def prompt_logprobs_alone(request):
+    prompt = request.tokens[: request.prompt_length]
+    rows = zip(logits_of(states(prompt)), prompt[1:], strict=False)
+    return [logprobs_of(row, token, request.prompt_top_k) for row, token in rows]
+
+
+def run(engine, *requests):
+    for request in requests:
+        engine.add(request)
+    while engine.busy:
+        engine.step()
+    return requests
 
 
 def exactly(count, **options):
@@ -61,6 +78,13 @@ class Rotating:
     def mask(self, deadline):
         self.tries_left -= 1
         return self.next if self.tries_left < 0 else None
+
+    def ask_ahead(self, draft_tokens):
+        pairs = pairwise([self.tokens[-1], *draft_tokens])
+        self.ahead = [mask_after(token) for _, token in takewhile(lambda pair: mask_after(pair[0])[pair[1]], pairs)]
+
+    def masks_ahead(self, deadline):
+        return self.ahead[: len(self.tokens) % 3] if self.delay else self.ahead
 
     def restart(self):
         self.next = None
@@ -97,7 +121,8 @@ params = st.builds(
     logprobs=st.sampled_from([None, 0]),
 )
 salts = st.sampled_from([None, None, "a", "b"])
-calls = st.lists(st.tuples(prompts, params | params | st.none(), salts), min_size=1, max_size=4)
+prompt_top_ks = st.sampled_from([None, None, None, 0, 2])
+calls = st.lists(st.tuples(prompts, params | params | st.none(), salts, prompt_top_ks), min_size=1, max_size=4)
 additions = st.tuples(st.just("add"), calls)
 actions = st.one_of(
     additions,
@@ -118,22 +143,36 @@ actions = st.one_of(
     max_idle_blocks=st.sampled_from([None, 0, 2]),
     window=st.sampled_from([0, 2, 20, 33, 40]),
     window_blocks=st.sampled_from([None, 2, 3, 4, 30]),
+    third_pool=st.sampled_from([None, None, PoolConfig(3, 9), PoolConfig(30, 64), PoolConfig(30, can_rewind=False)]),
     share=st.sampled_from([None, lambda position: 5]),
     draft_pool=st.sampled_from([PoolConfig(2), PoolConfig(30), PoolConfig(30), PoolConfig(3, window=20)]),
 )
 def test_any_traffic_gives_each_request_its_own_reply(
-    mode, first, script, batch, step_tokens, blocks, max_idle_blocks, window, window_blocks, share, draft_pool
+    mode,
+    first,
+    script,
+    batch,
+    step_tokens,
+    blocks,
+    max_idle_blocks,
+    window,
+    window_blocks,
+    third_pool,
+    share,
+    draft_pool,
 ):
     pools = [PoolConfig(blocks, window, max_idle_blocks)]
     if window and window_blocks:
         pools = [PoolConfig(blocks, 0, max_idle_blocks), PoolConfig(window_blocks, window, max_idle_blocks)]
+    if third_pool:
+        pools.append(third_pool)
     engine = make_engine(mode == "overlaps", batch, 130, step_tokens, pools=pools, prompt_share=share)
     if mode == "speculates":
         with_draft(engine, lookup=batch % 2, length=120, step_tokens=50, pools=[draft_pool])
     requests = []
 
-    def add(prompt, params, salt, group):
-        requests.append(engine.prepare(prompt[: engine.max_length - 1], params))
+    def add(prompt, params, salt, group, top_k=None):
+        requests.append(engine.prepare(prompt[: engine.max_length - 1], params, top_k if params else None))
         requests[-1].cache_salt, requests[-1].group = salt, group
         if params and params.seed == 2:
             Rotating(requests[-1], delay=len(requests) % 2 * 3)
@@ -142,8 +181,8 @@ def test_any_traffic_gives_each_request_its_own_reply(
     for action, argument in [first, *script]:
         if action == "add":
             group = RequestGroup(priority=len(requests) % 2)
-            for prompt, params, salt in argument:
-                add(prompt, params, salt, group)
+            for prompt, params, salt, top_k in argument:
+                add(prompt, params, salt, group, top_k)
         elif action == "step":
             for _ in range(argument):
                 engine.step()
@@ -169,6 +208,9 @@ def test_any_traffic_gives_each_request_its_own_reply(
             if request.finish_reason != "cancelled":
                 assert np.array_equal(request.logits, logits_of(states(request.tokens)))
             continue
+        if request.prompt_top_k is not None:
+            scores = prompt_logprobs_alone(request)
+            assert request.prompt_logprobs == (scores if request.reply else scores[: len(request.prompt_logprobs)])
         expected = reply_alone(request)
         if request.finish_reason == "cancelled":
             assert request.reply == expected[: len(request.reply)]
@@ -258,7 +300,7 @@ def test_requests_survive_an_interrupted_step(mode, broken_step):
     engine = make_engine(mode == "overlaps", step_tokens=64)
     if mode == "speculates":
         with_draft(engine)
-    requests = [engine.prepare(text(70), exactly(40, temperature=1, seed=seed)) for seed in range(3)]
+    requests = [engine.prepare(text(70), exactly(40, temperature=1, seed=seed), 1) for seed in range(3)]
     Rotating(requests[0], delay=1)
     for request in requests:
         engine.add(request)
@@ -275,6 +317,7 @@ def test_requests_survive_an_interrupted_step(mode, broken_step):
     while engine.busy:
         engine.step()
     assert [request.reply for request in requests] == [reply_alone(request) for request in requests]
+    assert all(request.prompt_logprobs == prompt_logprobs_alone(request) for request in requests)
 
 
 def test_seeds_give_unrelated_uniform_numbers():
@@ -360,7 +403,7 @@ def test_a_draft_saves_steps_and_computes_its_prompt_once(overlaps):
     assert engine.speculator.draft._engine.executor.tokens_computed < 600 + 2 * 300
 
 
-def test_a_listener_ends_a_reply_among_confirmed_guesses():
+def test_a_listener_ends_a_reply_among_accepted_draft_tokens():
     for count in range(1, 12):
         engine, heard = with_draft(make_engine()), []
         request = engine.prepare(text(5), exactly(50))
@@ -369,3 +412,56 @@ def test_a_listener_ends_a_reply_among_confirmed_guesses():
         while engine.busy:
             engine.step()
         assert request.reply == heard == reply_alone(request)[:count]
+
+
+@both_modes
+def test_a_scored_prompt_is_computed_once_in_bounded_steps_and_serves_later_requests(overlaps):
+    engine, prompt = make_engine(overlaps, step_tokens=2048), text(1500)
+    engine.generate([prompt], exactly(1))
+    [scored] = run(engine, engine.prepare(prompt, exactly(4), prompt_logprobs=3))
+    assert (scored.prompt_logprobs, scored.reply) == (prompt_logprobs_alone(scored), reply_alone(scored))
+    assert (scored.cached_tokens, scored.logits) == (0, None)
+    assert (engine.executor.tokens_computed, engine.executor.most_logit_rows) == (1500 + 1503, MAX_SCORING_TOKENS)
+    assert engine.generate([prompt], exactly(1))[0].cached_tokens == 1472
+
+
+@both_modes
+def test_a_request_that_is_preempted_while_scoring_resumes_from_its_cached_blocks(overlaps):
+    engine = make_engine(overlaps, step_tokens=50)
+    request = engine.prepare(text(200), exactly(2), prompt_logprobs=1)
+    engine.add(request)
+    engine.step()
+    engine.step()
+    engine.scheduler._preempt(request)
+    run(engine)
+    assert engine.executor.steps[2] == [(96, 50)]
+    assert (request.prompt_logprobs, request.reply) == (prompt_logprobs_alone(request), reply_alone(request))
+
+
+@pytest.mark.parametrize(("params", "top_k"), [(None, 0), (exactly(1), 21), (exactly(1), -1), (exactly(1), "2")])
+def test_bad_prompt_logprobs_are_refused(params, top_k):
+    with pytest.raises(TrtkitError, match="prompt_logprobs"):
+        make_engine().prepare([1, 2], params, top_k)
+
+
+def test_draft_tokens_are_verified_under_penalties_and_masks_without_returning_logits():
+    engine = with_draft(make_engine())
+    request = engine.prepare(text(5), exactly(300, temperature=0.5, seed=1, frequency_penalty=0.1))
+    Rotating(request)
+    submit = engine.executor.submit
+    engine.executor.submit = lambda chunks: None if chunks[0].wants_logits else submit(chunks)
+    run(engine, request)
+    assert request.reply == reply_alone(request)
+    assert engine.speculator.num_accepted_tokens > 0
+
+
+def test_a_cache_that_cannot_rewind_gets_no_prefix_reuse_and_no_draft_tokens():
+    caches = [CacheSpec(1, 8, 8), CacheSpec(1, 8, 8, window=40, can_rewind=False)]
+    pools = [PoolConfig.for_group(group, caches, 50) for group in groups_by_window(caches, 2048)]
+    engine = with_draft(make_engine(pools=pools), lookup=True)
+    for _ in range(2):
+        [request] = engine.generate([text(100)], exactly(50))
+        assert (request.cached_tokens, request.reply) == (0, reply_alone(request))
+    assert (engine.can_speculate, engine.speculator.num_draft_tokens) == (False, 0)
+    with pytest.raises(TrtkitError, match="cannot be a draft model"):
+        with_draft(make_engine(), pools=pools)

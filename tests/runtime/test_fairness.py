@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.fake_executor import VOCAB_SIZE, FakeExecutor, text
 from trtkit.model.limits import Limits
 from trtkit.runtime.engine import Engine
-from trtkit.runtime.kv_cache.manager import PoolConfig
+from trtkit.runtime.kv_cache.config import PoolConfig
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import RequestGroup
 from trtkit.runtime.speculative.draft_model import DraftModel
@@ -16,7 +16,7 @@ from trtkit.runtime.speculative.planner import Speculator
 
 def make_engine(overlaps=False, batch=8, step_tokens=512, blocks=400, errs=False, **options):
     limits, pools = Limits(batch, 4096, step_tokens), [PoolConfig(blocks)]
-    return Engine(FakeExecutor(limits, pools, overlaps, errs), limits, vocab_size=VOCAB_SIZE, pools=pools, **options)
+    return Engine(FakeExecutor(limits, pools, overlaps, errs), limits, vocab_size=VOCAB_SIZE, **options)
 
 
 def call(engine, prompts, max_tokens, priority=0, salt=None):

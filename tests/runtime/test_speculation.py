@@ -13,36 +13,38 @@ from support.tiny_models import save_tiny_model
 from trtkit import LLM, SamplingParams, TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.runtime.engine import Engine
+from trtkit.runtime.kv_cache.config import PoolConfig
 from trtkit.runtime.sampling import reduce_logits
 from trtkit.runtime.speculative.ngram import NgramProposer
-from trtkit.runtime.speculative.planner import MAX_DRAFT_TOKENS, Speculator
+from trtkit.runtime.speculative.plan import MAX_DRAFT_TOKENS
+from trtkit.runtime.speculative.planner import Speculator
 from trtkit.runtime.step import pack
 
 GREEDY = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
 
 
-def guessed(lookup, count):
+def proposed(lookup, count):
     return [token for token, _ in islice(lookup.propose(), count)]
 
 
 def test_the_longest_match_is_continued_and_a_loop_goes_round():
-    assert guessed(NgramProposer([1, 2, 3, 4, 5, 9, 3, 7, 2, 3]), 3) == [4, 5, 9]
-    assert guessed(NgramProposer([5, 1, 2, 1, 2]), 5) == [1, 2, 1, 2, 1]
-    assert guessed(NgramProposer([1, 2, 3]), 5) == guessed(NgramProposer([1]), 5) == []
-    assert guessed(NgramProposer([0xD800, 2_000_000, 0xD800]), 1) == [2_000_000]
+    assert proposed(NgramProposer([1, 2, 3, 4, 5, 9, 3, 7, 2, 3]), 3) == [4, 5, 9]
+    assert proposed(NgramProposer([5, 1, 2, 1, 2]), 5) == [1, 2, 1, 2, 1]
+    assert proposed(NgramProposer([1, 2, 3]), 5) == proposed(NgramProposer([1]), 5) == []
+    assert proposed(NgramProposer([0xD800, 2_000_000, 0xD800]), 1) == [2_000_000]
 
 
-def test_after_an_edit_the_quotation_goes_on_where_it_was():
+def test_after_an_edit_the_match_goes_on_where_it_was():
     tokens = [1, 2, 3, 4, 5, 6, 0, 7, 8, 0, 9, 20]
     lookup = NgramProposer(tokens)
     tokens += [1, 2, 3, 4, 5, 30, 0]
-    assert guessed(lookup, 2) == [7, 8]
+    assert proposed(lookup, 2) == [7, 8]
 
 
 class Scripted:
     """A model whose next token depends on the position alone, on a device with a clock."""
 
-    num_blocks, overlaps = 10_000, False
+    pools, overlaps = (PoolConfig(10_000),), False
 
     def __init__(self, script, row_seconds):
         self.script, self.row_seconds, self.now, self.rows = np.array(script), row_seconds, 0.0, []
@@ -72,7 +74,7 @@ def random_text(length, kinds=VOCAB_SIZE):
     return np.random.default_rng(0).integers(kinds, size=length).tolist()
 
 
-def test_a_quotation_gets_the_longest_guesses():
+def test_a_long_match_gets_the_most_draft_tokens():
     gain, rows = speedup(random_text(200) * 2, row_seconds=0.05)
     assert gain > 5
     assert max(rows) == 1 + MAX_DRAFT_TOKENS
@@ -81,7 +83,7 @@ def test_a_quotation_gets_the_longest_guesses():
 @pytest.mark.parametrize("requests", [1, 16])
 @pytest.mark.parametrize("row_seconds", [0.02, 0.3, 1])
 @pytest.mark.parametrize("kinds", [3, VOCAB_SIZE])
-def test_guessing_backs_off_where_it_does_not_pay(requests, row_seconds, kinds):
+def test_speculation_backs_off_where_it_does_not_pay(requests, row_seconds, kinds):
     assert speedup(random_text(1000, kinds), row_seconds, requests)[0] > 0.97
 
 

@@ -32,3 +32,12 @@ def test_a_request_longer_than_the_kv_cache_follows_the_reference(windows):
             logits = plain_logits(spec, WEIGHTS, request.tokens)[request.prompt_length - 1 : -1]
             expected = logits.max(1) - np.log(np.exp(logits).sum(1))
             assert [entry.chosen for entry in request.logprobs] == pytest.approx(expected, abs=1e-2)
+
+        request = engine.prepare(tokens, GREEDY, prompt_logprobs=1)
+        engine.add(request)
+        while engine.busy:
+            engine.step()
+        logprobs = scored.logits - np.log(np.exp(scored.logits).sum(1, keepdims=True))
+        chosen = logprobs[np.arange(329), tokens[1:]]
+        assert [entry.chosen for entry in request.prompt_logprobs] == pytest.approx(chosen, abs=1e-4)
+        assert [next(iter(entry.top)) for entry in request.prompt_logprobs] == logprobs[:-1].argmax(1).tolist()

@@ -12,7 +12,7 @@ from trtkit.errors import TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.engine import Engine
-from trtkit.runtime.kv_cache.manager import PoolConfig
+from trtkit.runtime.kv_cache.config import PoolConfig
 from trtkit.runtime.params import SamplingParams
 from trtkit.serve.service import Load, Overloaded, Service
 

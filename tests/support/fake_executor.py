@@ -33,9 +33,10 @@ class FakeExecutor:
 
     def __init__(self, limits, pools, overlaps=False, errs=False):
         self.limits, self.pools, self.overlaps, self.errs = limits, pools, overlaps, errs
-        self.num_blocks = pools[0].num_blocks
+        self.most_logit_rows = 0  # in a step
+        self.ends = {}  # by request slot: where its last chunk ended
         self.caches = [{} for _ in pools]  # by KV slot: the position, the token, and the state after it
-        self.drawn = {}  # by request slot, in the last step only
+        self.last_sampled = {}  # by request slot, in the last step only
         self.steps = []  # the start and token count of each chunk
         self.closed = False
 
@@ -46,7 +47,7 @@ class FakeExecutor:
     def submit(self, chunks):
         batch = pack(chunks)
         self._check_shape(chunks, batch)
-        tokens = [[self.drawn[chunk.slot]] if chunk.tokens == [PENDING] else chunk.tokens for chunk in chunks]
+        tokens = [[self.last_sampled[chunk.slot]] if chunk.tokens == [PENDING] else chunk.tokens for chunk in chunks]
         places = [(tables, slots) for slots, tables in batch.paging]
         found, *others = (
             self._attend(pool, cache, *place, chunks, tokens)
@@ -56,16 +57,20 @@ class FakeExecutor:
         rows = [found[row] for row in batch.logit_rows]
         logits = logits_of([state + (self.errs and state % 4 == 0) for state in rows])
 
-        sampling_requests = [(chunk, own[-1]) for chunk, own in zip(chunks, tokens, strict=True) if chunk.sampling]
-        histories = [chunk.sampling.history for chunk, _ in sampling_requests]
-        for chunk, last in sampling_requests:
+        self.most_logit_rows = max(self.most_logit_rows, len(rows))
+
+        sampling = [(chunk, own) for chunk, own in zip(chunks, tokens, strict=True) if chunk.samples]
+        histories = [chunk.samples[0].history for chunk, _ in sampling]
+        for chunk, own in sampling:
+            first, last = chunk.samples[0], chunk.samples[-1]
             if not self.errs:
-                assert chunk.sampling.history[chunk.start :] == chunk.tokens
-            chunk.sampling.history = [*chunk.sampling.history[:-1], last]
+                assert [*last.history, *last.draft_tokens][chunk.start :] == chunk.tokens
+            first.history = [*first.history[:-1], own[-len(chunk.samples)]]
         output = reduce_logits(logits, chunks)
-        for (chunk, _), history in zip(sampling_requests, histories, strict=True):
-            chunk.sampling.history = history
-        self.drawn = {chunk.slot: token for (chunk, _), token in zip(sampling_requests, output.tokens, strict=True)}
+        for (chunk, _), history in zip(sampling, histories, strict=True):
+            chunk.samples[0].history = history
+        slots = [chunk.slot for chunk in chunks for _ in chunk.samples]
+        self.last_sampled = dict(zip(slots, output.tokens, strict=True))
         self.steps.append([(chunk.start, len(chunk.tokens)) for chunk in chunks])
         return lambda: output
 
@@ -93,6 +98,9 @@ class FakeExecutor:
         for chunk in chunks:
             assert 0 <= chunk.slot < self.limits.max_batch_size
             assert chunk.tokens
+            if not all(pool.can_rewind for pool in self.pools):
+                assert chunk.start in (0, self.ends.get(chunk.slot))
+            self.ends[chunk.slot] = chunk.start + len(chunk.tokens)
             assert PENDING not in chunk.tokens or (self.overlaps and len(chunk.tokens) == 1)
 
     def close(self):

@@ -2,7 +2,7 @@
 
 
 def eager(llm):
-    """Stops the clocks, by which guesses for a model this small would soon be given up."""
+    """Stops the clocks, by which draft tokens for a model this small would soon be given up."""
     llm.engine.speculator._clock = float
     if llm.engine.speculator.draft:
         llm.engine.speculator.draft._clock = float

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Sequence
 
 from trtkit.errors import ContextLengthError, TrtkitError
 from trtkit.model.limits import Limits
-from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.params import MAX_LOGPROBS, SamplingParams
 from trtkit.runtime.request import FinishReason, Request
 
 
 class BaseEngine(ABC):
     """For one thread at a time, but for `prepare`. `SharedEngine` lends it to several."""
+
+    preempts = False  # whether a running request gives way to those of other callers
 
     def __init__(self, limits: Limits, max_length: int, vocab_size: int, end_tokens: Iterable[int]) -> None:
         self.limits = limits
@@ -34,15 +36,35 @@ class BaseEngine(ABC):
     def end_tokens(self) -> frozenset[int]:
         return self._end_tokens
 
-    def prepare(self, prompt: Sequence[int], params: SamplingParams | None) -> Request:
-        """Checks a prompt and makes its request, which without `params` asks for the logits of every position."""
+    def kv_cache_usage(self) -> tuple[int, int] | None:
+        """The blocks in use and all the blocks, of the pool that keeps most. None where TensorRT-LLM has the cache."""
+        return None
+
+    def prepare(
+        self, prompt: Sequence[int], params: SamplingParams | None, prompt_logprobs: int | None = None
+    ) -> Request:
+        """Checks a prompt and makes its request, which without `params` asks for the logits of every position.
+
+        With `prompt_logprobs`, it scores the prompt's tokens before it samples, each beside so many of the likeliest.
+        """
         self._check_length(len(prompt), reply_room=1 if params else 0)
         tokens = self._checked_tokens(prompt)
         if params is None:
-            return Request(tokens, None, len(tokens), frozenset())
-        max_length = min(self.max_length, len(tokens) + (params.max_tokens or self.max_length))
-        end_tokens = frozenset() if params.ignore_eos else self._end_tokens
-        return Request(tokens, params, max_length, end_tokens.union(params.stop_token_ids))
+            request = Request(tokens, None, len(tokens), frozenset())
+        else:
+            max_length = min(self.max_length, len(tokens) + (params.max_tokens or self.max_length))
+            end_tokens = frozenset() if params.ignore_eos else self._end_tokens
+            request = Request(tokens, params, max_length, end_tokens.union(params.stop_token_ids))
+        if prompt_logprobs is not None:
+            if params is None:
+                raise TrtkitError("A request for logits cannot have prompt_logprobs too.")
+            if prompt_logprobs not in range(MAX_LOGPROBS + 1):
+                raise TrtkitError(
+                    f"prompt_logprobs must be a whole number from 0 to {MAX_LOGPROBS}, not {prompt_logprobs!r:.30}."
+                )
+            request.prompt_top_k = int(prompt_logprobs)
+        self._check_supported(request)
+        return request
 
     @abstractmethod
     def add(self, request: Request) -> None: ...
@@ -79,6 +101,9 @@ class BaseEngine(ABC):
         for request in list(self._unfinished):
             self.cancel(request)
         self.release()
+
+    def _check_supported(self, request: Request) -> None:  # noqa: B027 (trtkit's own scheduler supports all)
+        """Refuses a request that this engine would get wrong."""
 
     def _extend(self, request: Request, token: int) -> None:
         request.tokens.append(token)

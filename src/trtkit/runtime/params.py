@@ -1,4 +1,4 @@
-"""How a request wants its reply drawn."""
+"""How a request wants its reply sampled."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import Any
 from trtkit.errors import TrtkitError
 
 MAX_LOGPROBS = 20
-# Dividing float32 logits by less would overflow, and the draw is greedy in all but name.
+# Dividing float32 logits by less would overflow, and sampling is greedy in all but name.
 _MIN_TEMPERATURE = 1e-5
-# Here the draw is already uniform. A temperature beyond float32 would turn masked logits into NaN.
+# Here sampling is already uniform. A temperature beyond float32 would turn masked logits into NaN.
 _MAX_TEMPERATURE = 1e9
 # The likeliest of a million tokens alone holds this much, and far less would vanish in float32.
 _MIN_TOP_P = 1e-6

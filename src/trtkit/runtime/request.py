@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -20,10 +20,14 @@ FinishReason = Literal["stop", "length", "cancelled", "error"]
 Listener = Callable[[int | None, FinishReason | None], bool]
 
 NO_SLOT = -1
+# How long a step waits for masks. A request whose mask takes longer misses steps, and the others go on.
+MASK_PATIENCE_SECONDS = 0.005
+SECONDS_PER_MASK = 0.0002  # more for each that was asked for
+
 _MASK = 2**64 - 1
 _generator = random.Random()  # out of the reach of the program's `random.seed`
 if hasattr(os, "fork"):
-    os.register_at_fork(after_in_child=_generator.seed)  # or every worker would draw the same numbers
+    os.register_at_fork(after_in_child=_generator.seed)  # or every worker would get the same numbers
 _unseeded = _generator.random
 
 
@@ -45,6 +49,12 @@ class Constraint(Protocol):
     def mask(self, deadline: float) -> TokenMask | None:
         """That mask, if it is there by the deadline of `time.monotonic`. Raises a TrtkitError if there will be none."""
 
+    def ask_ahead(self, draft_tokens: Sequence[int]) -> None:
+        """Starts on the masks that would follow each of the draft tokens. The reply's own mask has been taken."""
+
+    def masks_ahead(self, deadline: float) -> list[TokenMask]:
+        """Those masks, up to the first token that is not allowed. Fewer, or none, if they take too long."""
+
     def restart(self) -> None:
         """Forgets the work under way, which an interruption may have left half done."""
 
@@ -62,7 +72,10 @@ _UNGROUPED = RequestGroup()
 
 
 class Request:
-    """Made by `Engine.prepare`. Without `params` it draws nothing, and collects the logits of every position."""
+    """Made by `Engine.prepare`. It can score its prompt, and samples a reply.
+
+    Without `params` it does neither, and collects the logits of every position.
+    """
 
     def __init__(
         self, prompt: list[int], params: SamplingParams | None, max_length: int, end_tokens: frozenset[int]
@@ -71,7 +84,11 @@ class Request:
         self.prompt_length = len(prompt)
         self.max_length = max_length
         self.end_tokens = end_tokens
+        self.params = params
+        self.wants_logits = params is None
+        self.prompt_top_k: int | None = None  # as `SamplingParams.logprobs`, for the prompt; None leaves it unscored
         self.sampling = SamplingMetadata(params, 0.0, self.tokens, len(prompt)) if params else None
+        self.samples = (self.sampling,) if self.sampling else ()  # as a chunk takes it, made once
         self.is_random = bool(params and params.temperature)
         self._stream = None if params is None or params.seed is None else _scramble(params.seed & _MASK)
         self.cache_salt: str | None = None  # KV blocks are shared only among requests with the same; never empty
@@ -84,6 +101,7 @@ class Request:
         self.error: str | None = None  # the cause, where the reason is "error"
         self.is_at_fault = False  # that cause lies in the request, and not in the engine
         self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []  # of each of the prompt's tokens but the first
         self.logits: NDArray[np.float32] | None = None
         self.cached_tokens = 0  # of the prompt, found in the KV cache when the request first ran
         self.preemptions = 0
@@ -92,12 +110,13 @@ class Request:
         self.arrival = 0  # in steps
         self.ticket = 0  # its place in the order in which requests got in line
         self.preempted_in = 0  # the last such step
-        self.block_hashes: list[BlockHash] = []  # of the first full blocks, as far as anything has asked
+        self.block_hashes: list[BlockHash] = []  # of its first full blocks, computed as they are needed
         self.slot = NO_SLOT
         self.is_long = False  # its prompt needs more than a whole step
         self.tables: list[list[int]] = []  # of blocks, one for each pool
         self.allocated = 0  # the positions that all of them cover
         self.computed = 0  # tokens in the KV cache once every submitted step has run
+        self.scored = 0  # entries of `prompt_logprobs` by then
         self.cached_blocks = 0  # blocks offered for reuse
         self.window_position = 0  # blocks before the window of this position have been freed
 
@@ -111,6 +130,11 @@ class Request:
     @property
     def reply(self) -> list[int]:
         return self.tokens[self.prompt_length :]
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether some of the prompt's rows are yet to be submitted for scoring."""
+        return self.prompt_top_k is not None and self.scored < self.prompt_length - 1
 
     def set_first_mask(self) -> None:
         """Only once the request runs, since a mask takes a byte for each token of the vocabulary."""

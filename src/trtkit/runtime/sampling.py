@@ -1,9 +1,9 @@
-"""Draws a token from logits on the CPU. A sampler on any other device must agree with this one."""
+"""Reduces rows of logits on the host: samples from them, or scores them. Any other device must agree with this."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,34 +13,42 @@ from trtkit.runtime.step import Chunk, Logprobs, SamplingMetadata, StepOutput
 
 Floats = NDArray[np.float32]
 
+_NOT_SAMPLED = -2  # in place of the token of a row that follows a rejected draft token
 
-def logit_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Chunk]]:
-    """The chunks that `pack` asks logits for, each with its first row among them."""
-    row = 0
+
+def reduce_logits(logits: Floats, chunks: Sequence[Chunk], sampled: Mapping[int, int] | None = None) -> StepOutput:
+    """`logits` has the rows that `pack(chunks)` asks for. `sampled` has the tokens of some rows already."""
+    output, row = StepOutput([]), 0
     for chunk in chunks:
-        if chunk.sampling or chunk.wants_logits:
-            yield row, chunk
-            row += 1 if chunk.sampling else len(chunk.tokens)
+        if chunk.wants_logits:
+            output.logits.append(logits[row : row + len(chunk.tokens)])
+            row += len(chunk.tokens)
+        if scoring := chunk.scoring:
+            targets = enumerate(scoring.targets, row)
+            output.scores.append([logprobs_of(logits[at], token, scoring.top_k) for at, token in targets])
+            row += len(scoring.targets)
+        for sampling in chunk.samples:
+            append_sample(output, logits[row], sampling, sampled.get(row) if sampled else None)
+            row += 1
+    return output
+
+
+def append_sample(output: StepOutput, logits: Floats, sampling: SamplingMetadata, token: int | None = None) -> None:
+    """Adds the result of one row, whose `token` may have been sampled already."""
+    index = len(output.tokens)
+    if sampling.is_rejected(output.tokens, index):
+        token = _NOT_SAMPLED
+    else:
+        token = sample(logits, sampling) if token is None else token
+        if sampling.params.logprobs is not None:
+            output.logprobs[index] = logprobs_of(logits, token, sampling.params.logprobs)
+    output.tokens.append(token)
 
 
 def is_plain(sampling: SamplingMetadata) -> bool:
-    """Whether the kernel can sampling from the logits as they are."""
+    """Whether the CPU's kernel can sample from the logits as they are."""
     params = sampling.params
     return sampling.allowed is None and not params.has_penalties and not (params.top_k and params.temperature)
-
-
-def reduce_logits(logits: Floats, chunks: Sequence[Chunk], last_sampled: Mapping[int, int] | None = None) -> StepOutput:
-    """`logits` has the rows that `pack(chunks)` asks for. `last_sampled` has the tokens of some rows already."""
-    output = StepOutput([])
-    for row, chunk in logit_rows(chunks):
-        if sampling := chunk.sampling:
-            token = last_sampled[row] if last_sampled and row in last_sampled else sample(logits[row], sampling)
-            if sampling.params.logprobs is not None:
-                output.logprobs[len(output.tokens)] = logprobs_of(logits[row], token, sampling.params.logprobs)
-            output.tokens.append(token)
-        else:
-            output.logits.append(logits[row : row + len(chunk.tokens)])
-    return output
 
 
 def sample(logits: Floats, sampling: SamplingMetadata) -> int:
@@ -59,14 +67,14 @@ def sample(logits: Floats, sampling: SamplingMetadata) -> int:
     from trtkit.kernels.cpu import sampler
 
     kept = _largest(logits, params.top_k) if 0 < params.top_k < len(logits) else None
-    order = sampler.SamplingTask(0, params.temperature, params.top_p, params.min_p, sampling.uniform)
-    index = sampler.sample(logits if kept is None else logits[kept], order)
+    task = sampler.SamplingTask(0, params.temperature, params.top_p, params.min_p, sampling.uniform)
+    index = sampler.sample(logits if kept is None else logits[kept], task)
     return index if kept is None else int(kept[index])
 
 
 def logprobs_of(logits: Floats, token: int, count: int) -> Logprobs:
-    peak = logits.max()
-    log_total = float(peak) + math.log(np.exp(logits - peak).sum())
+    max_logit = logits.max()
+    log_total = float(max_logit) + math.log(np.exp(logits - max_logit).sum())
     likeliest = _largest(logits, min(count, len(logits))).tolist() if count else []
     likeliest.sort(key=lambda other: -logits[other])
     top = {other: float(logits[other]) - log_total for other in likeliest[:count]}
@@ -74,7 +82,7 @@ def logprobs_of(logits: Floats, token: int, count: int) -> Logprobs:
 
 
 def _penalized(logits: Floats, sampling: SamplingMetadata) -> Floats:
-    params, logits, history = sampling.params, logits.copy(), np.array(sampling.history)
+    params, logits, history = sampling.params, logits.copy(), np.array([*sampling.history, *sampling.draft_tokens])
     seen = logits[history]
     logits[history] = np.where(seen > 0, seen / params.repetition_penalty, seen * params.repetition_penalty)
     replied, counts = np.unique(history[sampling.prompt_length :], return_counts=True)
@@ -84,7 +92,7 @@ def _penalized(logits: Floats, sampling: SamplingMetadata) -> Floats:
 
 def _largest(values: Floats, count: int) -> NDArray[np.intp]:
     """The ascending indices of the `count` largest values, and of any tied with the last."""
-    # The edge within a sample is no higher than the true one, and rules out most values in one pass.
+    # The k-th largest of a subset is no higher than the true one, and rules out most values in one pass.
     some = values[::16] if len(values) >= 16 * count else values
     candidates = np.flatnonzero(values >= np.partition(some, -count)[-count])
     values = values[candidates]

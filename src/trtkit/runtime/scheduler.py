@@ -8,25 +8,30 @@ from dataclasses import dataclass, field
 
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.runtime.kv_cache.block_pool import BlockHash
-from trtkit.runtime.kv_cache.manager import KVCacheManager, PoolConfig, chunk_of
+from trtkit.runtime.kv_cache.config import PoolConfig
+from trtkit.runtime.kv_cache.manager import KVCacheManager, chunk_of
 from trtkit.runtime.request import NO_SLOT, Request, RequestGroup
-from trtkit.runtime.step import PENDING, Chunk
+from trtkit.runtime.step import PENDING, Chunk, Scoring
 from trtkit.runtime.waiting import WaitingQueue
 
 # How many tokens of a prompt, from a given position, may join a step that others are waiting for.
 PromptShare = Callable[[int], int]
 
+MAX_SCORING_TOKENS = 512  # of a prompt in a step, since each has a row of logits as long as the vocabulary
 _MAX_PASSED_OVER = 16  # in a step, so that a long queue costs no more than a short one
 
 
 @dataclass(slots=True)
 class SchedulerOutput:
     budget: int  # tokens that may still join
-    decoding: int = 0  # the first so many chunks are each one token that samples the next
+    decoding: int = 0  # the first so many chunks are each one token that samples the next, but for draft tokens
     chunks: list[Chunk] = field(default_factory=list)
-    sampling_requests: list[Request] = field(default_factory=list)  # the owners of the chunks that sampling
-    scoring: list[tuple[Request, Chunk]] = field(default_factory=list)  # those that want logits, with their owners
-    filling: set[BlockHash] = field(default_factory=set)  # published blocks that hold nothing until this step has run
+    has_draft_tokens: bool = False
+    # Whose each entry of the step's `StepOutput` is.
+    sampling_requests: list[Request] = field(default_factory=list)  # of `tokens`
+    scoring_requests: list[Request] = field(default_factory=list)  # of `scores`
+    logits_requests: list[tuple[Request, int]] = field(default_factory=list)  # of `logits`, with the first position
+    filling: set[BlockHash] = field(default_factory=set)  # cached blocks that hold nothing until this step has run
 
 
 class Scheduler:
@@ -41,7 +46,9 @@ class Scheduler:
 
     def __init__(self, limits: Limits, pools: Sequence[PoolConfig], prompt_share: PromptShare | None = None) -> None:
         self.kv_cache = KVCacheManager(pools)
+        # TRANSITIONAL: begin
         self.allocator = self.kv_cache.pools[0][1]
+        # TRANSITIONAL: end
         self.waiting = WaitingQueue()
         self.running: dict[Request, None] = {}  # in the order of their admission
         self._held: dict[RequestGroup, int] = {}  # slots, by the groups that have any
@@ -106,19 +113,19 @@ class Scheduler:
                 if request.is_random:
                     sampling.uniform = request.uniform(start + 1)
                 request.computed = start + 1
-                chunks.append(Chunk(slot, start, [tokens[start]], request.tables, sampling))  # `chunk_of`, inlined
+                chunks.append(Chunk(slot, start, [tokens[start]], request.tables, request.samples))
                 sampling_requests.append(request)
         step.decoding = len(chunks)
         step.budget -= step.decoding
         return prompts
 
     def _grow(self, request: Request) -> bool:
-        """Makes room for a token, unless the request itself gives way. Those before it are in the step already."""
+        """Allocates for one more token, unless the request is preempted. Those before it are in the step already."""
         self.kv_cache.cache_full_blocks(request)
         while self.kv_cache.allocate_slots(request, request.computed + 1) == request.computed:
             running = list(self.running)
             self._last_shortage = self._steps
-            self._preempt(self._most_favoured(running[running.index(request) :]))
+            self._preempt(self._preemption_victim(running[running.index(request) :]))
             if request.slot == NO_SLOT:
                 return False
         return True
@@ -130,7 +137,7 @@ class Scheduler:
         for slots in sorted(self._held.get(group, 0) for group in self.waiting.lines)[len(self._free_slots) :]:
             if max(self._held.values()) < slots + 2:
                 return
-            self._preempt(self._most_favoured(self.running))
+            self._preempt(self._preemption_victim(self.running))
 
     def _share_blocks(self) -> None:
         """Frees blocks for the request that lacked them: those of larger groups, or of requests that overtook it."""
@@ -141,13 +148,13 @@ class Scheduler:
             is_outnumbered = max(self._held.values()) >= self._held.get(request.group, 0) + 2
             was_overtaken = request.group not in self._held and all(o.ticket > request.ticket for o in self.running)
             if not (is_outnumbered or was_overtaken) or self.kv_cache.can_allocate(
-                request, self._match(request), self.running
+                request, self._cache_hit(request), self.running
             ):
                 return
-            self._preempt(self._most_favoured(self.running))
+            self._preempt(self._preemption_victim(self.running))
             request.group.priority = -math.inf  # or another could take the room, and be preempted in turn, for ever
 
-    def _most_favoured(self, requests: Iterable[Request]) -> Request:
+    def _preemption_victim(self, requests: Iterable[Request]) -> Request:
         return max(requests, key=lambda request: (self._held[request.group], request.ticket))
 
     def _preempt(self, request: Request) -> None:
@@ -185,11 +192,11 @@ class Scheduler:
                 break
             if request.preempted_in == self._steps or request.awaits_mask:
                 continue  # its last token, or the mask for its next, may be on the way
-            matched = self._match(request)
-            left = len(request.tokens) - len(matched) * BLOCK_SIZE
-            if not step.filling.isdisjoint(matched):
+            hit = self._cache_hit(request)
+            left = len(request.tokens) - len(hit) * BLOCK_SIZE
+            if not step.filling.isdisjoint(hit):
                 deferred += 1  # by the next step, its prefix will have been computed for it
-            elif left < shorter_than and self.kv_cache.allocate(request, matched, self.running):
+            elif left < shorter_than and self.kv_cache.allocate(request, hit, self.running):
                 self._start(request, step)
                 admitted.append(request)
             else:
@@ -200,9 +207,10 @@ class Scheduler:
         for request in admitted:
             self.waiting.discard(request)
 
-    def _match(self, request: Request) -> list[BlockHash]:
-        """The last token is always computed, since its logits are wanted."""
-        return self.kv_cache.find_longest_cache_hit(request, len(request.tokens) - 1 if request.sampling else 0)
+    def _cache_hit(self, request: Request) -> list[BlockHash]:
+        """It ends before the first row whose logits are wanted, since the cache holds no logits."""
+        first_wanted = 0 if request.wants_logits else request.scored if request.is_scoring else len(request.tokens) - 1
+        return self.kv_cache.find_longest_cache_hit(request, first_wanted)
 
     def _start(self, request: Request, step: SchedulerOutput) -> None:
         request.is_long = _left(request) > self._max_num_tokens
@@ -225,21 +233,34 @@ class Scheduler:
             step.budget = min(step.budget, max(self.prompt_share(request.computed), step.decoding))
 
     def _prefill(self, request: Request, step: SchedulerOutput) -> None:
-        start, published = request.computed, request.cached_blocks
+        start, cached_before = request.computed, request.cached_blocks
         self._keep_to_share(request, step)
+        if request.is_scoring:
+            step.budget = min(step.budget, MAX_SCORING_TOKENS)
         end = request.computed = self.kv_cache.allocate_slots(request, min(len(request.tokens), start + step.budget))
-        chunk = chunk_of(request, start, end)
-        if request.sampling is None:
-            chunk.wants_logits = True
-            step.scoring.append((request, chunk))
-        elif end == len(request.tokens):
-            chunk.sampling = request.sampling
-            chunk.sampling.uniform = request.uniform(end) if request.is_random else 0.0
-            step.sampling_requests.append(request)
-        step.chunks.append(chunk)
+        step.chunks.append(chunk_of(request, start, end))
+        _ask_for_rows(request, step)
         step.budget = step.budget - (end - start) if end == len(request.tokens) else 0
         self.kv_cache.cache_full_blocks(request)
-        step.filling.update(request.block_hashes[published : request.cached_blocks])
+        step.filling.update(request.block_hashes[cached_before : request.cached_blocks])
+
+
+def _ask_for_rows(request: Request, step: SchedulerOutput) -> None:
+    """Says what the step's last chunk, which is this request's, wants of its logits."""
+    chunk, end = step.chunks[-1], request.computed
+    if request.wants_logits:
+        chunk.wants_logits = True
+        step.logits_requests.append((request, chunk.start))
+    # Row i scores token i + 1. Rows that were scored before a preemption are not scored again.
+    scored = min(end, request.prompt_length - 1)
+    if request.prompt_top_k is not None and request.scored < scored:
+        chunk.scoring = Scoring(request.tokens[request.scored + 1 : scored + 1], request.prompt_top_k)
+        request.scored = scored
+        step.scoring_requests.append(request)
+    if request.sampling and end == len(request.tokens):
+        request.sampling.uniform = request.uniform(end) if request.is_random else 0.0
+        chunk.samples = request.samples
+        step.sampling_requests.append(request)
 
 
 def _left(request: Request) -> int:

@@ -14,7 +14,6 @@ from functools import partial
 
 from trtkit.errors import TrtkitError
 from trtkit.runtime.base import BaseEngine
-from trtkit.runtime.engine import Engine
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.text.prompts import Prompt
 from trtkit.runtime.text.reply import Preparer
@@ -74,7 +73,7 @@ class Service:
         self._last_flush = 0.0
         # TensorRT-LLM serves in order of arrival, and cannot be told to make way. So a call leaves slots for others.
         batch = engine.limits.max_batch_size
-        self._most_started = sys.maxsize if isinstance(engine, Engine) else max(1, batch * 7 // 8)
+        self._most_started = sys.maxsize if engine.preempts else max(1, batch * 7 // 8)
         self._for_large = ThreadPoolExecutor(_THREADS_FOR_LARGE, "trtkit-large")
         self._for_small = ThreadPoolExecutor(_THREADS_FOR_SMALL, "trtkit-small")
         self._thread = threading.Thread(target=self._run, name="trtkit-service", daemon=True)
@@ -132,10 +131,7 @@ class Service:
             requests = [request for call in self._calls for request in call.started if not request.finish_reason]
             unstarted = sum(len(call.unstarted) for call in self._calls)
         running = sum(len(request.tokens) > request.prompt_length for request in requests)
-        used = total = None
-        if isinstance(self.engine, Engine):
-            allocator = self.engine.scheduler.allocator
-            used, total = allocator.num_blocks - allocator.free_blocks, allocator.num_blocks
+        used, total = self.engine.kv_cache_usage() or (None, None)
         return Load(running, len(requests) - running + unstarted, used, total)
 
     def close(self) -> None:

@@ -29,7 +29,7 @@ from trtkit.model.layers import Experts, Mla, Rope
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.step import Chunk, Draw, pack
+from trtkit.runtime.step import Chunk, SamplingMetadata, pack
 
 LLAMA_8B = ModelSpec("llama", 128256, 4096, 1, 32, 8, 128, 14336, 8192, 128**-0.5, rope=Rope(128))
 GEMMA_9B = replace(
@@ -45,7 +45,7 @@ FALCON_7B = replace(
     block="parallel", norm="layer", activation="gelu", gated=False, ffn_bias=True,
 )  # fmt: skip
 LIMITS = Limits(256, 8192, 8192)
-DRAW = Draw(SamplingParams(), 0.5, [], 0)
+SAMPLING = SamplingMetadata(SamplingParams(), 0.5, [], 0)
 
 # A model, its FFN's format, its KV cache's, and steps of (requests, tokens of each).
 CASES = [
@@ -87,7 +87,9 @@ def decoder_for(spec, quant, kv_format=AUTO_KV, roles=("ffn",)):
 
 
 def step(decoder, counts, start=0):
-    return decoder.run(pack([Chunk(slot, start, [0] * count, [[0] * 256], DRAW) for slot, count in enumerate(counts)]))
+    return decoder.run(
+        pack([Chunk(slot, start, [0] * count, [[0] * 256], [SAMPLING]) for slot, count in enumerate(counts)])
+    )
 
 
 def describe(kernel):

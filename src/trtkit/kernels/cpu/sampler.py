@@ -1,4 +1,4 @@
-"""Draws tokens from rows of logits: as the last stage of a step, on all its threads, or one at a time."""
+"""Samples tokens from rows of logits: as the last kernel of a step, on all its threads, or one at a time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trtkit.kernels.cpu.jit import routines
 from trtkit.kernels.cpu.jit.threads import Call, Program
 from trtkit.kernels.cpu.records import reserve
 
-RUN = 512  # weights that are summed together
+RUN = 512  # unnormalized probabilities that are summed together
 UNIFORM_STEPS = 2**53
 NOT_FINITE = -1  # in place of a token
 
@@ -23,14 +23,14 @@ class SamplingTask(NamedTuple):
     temperature: float  # 0 takes the first of the likeliest
     top_p: float
     min_p: float
-    uniform: float  # the token is the first at which the kept probability passes this share
+    uniform: float  # the token is the first at which the cumulative probability passes this
 
 
 class Sampler:
-    """Adds a stage to `program`, for up to `rows` tasks on rows of up to `width` logits."""
+    """Adds a kernel call to `program`, for up to `rows` tasks on rows of up to `width` logits."""
 
     def __init__(self, program: Program, width: int, rows: int, threads: int) -> None:
-        self.width, self._count = width, program.counter()
+        self.width, self.max_tasks, self._count = width, rows, program.counter()
         self._settings, self._places = np.zeros(3 * rows, np.float32), np.zeros(3 * rows, np.int64)
         self._tokens, stride = np.zeros(rows, np.int64), (width // RUN + 2) * RUN
         self.call = Call(
@@ -40,13 +40,13 @@ class Sampler:
         program.add(self.call, self._count)
 
     def set_tasks(self, logits: NDArray[np.float32], tasks: Sequence[SamplingTask]) -> None:
-        """`logits` are contiguous, and need hold nothing until the stage runs."""
+        """`logits` are contiguous, and need hold nothing until the kernel runs."""
         rows, width = logits.shape
         settings: list[float] = []
         places: list[int] = []
         for task in tasks:
             if not 0 <= task.row < rows or width > self.width:
-                raise ValueError("An task to draw lies outside the logits.")
+                raise ValueError("A sampling task lies outside the logits.")
             settings += (task.temperature, task.top_p, task.min_p)
             places += (task.row * width, width, int(task.uniform * UNIFORM_STEPS))
         self._settings[: len(settings)], self._places[: len(places)] = settings, places

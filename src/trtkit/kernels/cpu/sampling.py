@@ -1,4 +1,8 @@
-"""Draws a token from a row of logits by temperature, top-p and min-p, in a few passes and without sorting."""
+"""Samples a token from a row of logits by temperature, top-p and min-p, in a few passes and without sorting.
+
+A weight here is an unnormalized probability, exp((logit - max_logit) / temperature), so the likeliest token's is 1.
+Min-p and top-p each become a floor on the weights, and the token is found by the inverse CDF of what is left.
+"""
 
 from __future__ import annotations
 
@@ -143,7 +147,7 @@ def _inverse_cdf(weights: Floats, sums: Floats, count: int, floor: float, fracti
 def sample(
     task: int, thread: int, logits: Floats, settings: Floats, places: Longs, tokens: Longs, scratch: Floats, stride: int
 ) -> None:
-    """Carries out one of the orders that `Sampler` has written down."""
+    """Carries out one of the tasks that `Sampler` has written down."""
     temperature, top_p, floor = settings[3 * task], settings[3 * task + 1], settings[3 * task + 2]
     logits, count, fraction = logits + places[3 * task], places[3 * task + 1], places[3 * task + 2] / UNIFORM_STEPS
     token = _argmax(logits, count)

@@ -1,4 +1,8 @@
-"""Drawing tokens on the device, a program for each row of logits. Nothing is sorted."""
+"""Samples tokens on the device, a program for each row of logits.
+
+Nothing is sorted: top-k, top-p and min-p each become a floor on the logits, the first two by bisection, and the token
+is found by the inverse CDF of what is left.
+"""
 
 import torch
 import triton
@@ -6,7 +10,7 @@ import triton.language as tl
 
 from trtkit.kernels.cuda.launch import await_inputs, launch, padded
 
-# A row's settings, as float32: temperature, top-k, top-p, min-p, the uniform draw, and the request's slot.
+# A row's settings, as float32: temperature, top-k, top-p, min-p, a uniform random number, and the request's slot.
 SETTINGS = tl.constexpr(6)
 NOT_FINITE = tl.constexpr(-1)  # the token of a row whose logits are not finite
 
@@ -81,7 +85,7 @@ def _load(logits: tl.tensor, offset: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.c
 
 @triton.jit
 def _masses(values: tl.tensor, floor: tl.tensor, max_logit: tl.tensor, inv_temp: tl.tensor) -> tl.tensor:
-    """Unnormalized probabilities of the values from `floor` up. A inv_temp of zero counts them."""
+    """Unnormalized probabilities of the values from `floor` up. An `inv_temp` of zero counts them."""
     return tl.where(values >= floor, tl.exp((tl.maximum(values, floor) - max_logit) * inv_temp), 0.0)
 
 

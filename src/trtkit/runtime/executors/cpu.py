@@ -15,9 +15,9 @@ from trtkit.model.kv_plan import note_departures
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, total_bytes
-from trtkit.runtime.kv_cache.manager import PoolConfig
-from trtkit.runtime.sampling import is_plain, logit_rows, reduce_logits
-from trtkit.runtime.step import Chunk, StepOutput, pack
+from trtkit.runtime.kv_cache.config import PoolConfig
+from trtkit.runtime.sampling import is_plain, reduce_logits
+from trtkit.runtime.step import Chunk, StepOutput, pack, rows_by_reduction
 
 # A longer step is no faster a token on a CPU, and makes the requests that are decoding wait.
 MAX_STEP_TOKENS = 512
@@ -43,20 +43,25 @@ class CpuExecutor:
         whole = PoolConfig(_pool_size(size, weights, limits, kv_cache_tokens), 0, _MAX_IDLE_BYTES // size)
         pools = _divided(whole, spec, limits, precision)
         self.pools = list(pools.values())
+        # TRANSITIONAL: begin
         self.num_blocks = self.pools[0].num_blocks
+        # TRANSITIONAL: end
         blocks = {group: pool.num_blocks for group, pool in pools.items()}
         self._decoder = CpuDecoder(spec, weights, limits, blocks, threads, precision=precision)
         note_departures(kv_format, self._decoder.kv_plan)
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
-        orders = [
-            SamplingTask(row, draw.params.temperature, draw.params.top_p, draw.params.min_p, draw.uniform)
-            for row, chunk in logit_rows(chunks)
-            if (draw := chunk.sampling) and is_plain(draw)
-        ]
-        logits = self._decoder.run(pack(chunks), orders)
-        tokens = zip(orders, self._decoder.sampler.sampled_tokens(), strict=True)
-        output = reduce_logits(logits, chunks, {order.row: token for order, token in tokens if token != NOT_FINITE})
+        sampler = self._decoder.sampler
+        samples = (sampling for chunk in chunks for sampling in chunk.samples)
+        # These rows are sampled at the end of the forward pass, on all its threads.
+        tasks = [
+            SamplingTask(row, own.params.temperature, own.params.top_p, own.params.min_p, own.uniform)
+            for row, own in zip(rows_by_reduction(chunks).sampled, samples, strict=True)
+            if is_plain(own)
+        ][: sampler.max_tasks]
+        logits = self._decoder.run(pack(chunks), tasks)
+        tokens = zip(tasks, sampler.sampled_tokens(), strict=True)
+        output = reduce_logits(logits, chunks, {task.row: token for task, token in tokens if token != NOT_FINITE})
         return lambda: output
 
     def close(self) -> None:
@@ -65,15 +70,19 @@ class CpuExecutor:
 
 def prompt_share(spec: ModelSpec, position: int) -> int:
     """Prompt tokens that take about as long as 64 at the start, but enough of them to keep the cores busy."""
-    least = _BUSY_ROWS * (spec.experts.count // spec.experts.top_k if spec.experts else 1)
-    doubling = 4 * spec.hidden_size  # the position at which attention costs as much as the products
+    experts = (layer.ffn.experts for layer in spec.layer_specs)
+    least = _BUSY_ROWS * max(own.count // own.top_k if own else 1 for own in experts)
+    doubling = 4 * spec.hidden_size  # the position at which attention costs as much as the GEMMs
     return max(least, _BUSY_ROWS * round(4 * doubling / (doubling + position)))
 
 
 def _divided(whole: PoolConfig, spec: ModelSpec, limits: Limits, precision: Precision) -> dict[CacheGroup, PoolConfig]:
     """A pool for each size of window, in the memory of `whole`."""
     longest, *others = groups_by_window(spec.caches, limits.max_seq_len)
-    pools = {group: replace(whole, window=group.window) for group in (longest, *others)}
+    pools = {
+        group: PoolConfig.for_group(group, spec.caches, whole.num_blocks, whole.max_idle_blocks)
+        for group in (longest, *others)
+    }
     longest_bytes = precision.block_bytes(longest.layers)
     for group in others:
         # If a request of the greatest length would not fit, the shorter windows give up some of their memory.
@@ -87,7 +96,7 @@ def _divided(whole: PoolConfig, spec: ModelSpec, limits: Limits, precision: Prec
 
 
 def _pool_size(size: int, weights: Mapping[str, Weight], limits: Limits, tokens: int | None) -> int:
-    """Pages are touched only when used, so a generous pool costs nothing until the traffic needs it."""
+    """Memory is touched only when used, so a generous pool costs nothing until the traffic needs it."""
     available = available_memory()
     if tokens is None:
         spare = available_memory(held=total_bytes(weights))

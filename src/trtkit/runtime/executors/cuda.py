@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -15,7 +14,9 @@ from triton.runtime.errors import OutOfResources
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cuda.decoder import CudaDecoder, Head, largest_graph
 from trtkit.kernels.cuda.state import DeviceState, block_bytes, plan_pages, working_bytes
+from trtkit.kernels.cuda.transfer import send
 from trtkit.kernels.cuda.weights import DeviceWeights, upload
+from trtkit.model.cache_spec import one_group
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.kv_plan import LayerCache, note_departures
 from trtkit.model.limits import BLOCK_SIZE, Limits
@@ -24,12 +25,14 @@ from trtkit.model.weights import Weight, total_bytes
 from trtkit.progress import progress
 from trtkit.runtime.executors.cuda_check import check_once
 from trtkit.runtime.executors.cuda_sampling import CudaSampler
-from trtkit.runtime.kv_cache.manager import PoolConfig, common_window
+from trtkit.runtime.executors.torch_reduction import scoring_targets, split_logits, split_scores, start_scoring
+from trtkit.runtime.kv_cache.config import PoolConfig
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.step import PENDING, Chunk, SamplingMetadata, StepOutput, pack
+from trtkit.runtime.step import PENDING, Chunk, Logprobs, SamplingMetadata, StepOutput, pack, rows_by_reduction
 
 _KV_SHARE_OF_FREE_MEMORY = 0.9
-_LOGIT_ROWS = 512  # of a prompt at once, since each is as long as the vocabulary
+_LOGIT_ROWS = 512  # at once, since each is as long as the vocabulary
+_SCORED_ROWS = _LOGIT_ROWS // 2  # since their log-probabilities take as much again
 
 
 def open_cuda_executor(
@@ -63,8 +66,9 @@ class CudaExecutor:
             else:
                 blocks = _blocks_that_fit(spec, weights, limits, kv_plan)
             self.num_blocks = min(blocks, limits.usable_blocks)
+            pool = PoolConfig.for_group(one_group(spec.caches), spec.caches, self.num_blocks)
             # Attention's tiles of keys are up to two blocks long, so one may begin a block before the window.
-            self.pools = [PoolConfig(self.num_blocks, common_window(spec) and common_window(spec) + BLOCK_SIZE)]
+            self.pools = [replace(pool, window=pool.window + BLOCK_SIZE) if pool.window else pool]
             self._state = DeviceState(spec, weights, limits, self.num_blocks, kv_plan)
             self._sampler = CudaSampler(self._state.drawn, spec.vocab_size)
             self._decoder = CudaDecoder(self._state, limits)
@@ -80,24 +84,30 @@ class CudaExecutor:
             self._sampler.start(logits, [SamplingMetadata(params, 0.5, [0, 0], 1, np.ones(logits.shape[1], bool))], [0])
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
-        # The rows to sample come first among the logits.
-        batch = pack(chunks := sorted(chunks, key=lambda chunk: chunk.wants_logits))
+        batch, rows = pack(chunks), rows_by_reduction(chunks)
+        # The head computes a run of rows at a time, so the rows of each reduction go together.
+        if rows.scored or rows.raw:
+            batch.logit_rows[:] = batch.logit_rows[rows.sampled + rows.scored + rows.raw]
+        first_scored, first_raw = len(rows.sampled), len(rows.sampled) + len(rows.scored)
         if pending := [chunk.slot for chunk in chunks if chunk.tokens[0] == PENDING]:
             batch.tokens[batch.tokens == PENDING] = ~np.array(pending)
-        draws = [chunk.sampling for chunk in chunks if chunk.sampling]
-        slots = [chunk.slot for chunk in chunks if chunk.sampling]
-        bounds = accumulate((len(chunk.tokens) for chunk in chunks if chunk.wants_logits), initial=0)
         with _memory_errors():
             head = self._decoder.start(batch)
-            collect = self._sampler.start(head(0, len(draws)), draws, slots) if draws else None
-            scored = self._copy_logits(head, len(draws), len(batch.logit_rows))
-        logits = [scored[first:end] for first, end in pairwise(bounds)]
+            sampled = self._start_sampling(head, chunks)
+            scored = self._start_scoring(head, first_scored, chunks) if rows.scored else []
+            logits = split_logits(self._copy_logits(head, first_raw, len(batch.logit_rows)), chunks) if rows.raw else []
         finished = torch.cuda.current_stream().record_event() if self._state.drawn.is_cuda else None
 
         def wait() -> StepOutput:
             if finished:
                 finished.synchronize()
-            return replace(collect() if collect else StepOutput([]), logits=logits)
+            output = StepOutput([], logits=logits)
+            for part in (collect() for collect in sampled):
+                output.logprobs |= {len(output.tokens) + index: entry for index, entry in part.logprobs.items()}
+                output.tokens += part.tokens
+            if scored:
+                output.scores = split_scores((entry for collect in scored for entry in collect()), chunks)
+            return output
 
         return wait
 
@@ -107,6 +117,29 @@ class CudaExecutor:
                 torch.cuda.synchronize()
             del self._decoder, self._sampler, self._state
             torch.cuda.empty_cache()
+
+    def _start_sampling(self, head: Head, chunks: Sequence[Chunk]) -> list[Callable[[], StepOutput]]:
+        """In one go, unless draft tokens make more rows than there is memory for."""
+        samples = [sampling for chunk in chunks for sampling in chunk.samples]
+        slots = [chunk.slot for chunk in chunks for _ in chunk.samples]
+        started, first = [], 0
+        while first < len(samples):
+            end = min(first + _logit_rows(len(self._state.drawn)), len(samples))
+            if end < len(samples):
+                end -= len(samples[end].draft_tokens)  # a chunk's rows stay together
+            started.append(self._sampler.start(head(first, end), samples[first:end], slots[first:end]))
+            first = end
+        return started
+
+    def _start_scoring(self, head: Head, first: int, chunks: Sequence[Chunk]) -> list[Callable[[], list[Logprobs]]]:
+        targets, top_ks = scoring_targets(chunks)
+        on_device, started = send(np.array(targets), self._state.drawn.device), []
+        for start in range(0, len(targets), _SCORED_ROWS):
+            end = min(start + _SCORED_ROWS, len(targets))
+            logprobs = head(first + start, first + end).log_softmax(-1)
+            started.append(start_scoring(logprobs, on_device[start:end], top_ks[start:end]))
+            del logprobs
+        return started
 
     def _copy_logits(self, head: Head, first: int, end: int) -> NDArray[np.float32]:
         logits = np.empty((end - first, self._state.spec.vocab_size), np.float32)

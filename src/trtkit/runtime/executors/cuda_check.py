@@ -33,7 +33,7 @@ from trtkit.runtime.executors.cuda_sampling import CudaSampler
 from trtkit.runtime.executors.router_ties import near_ties
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.sampling import sample
-from trtkit.runtime.step import Chunk, Draw, pack
+from trtkit.runtime.step import Chunk, SamplingMetadata, pack
 
 # Tokens of each of four requests. Only the first step is too long for a graph. Mixed steps follow, one for each shape
 # of tile, then draft tokens, batches and lone tokens.
@@ -157,7 +157,7 @@ def _sampler_faults(vocab_size: int, device: str) -> Iterator[str]:
     rng = np.random.default_rng(0)
     logits = 3 * rng.standard_normal((2 * len(_SAMPLING), vocab_size), np.float32)
     draws = [
-        Draw(params, rng.uniform(0.1, 0.9), np.argsort(-row)[[1, 0, 0]].tolist(), 1)
+        SamplingMetadata(params, rng.uniform(0.1, 0.9), np.argsort(-row)[[1, 0, 0]].tolist(), 1)
         for params, row in zip(2 * _SAMPLING, logits, strict=True)
     ]
     drawn = torch.zeros(len(draws), dtype=torch.int32, device=device)

@@ -12,16 +12,16 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.batch import Batch
 from trtkit.kernels.onnx.passes import LOGITS, NEW_KV, Ints, Pass, Size, kv_width, passes, pool_names
 from trtkit.kernels.onnx.support import overflow
+from trtkit.model.cache_spec import one_group
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import ModelSpec
-from trtkit.runtime.kv_cache.manager import PoolConfig, common_window
-from trtkit.runtime.sampling import reduce_logits
+from trtkit.runtime.executors.torch_reduction import reduce_tensor
+from trtkit.runtime.kv_cache.config import PoolConfig
 from trtkit.runtime.step import Chunk, StepOutput, pack
 
 Tensors = Mapping[str, torch.Tensor]
@@ -52,7 +52,7 @@ class GraphExecutor:
 
     def __init__(self, spec: ModelSpec, session: Session, profiles: Sequence[Size], num_blocks: int) -> None:
         self.num_blocks, self._spec, self._session, self._profiles = num_blocks, spec, session, profiles
-        self.pools = [PoolConfig(num_blocks, common_window(spec))]
+        self.pools = [PoolConfig.for_group(one_group(spec.caches), spec.caches, num_blocks)]
         names, width = pool_names(spec), kv_width(spec)
         spaced = num_blocks + -num_blocks % (_ALIGNMENT // (2 * BLOCK_SIZE))
         with _memory_errors(), session.scope():
@@ -62,23 +62,23 @@ class GraphExecutor:
             session.keep(dict(zip(names, pools, strict=True)))
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
-        output = reduce_logits(self.run(pack(chunks)), chunks)
-        return lambda: output
-
-    def run(self, batch: Batch) -> NDArray[np.float32]:
-        """The logits of the batch's `logit_rows`."""
-        logits = np.empty((len(batch.logit_rows), self._spec.vocab_size), np.float32)
         with _memory_errors(), self._session.scope():
-            for one in passes(self._spec, batch, self._profiles):
-                logits[one.logit_order] = self._run_pass(one)
-        return logits
+            output = reduce_tensor(self._logits(pack(chunks)), chunks)
+        return lambda: output
 
     def close(self) -> None:
         if hasattr(self, "_session"):
             del self._session, self._cache
             torch.cuda.empty_cache()
 
-    def _run_pass(self, one: Pass) -> NDArray[np.float32]:
+    def _logits(self, batch: Batch) -> torch.Tensor:
+        """Of the batch's `logit_rows`, on the session's device."""
+        logits = self._cache.new_empty((len(batch.logit_rows), self._spec.vocab_size), dtype=torch.float32)
+        for one in passes(self._spec, batch, self._profiles):
+            logits[torch.as_tensor(one.logit_order, dtype=torch.long)] = self._run_pass(one)
+        return logits
+
+    def _run_pass(self, one: Pass) -> torch.Tensor:
         inputs = self._upload(one.inputs | {"cells": one.cells, "slots": one.slots})
         cells, slots = inputs.pop("cells"), inputs.pop("slots")
         pools, _, width = self._cache.shape
@@ -86,11 +86,11 @@ class GraphExecutor:
         logits = self._cache.new_empty((len(inputs["logit_rows"]), self._spec.vocab_size), dtype=torch.float32)
         self._session.run(one.size, inputs, {LOGITS: logits, NEW_KV: new_kv})
         new_kv = new_kv.flatten(1, 2).index_select(1, cells)
-        # Before the write: a page that held a NaN would spoil every request that is given it later.
+        # Before the write: a block that held a NaN would spoil every request that is given it later.
         if not (logits.sum() + new_kv.sum(dtype=torch.float32)).isfinite():
             raise overflow("a step's results are not finite")
         self._cache[:, slots] = new_kv
-        return logits[: len(one.logit_order)].cpu().numpy()
+        return logits[: len(one.logit_order)]
 
     def _upload(self, arrays: Mapping[str, Ints]) -> dict[str, torch.Tensor]:
         """In one transfer."""

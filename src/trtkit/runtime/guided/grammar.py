@@ -8,8 +8,9 @@ import select
 import time
 import zlib
 from collections import deque
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from itertools import count
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -41,10 +42,19 @@ class Grammar(NamedTuple):
     first: Mask  # with its bits compressed, since thousands of requests may wait with one each
 
 
+@dataclass(eq=False)
+class _Lookahead:
+    """A question for the masks that follow each of a reply's draft tokens."""
+
+    key: int
+    draft_tokens: list[int]
+    found: list[Mask] | None = None
+
+
 class JsonConstraint:
     """Follows one reply. Once the value is whole, only end tokens are allowed."""
 
-    __slots__ = ("_matchers", "found", "grammar", "key", "start", "tokens")
+    __slots__ = ("_lookahead", "_matchers", "found", "grammar", "key", "start", "tokens")
 
     def __init__(self, matchers: Matchers, grammar: Grammar, key: int, tokens: list[int]) -> None:
         self._matchers, self.grammar, self.key, self.tokens, self.start = matchers, grammar, key, tokens, len(tokens)
@@ -61,6 +71,12 @@ class JsonConstraint:
     def mask(self, deadline: float) -> TokenMask | None:
         self._matchers.wait(self, deadline)
         return self._matchers.unpacked(self.found) if self.found else None
+
+    def ask_ahead(self, draft_tokens: Sequence[int]) -> None:
+        self._lookahead = self._matchers.ask_ahead(self, list(draft_tokens))
+
+    def masks_ahead(self, deadline: float) -> list[TokenMask]:
+        return self._matchers.masks_ahead(self._lookahead, deadline)
 
     def restart(self) -> None:
         self._matchers.restart()
@@ -79,6 +95,7 @@ class Matchers:
     def __init__(self, pool: WorkerPool) -> None:
         self._pool, self._keys = pool, count()
         self._grammars: dict[str, Grammar] = {}
+        self._looks_ahead = True  # until that has cost a worker
         self.restart()
 
     def restart(self) -> None:
@@ -86,7 +103,8 @@ class Matchers:
         self._readable = select.poll()  # the connection's own `poll` takes as long as a mask
         self._is_worn = False
         self._asked: dict[JsonConstraint, None] = {}  # and not yet sent
-        self._sent: deque[JsonConstraint] = deque()  # and not yet answered
+        self._lookaheads: dict[_Lookahead, None] = {}  # likewise
+        self._sent: deque[JsonConstraint | _Lookahead] = deque()  # and not yet answered
         self._seen: dict[JsonConstraint, int] = {}  # of each reply's tokens, by the worker
         self._ended: list[int] = []
 
@@ -108,8 +126,25 @@ class Matchers:
     def ask(self, reply: JsonConstraint) -> None:
         self._asked[reply] = None
 
-    def wait(self, reply: JsonConstraint, deadline: float) -> None:
-        while reply.found is None:
+    def ask_ahead(self, reply: JsonConstraint, draft_tokens: list[int]) -> _Lookahead:
+        lookahead = _Lookahead(reply.key, draft_tokens)
+        if self._looks_ahead and self._seen.get(reply) == len(reply.tokens):
+            self._lookaheads[lookahead] = None
+        else:
+            lookahead.found = []
+        return lookahead
+
+    def masks_ahead(self, lookahead: _Lookahead, deadline: float) -> list[TokenMask]:
+        self.wait(lookahead, deadline)
+        self._lookaheads.pop(lookahead, None)  # the reply moves on, so it must not be sent later
+        masks = []
+        with suppress(TrtkitError):  # a dead end is an error only if the reply gets there
+            for found in lookahead.found or ():
+                masks.append(self.unpacked(found))
+        return masks
+
+    def wait(self, question: JsonConstraint | _Lookahead, deadline: float) -> None:
+        while question.found is None:
             try:
                 worker = self._worker if self._sent and self._worker else self._send()
                 if not self._readable.poll(max(0, deadline - time.monotonic()) * 1000):
@@ -121,7 +156,7 @@ class Matchers:
                 self._lose_worker()
             else:
                 self._sent.popleft().found = found
-                self._is_worn |= found.is_worn
+                self._is_worn |= any(mask.is_worn for mask in (found if isinstance(found, list) else [found]))
 
     def end(self, reply: JsonConstraint) -> None:
         self._asked.pop(reply, None)
@@ -157,17 +192,28 @@ class Matchers:
             else (reply.key, reply.grammar.schema, reply.tokens[reply.start :])
             for reply in self._asked
         ]
-        orders, self._ended = Orders(is_new_call, self._ended, gained), []
+        lookaheads = [(lookahead.key, lookahead.draft_tokens) for lookahead in self._lookaheads]
+        orders, self._ended = Orders(is_new_call, self._ended, gained, lookaheads), []
         self._seen.update((reply, len(reply.tokens)) for reply in self._asked)
-        self._sent.extend(self._asked)
+        self._sent.extend([*self._asked, *self._lookaheads])
         self._asked.clear()
+        self._lookaheads.clear()
         self._worker.send(orders)
         return self._worker
 
     def _lose_worker(self) -> None:
-        """The reply that it was working on fails. Another worker reads the others from their beginnings."""
-        self._sent.popleft().found = _KILLED
-        unanswered = [*(reply for reply in self._sent if reply in self._seen), *self._asked]
+        """A reply whose own mask it was working on fails. Another worker reads the others from their beginnings."""
+        if isinstance(self._sent[0], JsonConstraint):
+            self._sent[0].found = _KILLED
+            self._sent.popleft()
+        else:
+            self._looks_ahead = False
+        unanswered = []
+        for question in (*self._sent, *self._asked, *self._lookaheads):
+            if isinstance(question, _Lookahead):
+                question.found = []
+            elif question in self._seen or question in self._asked:
+                unanswered.append(question)
         self.restart()
         self._asked = dict.fromkeys(unanswered)
 

@@ -26,6 +26,7 @@ COMPILE_SECONDS = 2.0  # of CPU time, so that a busy machine refuses no more tha
 MASK_SECONDS = 1.0
 MEMORY = 256 * 2**20  # beyond the vocabulary
 MEMORY_PER_REPLY = 4 * 2**20
+_LOOKAHEAD_SECONDS = 0.005  # after which no further mask is begun for draft tokens, since real ones wait behind it
 _SLOW_SECONDS = 0.05  # a hundred times an ordinary mask
 # Given free whitespace, a model that is unsure what to write next can write spaces until its length limit.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -34,11 +35,12 @@ _PARSER_LIMITS: Any = {"max_items_in_row": 50_000, "step_max_items": 500_000}
 
 
 class Orders(NamedTuple):
-    """Each of `gained` is answered with a `Mask`."""
+    """Each of `gained` is answered with a `Mask`, and then each of `lookaheads` with a list of them."""
 
     is_new_call: bool  # nothing of the one before is kept
     ended: list[int]  # replies, by their keys
     gained: Sequence[tuple[int, str | None, list[int]]]  # a key, its schema if it is new, and its new tokens
+    lookaheads: Sequence[tuple[int, list[int]]]  # a key, and draft tokens that may follow
 
 
 class Mask(NamedTuple):
@@ -97,7 +99,9 @@ class _Worker:
                 except ValueError as error:
                     connection.send(Mask(b"", False, str(error), is_worn=False))
                 else:
-                    connection.send(self._mask(key, tokens))
+                    connection.send(self._mask(self._matchers[key], tokens))
+            for key, tokens in orders.lookaheads:
+                connection.send(self._masks_ahead(self._matchers[key], tokens))
 
     def _compile(self, schema: str) -> LLMatcher:
         with _at_most(COMPILE_SECONDS):
@@ -105,8 +109,18 @@ class _Worker:
             grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_LAYOUT)
             return LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS))
 
-    def _mask(self, key: int, tokens: list[int]) -> Mask:
-        matcher, started = self._matchers[key], time.process_time()
+    def _masks_ahead(self, matcher: LLMatcher, draft_tokens: list[int]) -> list[Mask]:
+        """On a copy, since a token that is not allowed leaves a matcher in error for good."""
+        masks: list[Mask] = []
+        deadline, copy = time.process_time() + _LOOKAHEAD_SECONDS, matcher.deep_copy()
+        for token in draft_tokens:
+            if copy.is_stopped() or time.process_time() > deadline or (mask := self._mask(copy, [token])).error:
+                break
+            masks.append(mask)
+        return masks
+
+    def _mask(self, matcher: LLMatcher, tokens: list[int]) -> Mask:
+        started = time.process_time()
         with _at_most(MASK_SECONDS):
             for token in tokens:
                 matcher.consume_token(token)

@@ -1,4 +1,4 @@
-"""One pool of KV pages: who holds each one, and which prefix it can be reused for."""
+"""One pool of KV blocks: who holds each one, and which prefix it can be reused for."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from typing import TypeAlias
 
-BlockHash: TypeAlias = bytes  # names all the tokens up to the end of a block
+BlockHash: TypeAlias = bytes  # stands for all the tokens up to the end of a block
 
 # A long prompt passes many blocks through its window, which must not push out what other requests left.
 _MAX_OUT_OF_WINDOW = 128
@@ -19,33 +19,33 @@ def root_hash(cache_salt: str | None) -> BlockHash:
     return b"\0" + sha256((cache_salt or "").encode(errors="surrogatepass")).digest()
 
 
-def hash_block_tokens(prefix: BlockHash, tokens: Sequence[int]) -> BlockHash:
+def hash_block_tokens(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:
     """A cryptographic digest, so no prompt can be made to collide with another and get its keys."""
-    return sha256(prefix + array("q", tokens).tobytes()).digest()
+    return sha256(parent + array("q", tokens).tobytes()).digest()
 
 
 class BlockPool:
     """Counts references to blocks, and keeps full blocks that nobody holds until their memory is wanted.
 
-    With `max_idle_blocks`, memory that was never touched is taken only while no more than that many are kept.
+    With `max_idle_blocks`, memory that was never used is taken only while no more than that many are kept.
     """
 
     def __init__(self, num_blocks: int, max_idle_blocks: int | None = None) -> None:
         self.num_blocks = num_blocks
         self.cached: dict[BlockHash, int] = {}  # the block that each prefix ends with
         self._max_idle = num_blocks if max_idle_blocks is None else max_idle_blocks
-        self._references: list[int] = []  # of the blocks touched so far
-        self._unhashed: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._out_of_window: OrderedDict[int, None] = OrderedDict()  # the same, of those that left a window unshared
-        self._reused: set[int] = set()
+        self._references: list[int] = []  # of the blocks used so far
+        self._unhashed: list[int] = []  # free, with nothing in them to reuse
+        self._idle: OrderedDict[int, None] = OrderedDict()  # free and cached, the least recently used first
+        # Like `_idle`, but evicted first: blocks that slid out of a window and were never part of a prefix-cache hit.
+        self._out_of_window: OrderedDict[int, None] = OrderedDict()
+        self._reused: set[int] = set()  # have been part of a hit
         self._hashes: dict[int, BlockHash] = {}
 
     @property
     def free_blocks(self) -> int:
-        return (
-            self.num_blocks - len(self._references) + len(self._unhashed) + len(self._idle) + len(self._out_of_window)
-        )
+        never_used = self.num_blocks - len(self._references)
+        return never_used + len(self._unhashed) + len(self._idle) + len(self._out_of_window)
 
     def allocate(self) -> int:
         keeps_more = (
@@ -65,6 +65,7 @@ class BlockPool:
         return block
 
     def touch(self, blocks: Iterable[int]) -> None:
+        """Takes a reference to each block of a prefix-cache hit."""
         for block in blocks:
             self._idle.pop(block, None)
             self._out_of_window.pop(block, None)
@@ -83,10 +84,10 @@ class BlockPool:
             else:
                 (self._out_of_window if out_of_window and block not in self._reused else self._idle)[block] = None
 
-    def cache_block(self, block: int, prefix: BlockHash) -> None:
+    def cache_block(self, block: int, block_hash: BlockHash) -> None:
         """Offers a full block for reuse."""
-        if self.cached.setdefault(prefix, block) == block:
-            self._hashes[block] = prefix
+        if self.cached.setdefault(block_hash, block) == block:
+            self._hashes[block] = block_hash
 
     def count_idle(self, blocks: Iterable[int]) -> int:
         return sum(not self._references[block] for block in blocks)

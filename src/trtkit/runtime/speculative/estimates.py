@@ -1,4 +1,4 @@
-"""What speculation learns as it goes: how often guesses are right, and what they cost."""
+"""What speculation learns as it goes: how often draft tokens are accepted, and what they cost."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from statistics import median
 
 _PRIOR_TRIALS = 4.0  # a prior counts as so many
-_MEMORY = 0.96  # of the trials before, at each new one
+_DECAY = 0.96  # the weight that earlier trials keep at each new one
 _SAMPLES = 7
 
 
 class AcceptanceRates:
-    """The share of recent guesses that were right, for each of some kinds of guess."""
+    """The fraction of recent draft tokens that were accepted, for each of some kinds of draft token."""
 
     def __init__(self, priors: Sequence[float]) -> None:
         self._priors = priors
@@ -23,13 +23,13 @@ class AcceptanceRates:
         return (self._accepted[kind] + self._priors[kind] * _PRIOR_TRIALS) / (self._proposed[kind] + _PRIOR_TRIALS)
 
     def note(self, kind: int, accepted: bool) -> None:
-        self._accepted[kind] = self._accepted[kind] * _MEMORY + accepted
-        self._proposed[kind] = self._proposed[kind] * _MEMORY + 1
+        self._accepted[kind] = self._accepted[kind] * _DECAY + accepted
+        self._proposed[kind] = self._proposed[kind] * _DECAY + 1
 
     def fade(self, kind: int) -> None:
         """Moves back towards the prior, so that what was given up is tried again some day."""
-        self._accepted[kind] *= _MEMORY
-        self._proposed[kind] *= _MEMORY
+        self._accepted[kind] *= _DECAY
+        self._proposed[kind] *= _DECAY
 
 
 class CostEstimate:
@@ -46,7 +46,7 @@ class CostEstimate:
         self.value, self._unused = median(self._samples), 0
 
     def fade(self) -> None:
-        """As for `AcceptanceRates`: a cost that keeps a thing from being tried would never be measured again."""
+        """Moves back towards the prior: a cost that keeps a thing from being tried would never be measured again."""
         self._unused += 1
         if self._unused == self._patience:
             self.note((self.value + self._prior) / 2)

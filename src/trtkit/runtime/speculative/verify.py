@@ -1,48 +1,43 @@
-"""Puts guessed tokens in a step, and keeps those that the model would have drawn anyway.
+"""Puts draft tokens in a step, so that the model samples at each of their rows.
 
-Each position is drawn from the model's own logits, as in a plain step, and the next row counts only if that draw equals
-the guess which the row was computed from. So guesses decide how many tokens a step yields, and never which.
+Each row is sampled as in a plain step, and counts only if every draft token before it is the token that was sampled in
+its place. So draft tokens decide how many tokens a step yields, and never which.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Mapping, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
-from trtkit.runtime.request import Request
-from trtkit.runtime.sampling import logprobs_of, sample
+from trtkit.runtime.request import MASK_PATIENCE_SECONDS, SECONDS_PER_MASK, Request
 from trtkit.runtime.scheduler import SchedulerOutput
-from trtkit.runtime.step import Chunk
+from trtkit.runtime.step import SamplingMetadata, TokenMask
 
 
-def add_guesses(step: SchedulerOutput, guesses: Mapping[Request, list[int]]) -> None:
-    """For a step in which all decode. The tables must have room for the guesses."""
-    owners, step.sampling_requests = step.sampling_requests, []
-    for request, chunk in zip(owners, step.chunks, strict=True):
-        if guessed := guesses.get(request):
-            chunk.tokens += guessed
-            chunk.sampling, chunk.wants_logits = None, True
-            step.scoring.append((request, chunk))
-        else:
-            step.sampling_requests.append(request)
+def add_draft_tokens(step: SchedulerOutput, proposed: Mapping[Request, list[int]]) -> None:
+    """For a step in which all decode. The block tables must cover the draft tokens."""
+    masks = _masks_ahead(proposed)
+    requests, step.sampling_requests, step.has_draft_tokens = step.sampling_requests, [], True
+    for request, chunk in zip(requests, step.chunks, strict=True):
+        if draft_tokens := proposed.get(request):
+            # A constrained request takes only the draft tokens that it has masks for.
+            own_masks = masks.get(request, [None] * len(draft_tokens))
+            rows = [_sampling_after(request, draft_tokens[:count], mask) for count, mask in enumerate(own_masks, 1)]
+            chunk.tokens += draft_tokens[: len(rows)]
+            chunk.samples = [*chunk.samples, *rows]
+        step.sampling_requests += [request] * len(chunk.samples)
 
 
-def verified(request: Request, chunk: Chunk, logits: NDArray[np.float32]) -> Iterator[int]:
-    """The caller adds each token to the request before it takes the next, which brings penalties and masks up to date.
+def _sampling_after(request: Request, draft_tokens: list[int], mask: TokenMask | None) -> SamplingMetadata:
+    assert request.params
+    uniform = request.uniform(len(request.tokens) + len(draft_tokens)) if request.is_random else 0.0
+    return SamplingMetadata(request.params, uniform, request.tokens, request.prompt_length, mask, draft_tokens)
 
-    `computed` never counts a guess before it is confirmed, so no block is published with a wrong token in it.
-    """
-    draw = request.sampling
-    assert draw
-    for row, fed in zip(logits, chunk.tokens, strict=True):
-        if request.finish_reason or request.tokens[-1] != fed:
-            return
-        request.computed = len(request.tokens)
-        if request.is_random:
-            draw.uniform = request.uniform(request.computed)
-        token = sample(row, draw)
-        if draw.params.logprobs is not None:
-            request.logprobs.append(logprobs_of(row, token, draw.params.logprobs))
-        yield token
+
+def _masks_ahead(proposed: Mapping[Request, list[int]]) -> dict[Request, Sequence[TokenMask | None]]:
+    constraints = {request: request.constraint for request in proposed if request.constraint}
+    for request, constraint in constraints.items():
+        constraint.ask_ahead(proposed[request])
+    count = sum(len(proposed[request]) for request in constraints)
+    deadline = time.monotonic() + MASK_PATIENCE_SECONDS + count * SECONDS_PER_MASK
+    return {request: constraint.masks_ahead(deadline) for request, constraint in constraints.items()}

@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,6 @@ from trtkit.errors import TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.progress import note, progress
 from trtkit.runtime.base import BaseEngine
-from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import Request
 from trtkit.runtime.step import Logprobs
 from trtkit.runtime.trtllm.options import (
@@ -105,13 +104,11 @@ class TrtllmEngine(BaseEngine):
         self._thread = threading.Thread(target=self._loop.run_forever, name="trtkit-trtllm", daemon=True)
         self._thread.start()
 
-    def prepare(self, prompt: Sequence[int], params: SamplingParams | None) -> Request:
-        request = super().prepare(prompt, params)
-        if params is None:
-            self._check_length(len(prompt), reply_room=1)  # it always generates a token
-        check_prompt_length(len(prompt), self._longest_prompt)
+    def _check_supported(self, request: Request) -> None:
+        if request.wants_logits:
+            self._check_length(request.prompt_length, reply_room=1)  # it always generates a token
+        check_prompt_length(request.prompt_length, self._longest_prompt)
         self._options(request)
-        return request
 
     def add(self, request: Request) -> None:
         self._unfinished[request] = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -17,7 +17,6 @@ import triton_python_backend_utils as triton
 from trtkit.errors import TrtkitError
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.device import limits_for
-from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import Request
 from trtkit.runtime.text.tokenizer import Tokenizer, end_tokens
 from trtkit.runtime.trtllm.options import Abilities, check_prompt_length, longest_prompt, sampling_options
@@ -48,11 +47,9 @@ class BackendEngine(BaseEngine):
         self._followers = ThreadPoolExecutor(limits.max_batch_size, "trtkit-backend")
         self._news: SimpleQueue[tuple[Request, list[int], str | None]] = SimpleQueue()  # tokens, or why none will come
 
-    def prepare(self, prompt: Sequence[int], params: SamplingParams | None) -> Request:
-        request = super().prepare(prompt, params)
-        check_prompt_length(len(prompt), self._longest_prompt)
+    def _check_supported(self, request: Request) -> None:
+        check_prompt_length(request.prompt_length, self._longest_prompt)
         self._inputs(request)  # refuses what the backend would get wrong
-        return request
 
     def add(self, request: Request) -> None:
         self._unfinished[request] = None

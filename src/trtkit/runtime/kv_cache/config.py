@@ -1,0 +1,38 @@
+"""What an executor tells the scheduler about each pool of its KV cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trtkit.model.cache_spec import CacheGroup, CacheSpec
+from trtkit.model.limits import BLOCK_SIZE
+
+
+@dataclass(frozen=True)
+class PoolConfig:
+    """The KV blocks of one cache group."""
+
+    num_blocks: int
+    window: int = 0  # the positions that its layers read for a token, its own included; 0 for all
+    max_idle_blocks: int | None = None  # kept for prefix reuse alone, while untouched memory is left
+    can_rewind: bool = True  # without it, a request neither resumes from a cached block nor takes draft tokens
+
+    @classmethod
+    def for_group(
+        cls, group: CacheGroup, caches: Sequence[CacheSpec], num_blocks: int, max_idle_blocks: int | None = None
+    ) -> PoolConfig:
+        """`caches` are those of all the model's layers."""
+        return cls(num_blocks, group.window, max_idle_blocks, all(caches[layer].can_rewind for layer in group.layers))
+
+    def first_block(self, position: int) -> int:
+        """The first entry of a table that the token at `position` reads."""
+        return max(0, position + 1 - self.window) // BLOCK_SIZE if self.window else 0
+
+    def blocks_to_hold(self, length: int) -> int:
+        """The fewest with which a request can reach `length`."""
+        blocks = -(-length // BLOCK_SIZE)
+        return min(blocks, -(-(self.window - 1) // BLOCK_SIZE) + 1) if self.window else blocks
+
+    def longest(self, limit: int) -> int:
+        return limit if self.blocks_to_hold(limit) <= self.num_blocks else self.num_blocks * BLOCK_SIZE
