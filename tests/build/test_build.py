@@ -25,12 +25,12 @@ def llama(tmp_path_factory):
     [("gpt2", {"layers": "all"}), ("deepseek_v3", {"quant": "fp8"}), ("granitemoe", {"tp": 2})],
 )
 def test_an_engine_holds_the_checkpoints_weights(name, options, tmp_path, monkeypatch):
-    monkeypatch.setattr(native, "BLOCK_VALUES", 1)
+    monkeypatch.setattr("trtkit.model.row_runs.RUN_ELEMENTS", 1)
     checkpoint = Checkpoint(quantize(save_tiny_model(name, tmp_path / "model"), tmp_path / "checkpoint", **options))
     build(checkpoint.folder, tmp_path / "built")
     engine = EngineFolder((tmp_path / "built").rename(tmp_path / "moved"))
     assert (engine.spec, engine.manifest.recipe) == (checkpoint.spec, checkpoint.manifest.recipe)
-    assert "dequantize + product" in engine.fusions
+    assert "dequantize + GEMM" in engine.fusions
     check_packed(engine.spec, engine.weights)
     for weight, info in checkpoint.inventory.items():
         expected, found = checkpoint.weight(weight), engine.weights[weight]
@@ -112,7 +112,7 @@ def test_an_interrupted_build_leaves_nothing(llama, tmp_path, monkeypatch):
 
 
 def test_no_whole_matrix_is_ever_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(native, "BLOCK_VALUES", 2**16)
+    monkeypatch.setattr("trtkit.model.row_runs.RUN_ELEMENTS", 2**16)
     checkpoint = convert(save_tiny_model("llama3", tmp_path / "model", vocab_size=60_000), tmp_path / "checkpoint")
     tracemalloc.start()
     try:

@@ -19,7 +19,7 @@ from support.tiny_models import (
     stored_weights,
     tiny_model,
 )
-from trtkit.convert import convert, pickles, stream
+from trtkit.convert import convert, pickles
 from trtkit.errors import TrtkitError
 from trtkit.quantize import quantize
 from trtkit.storage.checkpoint import Checkpoint
@@ -275,7 +275,7 @@ def test_a_base_model_saved_without_its_prefix_and_with_masks(tmp_path):
 def test_the_block_size_changes_nothing(name, quant, tmp_path, monkeypatch):
     source = save_tiny_model(name, tmp_path / "model")
     whole = quantize(source, tmp_path / "whole", quant=quant, layers="all", tp=2)
-    monkeypatch.setattr(stream, "BLOCK_ELEMENTS", 21 * 128)  # leaves blocks of one row
+    monkeypatch.setattr("trtkit.model.row_runs.RUN_ELEMENTS", 21 * 128)  # leaves runs of one row
     blocks = quantize(source, tmp_path / "blocks", quant=quant, layers="all", tp=2)
     for file in ("rank0.safetensors", "rank1.safetensors"):
         assert (blocks / file).read_bytes() == (whole / file).read_bytes()

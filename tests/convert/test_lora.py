@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from support.tiny_models import assert_matches, reference_model, save_tiny_model, stored_weights
 from trtkit.cli import app
-from trtkit.convert import convert, stream
+from trtkit.convert import convert
 from trtkit.errors import TrtkitError
 from trtkit.quantize import quantize
 from trtkit.storage.checkpoint import Checkpoint
@@ -55,7 +55,7 @@ def save_adapter(source, folder, safe_serialization=True, seed=0, **settings):
     ],
 )
 def test_a_merged_adapter_matches_peft(name, settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "BLOCK_ELEMENTS", 50 * 128)
+    monkeypatch.setattr("trtkit.model.row_runs.RUN_ELEMENTS", 50 * 128)
     source = save_tiny_model(name, tmp_path / "model")
     adapted = save_adapter(source, tmp_path / "adapter", **settings)
 

@@ -43,7 +43,7 @@ def test_activations_beyond_float16_get_bfloat16(name, gains, tmp_path):
     assert chosen(source) == "bfloat16"
 
 
-def test_weights_that_were_widened_from_bfloat16_go_back_to_it(tmp_path):
+def test_weights_that_were_upcast_from_bfloat16_go_back_to_it(tmp_path):
     source = save_tiny_model("llama", tmp_path / "model", torch.float32)
     with edit_tensors(source) as tensors:
         weight = tensors["model.layers.0.self_attn.o_proj.weight"]
@@ -51,12 +51,18 @@ def test_weights_that_were_widened_from_bfloat16_go_back_to_it(tmp_path):
     assert chosen(source) == "bfloat16"
 
 
-@pytest.mark.parametrize("name", [name for name in TINY_MODELS if name not in ("deepseek_v2", "deepseek_v3")])
-def test_the_probe_follows_the_models_own_first_position(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [(name, {}) for name in TINY_MODELS if name not in ("deepseek_v2", "deepseek_v3")]
+    + [("qwen3_moe", {"mlp_only_layers": [1]})],
+)
+def test_the_probe_follows_the_models_own_first_position(name, settings, tmp_path):
     """Grouped routing is only approximated, so those two families are left out."""
-    model = open_model(locate(save_tiny_model(name, tmp_path / "model")))
+    model = open_model(locate(save_tiny_model(name, tmp_path / "model", **settings)))
     ops = narrowing._FirstTokenOps(model.description, model.block, lambda _: None)
     with torch.no_grad():
-        outputs = tiny_model(name)(torch.tensor(ops._tokens)[:, None], output_hidden_states=True, use_cache=False)
+        outputs = tiny_model(name, **settings)(
+            torch.tensor(ops._tokens)[:, None], output_hidden_states=True, use_cache=False
+        )
     expected = outputs.hidden_states[-1][:, 0].numpy()
     assert np.abs(forward(model.manifest.spec, ops) - expected).max() < 0.15 * expected.std()

@@ -10,18 +10,34 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from support.checkpoints import whole_weight
 from support.specs import SPECS, random_weights
 from support.tiny_models import assert_matches, edit_tensors, reference_model, save_tiny_model, stored_weights
 from trtkit import LLM, SamplingParams
 from trtkit.convert import convert
 from trtkit.convert.ranks import RankFiles
 from trtkit.errors import TrtkitError
+from trtkit.model.layers import Experts, Mla, Rope
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.model.weights import inventory
 from trtkit.quantize import quantize
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.manifest import Manifest, write_manifest
+
+# What a layer may have of its own.
+MIXERS = [
+    {},
+    {"heads": 12, "kv_heads": 3, "head_size": 8, "rope": Rope(8), "mla": None, "qkv_bias": True},
+    {"heads": 6, "kv_heads": 1, "head_size": 4, "rope": Rope(4), "mla": None, "qk_norm": True, "out_bias": True},
+    {"heads": 6, "kv_heads": 6, "head_size": 12, "rope": Rope(4), "mla": Mla(0, 16, 8, 6)},
+]
+FFNS = [
+    {},
+    {"experts": None, "ffn_width": 36, "gated": False, "ffn_bias": True, "norm": "layer"},
+    {"experts": None, "ffn_width": 12, "gated": True, "block": "sandwich"},
+    {"experts": Experts(4, 2, 24, shared_width=12), "block": "parallel_two_norms"},
+]
 
 
 @st.composite
@@ -30,20 +46,26 @@ def splits(draw):
     spec = replace(spec, layers=draw(st.integers(2, 3)), vocab_size=draw(st.integers(1, 40))).with_windows(())
     if not spec.mla:
         spec = replace(spec, kv_heads=draw(st.sampled_from([1, 2, 3, 6])))
+    for layer in range(spec.layers):
+        spec = spec.overriding([layer], **draw(st.sampled_from(MIXERS)), **draw(st.sampled_from(FFNS)))
+    has_experts = any(layer.ffn.experts for layer in spec.layer_specs)
     layout = Layout(
         pp=draw(st.integers(1, spec.layers)),
-        ep=draw(st.sampled_from([1, 2])) if spec.experts else 1,
+        ep=draw(st.sampled_from([1, 2])) if has_experts else 1,
         fused_gate_up=draw(st.booleans()),
         split_embedding=spec.vocab_size % 6 == 0,
     )
     return spec, replace(layout, tp=draw(st.sampled_from(layout.working_tp_sizes(spec) or [0])))
 
 
-@settings(max_examples=40)
-@given(splits().filter(lambda split: split[1].tp), st.sampled_from(["none", "int8"]), st.integers(30, 200))
-def test_any_split_merges_back_to_the_same_weights(tmp_path_factory, split, quant, step):
-    (spec, layout), recipe, folder = split, Recipe(quant, "all"), tmp_path_factory.mktemp("checkpoint")
-    weights = random_weights(spec, "float32", "int8" if quant == "int8" else None, ("ffn", "attention", "head"))
+@settings(max_examples=50)
+@given(splits().filter(lambda split: split[1].tp), st.sampled_from(["none", "int8"]), st.integers(30, 200), st.data())
+def test_any_split_merges_back_to_the_same_weights(tmp_path_factory, split, quant, step, data):
+    (spec, layout), folder = split, tmp_path_factory.mktemp("checkpoint")
+    parts = sorted({info.part for info in inventory(spec).values() if info.part})
+    recipe = Recipe(quant, "all", kept=data.draw(st.lists(st.sampled_from(parts), unique=True)))
+    floats, codes = (random_weights(spec, "float32", x, ("ffn", "attention", "head")) for x in (None, "int8"))
+    weights = {name: (codes if recipe.covers(info) else floats)[name] for name, info in inventory(spec).items()}
     files = RankFiles(spec, layout, "float32", recipe)
     files.create(folder)
     blocks = {}
@@ -51,7 +73,7 @@ def test_any_split_merges_back_to_the_same_weights(tmp_path_factory, split, quan
         count, height, width = info.stack_shape
         values, scales = weights[name].values.reshape(count, height, width), weights[name].scales
         for matrix in range(count):
-            for start in range(0, height, size := height if info.role == "mla" else step):
+            for start in range(0, height, size := height if info.transposed else step):
                 rows, at = range(height)[start : start + size], np.s_[matrix, start : start + size]
                 blocks[name, rows, matrix] = replace(
                     weights[name], values=values[at], scales=None if scales is None else scales.reshape(count, -1)[at]
@@ -63,7 +85,7 @@ def test_any_split_merges_back_to_the_same_weights(tmp_path_factory, split, quan
     checkpoint = Checkpoint(folder)
 
     for name, weight in weights.items():
-        assert np.array_equal(checkpoint.weight(name).dequantized(), weight.dequantized()), name
+        assert np.array_equal(whole_weight(checkpoint, name).dequantized(), weight.dequantized()), name
     for key, block in blocks.items():
         assert np.array_equal(checkpoint.block(*key).dequantized().ravel(), block.dequantized().ravel()), key
 

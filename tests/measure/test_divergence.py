@@ -7,7 +7,7 @@ from trtkit.measure.divergence import compare, mean_and_error
 
 
 def test_each_figure_is_what_torch_gives(monkeypatch):
-    monkeypatch.setattr(divergence, "_CACHED_ELEMENTS", 200)
+    monkeypatch.setattr(divergence, "_CACHED_LOGITS", 200)
     rng = np.random.default_rng(0)
     reference = 3 * rng.standard_normal((30, 50), np.float32)
     candidate, window = reference + rng.standard_normal((30, 50), np.float32), rng.integers(50, size=30).tolist()
@@ -17,8 +17,8 @@ def test_each_figure_is_what_torch_gives(monkeypatch):
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (p, q)))
     assert found["kl"] == pytest.approx(kl.numpy(), abs=1e-5)
     for side, logits in enumerate((p, q)):
-        surprise = torch.nn.functional.cross_entropy(logits, torch.tensor(window[1:]), reduction="none")
-        assert found["surprise"][:, side] == pytest.approx(surprise.numpy(), abs=1e-5)
+        nll = torch.nn.functional.cross_entropy(logits, torch.tensor(window[1:]), reduction="none")
+        assert found["nll"][:, side] == pytest.approx(nll.numpy(), abs=1e-5)
         assert found["choice"][:, side].tolist() == logits.argmax(1).tolist()
     shared = [len({*a.argsort()[-5:].tolist()} & {*b.argsort()[-5:].tolist()}) / 5 for a, b in zip(p, q, strict=True)]
     assert found["shared_top"] == pytest.approx(shared)

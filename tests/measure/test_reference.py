@@ -24,7 +24,7 @@ WINDOWS = [TOKENS[:35], TOKENS[35:]]
 
 
 @pytest.mark.parametrize("name", TINY_MODELS)
-def test_a_layer_at_a_time_equals_the_whole_model_and_shows_every_product(name, tmp_path, monkeypatch):
+def test_a_layer_at_a_time_equals_the_whole_model_and_shows_every_gemm(name, tmp_path, monkeypatch):
     source = save_tiny_model(name, tmp_path / "model")
     reference = Reference(open_model(locate(source)))
     reference.start(WINDOWS)

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 
@@ -18,9 +19,10 @@ def llm(tmp_path_factory):
 
 
 def test_the_models_own_text_is_repeatable_and_varied(llm):
-    windows = own_windows(llm, 4, 80)
+    sample = partial(own_windows, llm.engine, llm.tokenizer)
+    windows = sample(4, 80)
     assert [len(window) for window in windows] == [80] * 4 and len(set(map(tuple, windows))) == 4
-    assert windows == own_windows(llm, 4, 80) != own_windows(llm, 4, 80, seed=1)
+    assert windows == sample(4, 80) != sample(4, 80, seed=1)
     assert "The history of" in llm.tokenizer.decode(windows[0])
 
 

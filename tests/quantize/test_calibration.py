@@ -62,10 +62,10 @@ def test_kv_scales_span_what_transformers_caches(family, dtype, fixed_text, tmp_
         caches = [DynamicCache() for _ in WINDOWS]  # without the config, which would make it drop old tokens
         for window, cache in zip(WINDOWS, caches, strict=True):
             reference_model(source)(torch.tensor([window]), past_key_values=cache, use_cache=True)
-        peak = max(
+        amax = max(
             x.abs().max().item() for cache in caches for x in (cache.layers[layer].keys, cache.layers[layer].values)
         )
-        assert scale == pytest.approx(peak / LARGEST_CODE[dtype], rel=1e-5)
+        assert scale == pytest.approx(amax / LARGEST_CODE[dtype], rel=1e-5)
 
     with LLM(checkpoint, device="cpu") as llm:
         error = np.abs(llm.logits(TOKENS) - (expected := reference_logits(reference_model(source, checkpoint), TOKENS)))

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from support.checkpoints import whole_weight
 from support.tiny_models import edit_tensors, save_tiny_model, stored_weights
 from trtkit.build import build
 from trtkit.convert import convert
@@ -27,7 +28,7 @@ def test_each_value_is_within_half_a_step_of_the_original(name, quant, tmp_path)
     exact = Checkpoint(convert(source, tmp_path / "float"))
     rounded = Checkpoint(quantize(source, tmp_path / "out", quant=quant, layers="all"))
     for key, info in exact.inventory.items():
-        original, weight = exact.weight(key).dequantized(), rounded.weight(key)
+        original, weight = whole_weight(exact, key).dequantized(), whole_weight(rounded, key)
         assert (weight.scales is not None) == (info.role in ("ffn", "attention", "head")), key
         step = 0 if weight.scales is None else weight.scales[..., None]
         if quant == "fp8" and weight.scales is not None:
@@ -51,7 +52,7 @@ def test_zeros_and_outliers_get_finite_positive_scales(quant, outlier, tmp_path)
     with edit_tensors(source) as tensors:
         tensors[DOWN].zero_()[7, 9] = outlier
 
-    weight = Checkpoint(quantize(source, tmp_path / "out", quant=quant)).weight("layers.1.ffn.down")
+    weight = Checkpoint(quantize(source, tmp_path / "out", quant=quant)).block("layers.1.ffn.down")
 
     assert np.isfinite(weight.scales).all() and (weight.scales > 0).all()
     np.testing.assert_allclose(weight.dequantized(), tensors[DOWN].float(), rtol=1e-6)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.checkpoints import whole_weights
 from support.golden import save_golden_model
 from support.plain_ops import plain_logits
 from support.tiny_models import TOKENS, assert_close, edit_tensors, save_tiny_model, stored_weights
@@ -16,18 +17,18 @@ from trtkit.build import build
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
 from trtkit.export import export_hf
+from trtkit.model.formats import FP8, INT8
 from trtkit.quantize import calibration, gptq, quantize, search
 from trtkit.quantize import data as texts
 from trtkit.quantize import sensitivity as parts
-from trtkit.quantize.modelopt import gptq_steps
-from trtkit.quantize.sensitivity import Part, fewest, within_budget
+from trtkit.quantize.modelopt import modelopt_format
+from trtkit.quantize.sensitivity import FfnPart, fewest, within_budget
 from trtkit.report import report
 from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.files import read_json
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-needs_gptq = pytest.mark.skipif(not gptq_steps(), reason="this ModelOpt lacks GPTQ")
 
 
 @pytest.fixture(autouse=True)
@@ -52,15 +53,25 @@ def measured(checkpoints, tmp_path, **options):
     return report(checkpoints, tmp_path / "report", windows=4, window_len=64, **options).candidates
 
 
-@needs_gptq
-@pytest.mark.parametrize("rounding", gptq._ROUNDINGS.values())
-def test_rounding_by_halves_is_modelopts_own_loop(rounding):
-    generator = torch.Generator().manual_seed(0)
-    rows, mix, weight = (torch.randn(n, 77, generator=generator, dtype=torch.float64) for n in (300, 77, 40))
-    factor = gptq_steps().compute_hessian_inverse((rows @ mix).T @ (rows @ mix), weight, 0.01)
-    expected, found = 30 * weight, 30 * weight
-    gptq_steps().gptq_blockwise_update(expected, factor, 128, lambda x: rounding(x).double())
-    gptq._round(found, factor, rounding)
+@pytest.mark.parametrize("weight_format", [INT8, FP8], ids=str)
+def test_gptq_gives_the_codes_of_modelopts_own(weight_format):
+    theirs = pytest.importorskip("modelopt.torch.quantization.utils.calib_utils")
+    if not hasattr(theirs, "gptq_blockwise_update"):
+        pytest.skip("this ModelOpt lacks GPTQ")
+    generator, rounding = torch.Generator().manual_seed(0), modelopt_format(weight_format).rounding
+    rows, mix, weight = (torch.randn(n, 77, generator=generator) for n in (300, 77, 40))
+    weight[:, 5] = 0
+    hessian, expected_hessian, tokens = gptq.Hessian(77), torch.zeros(77, 77), 0
+    for inputs in (rows @ mix).split(128):
+        hessian.add(inputs)
+        expected_hessian, tokens = theirs.update_hessian(inputs, expected_hessian, tokens)
+    torch.testing.assert_close(hessian.values, expected_hessian)
+
+    # In float64, so that the order of the sums tips no value to the next code.
+    expected, found = 30 * weight.double(), 30 * weight.double()
+    factor = theirs.compute_hessian_inverse(hessian.values.double(), weight, 0.01)
+    theirs.gptq_blockwise_update(expected, factor, 128, lambda x: rounding(x).double())
+    gptq._round(found, gptq._inverse_factor(hessian.values.double(), ~weight.any(0), 0.01), rounding)
     assert torch.equal(found, expected) and not torch.equal(found, rounding(30 * weight).double())
 
 
@@ -74,7 +85,6 @@ def test_tuning_keeps_the_sensitive_part_and_lowers_the_kl(quant, source, tmp_pa
     assert sorted(path.name for path in tmp_path.iterdir()) == ["plain", "report", "tuned"]
 
 
-@needs_gptq
 @pytest.mark.parametrize("name", ["gpt2", "qwen2_moe"])
 def test_gptq_changes_only_codes_and_helps_by_itself(name, tmp_path):
     model = save_tiny_model(name, tmp_path / "model")
@@ -87,13 +97,24 @@ def test_gptq_changes_only_codes_and_helps_by_itself(name, tmp_path):
     assert after.kl_median < before.kl_median and not after.faults
 
 
-def test_without_gptq_it_says_so_and_still_keeps_parts(source, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(search, "gptq_steps", lambda: None)
-    recipe = Checkpoint(quantize(source, tmp_path / "out", tune=True)).manifest.recipe
-    assert "lacks GPTQ" in capsys.readouterr().err and not recipe.tuned and recipe.kept == ("layers.3.ffn.down",)
+def test_dense_layers_among_expert_layers_are_calibrated_tuned_and_blamed(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "GROWTH", 0.2)
+    model = save_tiny_model("qwen3_moe", tmp_path / "model", num_hidden_layers=3, mlp_only_layers=[1])
+    tuned = Checkpoint(quantize(model, tmp_path / "tuned", quant="fp8-w8a8", kv_cache="int8", tune=True, ep=2, pp=2))
+    recipe, matrices = tuned.manifest.recipe, [x for x in tuned.inventory.values() if x.role == "ffn"]
+    assert {x.part for x in matrices} == {
+        "layers.0.experts",
+        "layers.1.ffn.gate_up",
+        "layers.1.ffn.down",
+        "layers.2.experts",
+    }
+    assert recipe.tuned and recipe.kept and len(set(recipe.kv_cache.scales)) == 3
+    quantized = {x.name for x in matrices if x.part not in recipe.kept}
+    [candidate] = measured(tuned.folder, tmp_path)
+    assert tuned.input_scales.keys() == {x.name for x in candidate.weights} == quantized and not candidate.faults
+    assert {x.index for x in candidate.layers if x.kl} == {tuned.inventory[name].layer for name in quantized}
 
 
-@needs_gptq
 def test_a_family_that_transformers_lacks_is_tuned_without_gptq(tmp_path, capsys):
     tuned = quantize(save_golden_model("chatglm", tmp_path / "model"), tmp_path / "out", max_kl=0.01)
     assert "lacks this family" in capsys.readouterr().err and not Checkpoint(tuned).manifest.recipe.tuned
@@ -140,7 +161,7 @@ def test_every_backend_builds_a_mixed_checkpoint(name, quant, trtllm, tmp_path, 
     monkeypatch.setattr(parts, "GROWTH", 0.6)
     mixed = quantize(save_tiny_model(name, tmp_path / "model"), tmp_path / "mixed", quant=quant, tune=True, pp=2)
     checkpoint = Checkpoint(mixed)
-    weights = {name: checkpoint.weight(name) for name in checkpoint.inventory}
+    weights = whole_weights(checkpoint)
     assert {weights[x.name].scales is None for x in checkpoint.inventory.values() if x.role == "ffn"} == {True, False}
     assert stored_weights(convert(mixed, tmp_path / "split", tp=2)) == stored_weights(mixed)
 
@@ -161,7 +182,7 @@ def test_every_backend_builds_a_mixed_checkpoint(name, quant, trtllm, tmp_path, 
         assert any(re.match(rf"model\.layers\.{part.split('.')[1]}\.(mlp|block_sparse_moe)", x) for x in excluded)
 
 
-RANKINGS = st.lists(st.integers(1, 3), max_size=40).map(lambda x: [Part(str(i), (), n, n) for i, n in enumerate(x)])
+RANKINGS = st.lists(st.integers(1, 3), max_size=40).map(lambda x: [FfnPart(str(i), (), n, n) for i, n in enumerate(x)])
 
 
 @given(RANKINGS)
@@ -170,5 +191,5 @@ def test_the_budget_holds(ranking):
 
 
 @given(RANKINGS, st.integers(0, 40))
-def test_the_search_finds_the_shortest_start_that_suffices(ranking, count):
+def test_the_search_finds_the_shortest_prefix_that_suffices(ranking, count):
     assert fewest(ranking, lambda kept: set(kept) >= set(ranking[:count])) == ranking[:count]

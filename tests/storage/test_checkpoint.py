@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load, save_file
 
+from support.checkpoints import whole_weights
 from support.plain_ops import plain_logits
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
@@ -22,7 +23,7 @@ LOGITS = json.loads((STORED / "logits.json").read_text())
 def test_a_stored_checkpoint_opens_and_can_be_split_anew(name, tmp_path):
     for folder in (STORED / name, convert(STORED / name, tmp_path / "out", tp=4)):
         checkpoint = Checkpoint(folder)
-        weights = {key: checkpoint.weight(key) for key in checkpoint.inventory}
+        weights = whole_weights(checkpoint)
         np.testing.assert_allclose(plain_logits(checkpoint.spec, weights, range(17))[-1], LOGITS[name], atol=1e-4)
 
 
@@ -45,6 +46,10 @@ def edit_manifest(folder, edit):
         (lambda fields: fields.pop("spec"), "trtkit.json is damaged"),
         (lambda fields: fields["details"].clear(), "trtkit.json is damaged"),
         (lambda fields: fields["spec"].update(hidden_size=32), "does not hold transformer.vocab_embedding.weight"),
+        (lambda fields: fields["recipe"].update(quant="fp8"), r"qkv.weight as .*: it is int8 .* instead of float8"),
+        (lambda fields: fields["recipe"].update(layers="ffn"), r"qkv.weight as .*: it is int8 .* instead of b?float"),
+        (lambda fields: fields.update(dtype="float32"), r"embedding.weight as .* instead of float32"),
+        (lambda fields: fields.update(dtype="int8"), "trtkit.json is damaged"),
     ],
 )
 def test_a_manifest_that_does_not_describe_the_files_is_refused(edit, message, folder):

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from trtkit.errors import TrtkitError
 from trtkit.kernels.panels import PANEL, pack, packed_shape
+from trtkit.model.formats import BF16, FP8, FP8_W8A8, FP16, FP32, INT8, SCALE_DTYPE
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.progress import progress
@@ -21,21 +23,23 @@ from trtkit.storage.output import staged_folder
 from trtkit.storage.tensorfile import TensorInfo, TensorWriter
 from trtkit.storage.text_files import copy_text_files
 
-BLOCK_VALUES = 2**21  # moved at a time
+# The formats that an engine's file can hold: whole elements in panels, and a float32 scale for each quantized row.
+PACKED_FORMATS = frozenset({BF16, FP16, FP32, INT8, FP8, FP8_W8A8})
 WORKERS = 4
 
 
 def fusions(spec: ModelSpec, quantized: bool) -> list[str]:
-    """What runs as one kernel, on the CPU and on the GPU alike."""
+    """What runs as one kernel in some layer, on the CPU and on the GPU alike."""
+    mixers, ffns = [layer.mixer for layer in spec.layer_specs], [layer.ffn for layer in spec.layer_specs]
     applicable = {
-        "QKV as one product": not spec.mla,
-        "dequantize + product": quantized,
+        "QKV as one GEMM": any(not mixer.mla for mixer in mixers),
+        "dequantize + GEMM": quantized,
         "residual add + norm": True,
-        "RoPE + KV write": spec.rope is not None,
+        "RoPE + KV write": any(mixer.rope for mixer in mixers),
         "paged attention with an online softmax": True,
-        "gate + up + activation": spec.gated,
-        "up + activation": not spec.gated,
-        "experts as one grouped product": spec.experts is not None,
+        "gate + up + activation": any(ffn.gated for ffn in ffns),
+        "up + activation": any(not ffn.gated for ffn in ffns),
+        "experts as one grouped GEMM": any(ffn.experts for ffn in ffns),
     }
     return [name for name, applies in applicable.items() if applies]
 
@@ -50,12 +54,12 @@ def write_engine(checkpoint: Checkpoint, output: Path, limits: Limits, fused: li
         pool = ThreadPoolExecutor(WORKERS)
         try:
             with progress("Packing weights", size) as advance:
-                for moved in pool.map(lambda block: _move(checkpoint, writer, *block), _blocks(checkpoint, writer)):
+                for moved in pool.map(lambda run: _move(checkpoint, writer, *run), _runs(checkpoint, writer)):
                     advance(moved)
         finally:
             pool.shutdown(cancel_futures=True)
         for name, scale in checkpoint.input_scales.items():
-            writer.write(name + INPUT_SCALE, np.array([scale], np.float32))
+            writer.write(name + INPUT_SCALE, np.array([scale], SCALE_DTYPE))
         details = engine_details("native", limits, fused)
         write_manifest(folder, replace(checkpoint.manifest, kind="engine", details=details))
 
@@ -63,37 +67,38 @@ def write_engine(checkpoint: Checkpoint, output: Path, limits: Limits, fused: li
 def _stored_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
     tensors = {name + INPUT_SCALE: ONE_SCALE for name in checkpoint.input_scales}
     for name, info in checkpoint.inventory.items():
-        sample = checkpoint.block(name, range(1))
-        if sample.scales is not None:
-            tensors[name + SCALES] = TensorInfo((math.prod(info.shape[:-1]),), np.dtype(np.float32))
-        elif name == "head" and checkpoint.spec.tied_head:
+        weight_format = checkpoint.formats[name]
+        if weight_format not in PACKED_FORMATS:
+            raise TrtkitError(f"A native engine cannot hold {weight_format} weights. Choose another --quant.")
+        if weight_format.quantized:
+            tensors[name + SCALES] = TensorInfo((math.prod(info.shape[:-1]),), SCALE_DTYPE)
+        elif info.role == "head" and checkpoint.spec.tied_head:
             continue
-        tensors[name] = TensorInfo(packed_shape(info.shape), sample.values.dtype)
+        tensors[name] = TensorInfo(packed_shape(info.shape), weight_format.dtype)
     return tensors
 
 
-def _blocks(checkpoint: Checkpoint, writer: TensorWriter) -> Iterator[tuple[str, int, range | None]]:
-    """A weight's name, a matrix of its stack, and rows of that in whole panels."""
+def _runs(checkpoint: Checkpoint, writer: TensorWriter) -> Iterator[tuple[str, int, range | None]]:
+    """A weight's name, a matrix of its stack, and rows of that in whole panels. A vector goes whole."""
     for name, info in checkpoint.inventory.items():
         if len(info.shape) == 1:
             yield name, 0, None
         elif name in writer.tensors:
-            *stack, height, width = info.shape
-            step = max(1, BLOCK_VALUES // (width * PANEL)) * PANEL
-            for matrix in range(math.prod(stack)):
-                yield from ((name, matrix, range(start, start + step)) for start in range(0, height, step))
+            for matrix in range(info.stack_shape[0]):
+                yield from ((name, matrix, rows) for rows in info.row_runs(multiple=PANEL))
 
 
 def _move(checkpoint: Checkpoint, writer: TensorWriter, name: str, matrix: int, rows: range | None) -> int:
     """Returns the number of bytes written."""
-    block = checkpoint.block(name, rows, matrix)
-    packed = pack(block.values)
+    weight = checkpoint.block(name, rows, matrix)
+    packed = pack(weight.values)
     if rows is None:
         writer.write(name, packed)
         return packed.nbytes
     *_, panels, pairs, _, _ = writer.tensors[name].shape
     writer.write(name, packed, (matrix * panels * PANEL + rows.start) * pairs)
-    if block.scales is None:
+    if not weight.format.quantized:
         return packed.nbytes
-    writer.write(name + SCALES, block.scales, matrix * checkpoint.inventory[name].shape[-2] + rows.start)
-    return packed.nbytes + block.scales.nbytes
+    assert weight.scales is not None
+    writer.write(name + SCALES, weight.scales, matrix * checkpoint.inventory[name].shape[-2] + rows.start)
+    return packed.nbytes + weight.scales.nbytes

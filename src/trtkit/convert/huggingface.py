@@ -21,15 +21,14 @@ from trtkit.convert.values import concatenate
 from trtkit.errors import TrtkitError
 from trtkit.model.families import describe, is_multimodal
 from trtkit.model.families.tensors import Span
-from trtkit.model.formats import to_float32
-from trtkit.model.recipe import FLOAT_DTYPES
+from trtkit.model.formats import FLOAT_FORMATS, is_weight_float, to_float32
 from trtkit.model.weights import Weight, WeightInfo, inventory
 from trtkit.storage.files import read_json
 from trtkit.storage.source import CONFIG, Source, weight_files
 
 
 @dataclass(frozen=True)
-class Run:
+class SourceSpan:
     """A span, with the tensor that it was found in."""
 
     tensor: SourceTensor
@@ -82,12 +81,12 @@ class HuggingFaceModel:
         sizes: Counter[np.dtype[Any]] = Counter()
         for key in self._used:
             sizes[self._tensors[key].dtype] += self._tensors[key].info.nbytes
-        return max(FLOAT_DTYPES, key=lambda name: sizes[FLOAT_DTYPES[name]])
+        return max(FLOAT_FORMATS, key=lambda name: sizes[FLOAT_FORMATS[name].dtype])
 
     def block(self, name: str, rows: range, matrix: int = 0) -> Weight:
         """As `Checkpoint.block`. Values keep the source's type, or are float32 where they had to be computed."""
         runs = self.runs[name, matrix]
-        if name.endswith(".key_up"):
+        if self._inventory[name].transposed:
             return Weight.floats(np.ascontiguousarray(runs[0].read(runs[0].rows).T[rows.start : rows.stop]))
         parts, first = [], 0
         for run in runs:
@@ -124,9 +123,9 @@ class HuggingFaceModel:
             tied = not adapted and equal(*(self._tensors[key] for key in keys))
             self.spec = replace(self.spec, tied_head=tied)
 
-    def _find(self, weight: WeightInfo, matrix: int) -> list[Run]:
-        is_bias = weight.name.endswith(".bias")
-        owner = self._inventory[weight.name.removesuffix(".bias")]
+    def _find(self, weight: WeightInfo, matrix: int) -> list[SourceSpan]:
+        is_bias = weight.bias_of is not None
+        owner = weight.bias_of or weight
         missing = []
         for spans in self.family.spellings(self.spec, owner, matrix):
             keys = [self._key(span.module, is_bias) for span in spans]
@@ -150,17 +149,17 @@ class HuggingFaceModel:
         like = next(((known, tensor) for known, tensor in self._tensors.items() if known.startswith(top)), None)
         return like[1].name.removesuffix(like[0]) + key if like else key
 
-    def _run(self, key: str, span: Span, is_bias: bool) -> Run:
+    def _run(self, key: str, span: Span, is_bias: bool) -> SourceSpan:
         tensor, conv1d = self._tensors[key], span.conv1d and not is_bias
         shape = span.shape[:1] if is_bias else span.shape[:: -1 if conv1d else 1]
-        if tensor.dtype not in FLOAT_DTYPES.values() and (tensor.scales is None or conv1d):
+        if not is_weight_float(tensor.dtype) and (tensor.scales is None or conv1d):
             raise TrtkitError(
                 f"{tensor.name} in {self._name} is not float32, float16 or bfloat16, and has no block scales. "
                 "Give the unquantized model."
             )
         if len(tensor.info.shape) == 1 < len(shape):
             raise TrtkitError(
-                f"{tensor.name} in {self._name} is flat, as when FSDP saves one rank's share of a matrix. "
+                f"{tensor.name} in {self._name} is flat, as when FSDP saves one rank's shard of a matrix. "
                 "Save the model again with the state dict type FULL_STATE_DICT."
             )
         if tensor.info.shape != shape:
@@ -172,7 +171,7 @@ class HuggingFaceModel:
         for update in updates:
             update.check(span.shape)
         self._used.add(key)
-        return Run(tensor, span.rows, conv1d, updates)
+        return SourceSpan(tensor, span.rows, conv1d, updates)
 
     def _refuse_known_causes(self) -> None:
         """Before a missing tensor, which is only their symptom, is found."""

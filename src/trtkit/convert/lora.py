@@ -16,14 +16,14 @@ from trtkit.convert.source_tensors import SourceTensor, equal, open_tensors
 from trtkit.convert.tensor_names import unwrapped
 from trtkit.errors import TrtkitError
 from trtkit.model.families.config import Config
-from trtkit.model.formats import to_float32
+from trtkit.model.formats import is_weight_float, to_float32
 from trtkit.storage.files import read_json
 from trtkit.storage.hub import Repository
 from trtkit.storage.source import ADAPTER_CONFIG, ADAPTER_FILES, local_folder
 from trtkit.storage.text_files import GENERATION_CONFIG, TOKENIZER_FILES
 
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.default)?(\.weight)?")
-# Any other setting that is switched on may make the adapter more than a sum of low-rank products.
+# Any other setting that is switched on may make the adapter more than a sum of low-rank updates.
 _KNOWN_SETTINGS = frozenset({
     # Read here.
     "peft_type", "task_type", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "init_lora_weights",
@@ -51,6 +51,11 @@ class Update:
     magnitudes: SourceTensor | None = None
 
     def check(self, shape: tuple[int, ...]) -> None:
+        for factor in (self.left, self.right, self.magnitudes):
+            if factor and not is_weight_float(factor.dtype):
+                raise TrtkitError(
+                    f"The adapter's {factor.name} is not float32, float16 or bfloat16. Give the unquantized adapter."
+                )
         left, right = (factor.info.shape[:: -1 if self.transposed else 1] for factor in (self.left, self.right))
         fits = len(left) == len(right) == 2 and left[1] == right[0] and (left[0], right[1]) == shape
         if not fits or (self.magnitudes and self.magnitudes.info.shape != shape[:1]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from trtkit.convert.huggingface import HuggingFaceModel
@@ -11,9 +12,10 @@ from trtkit.convert.lora import Adapter
 from trtkit.convert.narrowing import narrow_dtype
 from trtkit.errors import TrtkitError
 from trtkit.model.families import Description, describe
+from trtkit.model.formats import FLOAT_FORMATS
 from trtkit.model.parallelism import Layout
-from trtkit.model.recipe import FLOAT_DTYPES, Recipe
-from trtkit.model.weights import Weight
+from trtkit.model.recipe import Recipe
+from trtkit.model.weights import Weight, WeightInfo, inventory
 from trtkit.progress import note
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.checksums import binary_checksum, json_checksum, text_checksum
@@ -26,6 +28,8 @@ Adapters = str | Path | Sequence[str | Path] | None
 
 @dataclass(frozen=True)
 class Model:
+    """Algorithms that work on weights need only `weights` and `block`."""
+
     manifest: Manifest  # of a checkpoint that would hold the model as it is
     layout: Layout
     folders: tuple[Path, ...]  # the model's, then its adapters'
@@ -34,6 +38,10 @@ class Model:
     # By the name of the model or adapter, the files that are read and that no commit pins.
     source_files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
     is_float32: bool = False  # the manifest's dtype is then only the usual choice, until `for_writing`
+
+    @cached_property
+    def weights(self) -> dict[str, WeightInfo]:
+        return inventory(self.manifest.spec)
 
     @property
     def description(self) -> Description:
@@ -108,5 +116,5 @@ def open_model(source: Source, lora: Adapters = None) -> Model:
 
 
 def check_dtype(dtype: str) -> None:
-    if dtype != "auto" and dtype not in FLOAT_DTYPES:
-        raise TrtkitError(f"Unknown dtype {dtype!r}. Choose auto, {', '.join(FLOAT_DTYPES)}.")
+    if dtype != "auto" and dtype not in FLOAT_FORMATS:
+        raise TrtkitError(f"Unknown dtype {dtype!r}. Choose auto, {', '.join(FLOAT_FORMATS)}.")

@@ -3,57 +3,57 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.model.decoder import forward
 from trtkit.model.families import Description
-from trtkit.model.weights import Weight, inventory
+from trtkit.model.layers import Activation
+from trtkit.model.weights import Weight, inventory, weight_name
 from trtkit.progress import progress
 
 Rows = NDArray[np.float32]
-Block = Callable[[str, range, int], Weight]
+ReadRows = Callable[[str, range, int], Weight]
 
 _TOKENS = 32
-_BLOCK_ELEMENTS = 1 << 21
-_SAFE_PEAK = float(np.finfo(np.float16).max) / 4  # other tokens and positions may go somewhat higher
+_SAFE_AMAX = float(np.finfo(np.float16).max) / 4  # other tokens and positions may go somewhat higher
 _SIGMOID_SLOPES = {"silu": 1.0, "gelu": 1.702, "gelu_tanh": 1.702}  # each is about x * sigmoid(slope * x)
 
 
-def narrow_dtype(description: Description, block: Block) -> str:
+def narrow_dtype(description: Description, block: ReadRows) -> str:
     if description.family.outgrows_float16 or _was_bfloat16(description, block):
         return "bfloat16"
-    return "float16" if activation_peak(description, block) <= _SAFE_PEAK else "bfloat16"
+    return "float16" if activation_amax(description, block) <= _SAFE_AMAX else "bfloat16"
 
 
-def _was_bfloat16(description: Description, block: Block) -> bool:
-    """Whether the weights were only widened from bfloat16, which then holds them better than float16 could."""
-    sample = block("layers.0.out", range(min(description.spec.hidden_size, 256)), 0).dequantized()
+def _was_bfloat16(description: Description, block: ReadRows) -> bool:
+    """Whether the weights were only upcast from bfloat16, which then holds them better than float16 could."""
+    sample = block(weight_name("out", 0), range(min(description.spec.hidden_size, 256)), 0).dequantized()
     with np.errstate(over="ignore"):
         return not (sample.view(np.uint32) & 0xFFFF).any() and bool((sample.astype(np.float16) != sample).any())
 
 
-def activation_peak(description: Description, block: Block) -> float:
+def activation_amax(description: Description, block: ReadRows) -> float:
     """About the largest value, weights included, in runs of one token each. A text's first token has the largest."""
     with progress("Checking that float16 holds the activations", description.spec.layers) as advance:
         ops = _FirstTokenOps(description, block, advance)
         with np.errstate(all="ignore"):
             forward(description.spec, ops)
-    return ops.peak
+    return ops.amax
 
 
 class _FirstTokenOps:
     """The decoder's operations for tokens that each begin a text. Such a token attends only to itself."""
 
-    def __init__(self, description: Description, block: Block, advance: Callable[[float], None]) -> None:
+    def __init__(self, description: Description, block: ReadRows, advance: Callable[[float], None]) -> None:
         self._spec, self._block, self._advance = description.spec, block, advance
         self._weights = inventory(self._spec)
         self._tokens = np.linspace(0, self._spec.vocab_size - 1, _TOKENS, dtype=int).tolist()
         if (first := description.config.get("bos_token_id")) in range(self._spec.vocab_size):
             self._tokens.append(int(first))
-        self.peak = 0.0
+        self.amax = 0.0
 
     def embed(self) -> Rows:
         rows = np.concatenate([self._read("embedding", range(token, token + 1)) for token in self._tokens])
@@ -65,39 +65,44 @@ class _FirstTokenOps:
         return residual, self.norm(residual, norm, self._spec.norm_eps)
 
     def norm(self, rows: Rows, norm: str, eps: float) -> Rows:
-        if self._spec.norm == "layer":
+        layer = self._weights[norm].layer
+        if (self._spec.norm if layer is None else self._spec.layer_specs[layer].norm) == "layer":
             rows = rows - rows.mean(-1, keepdims=True)
         rows = rows / np.sqrt(np.square(rows).mean(-1, keepdims=True) + eps)
         return self._biased(rows * self._read(norm, range(rows.shape[-1])), norm)
 
     def linear(self, rows: Rows, matrix: str, index: int = 0) -> Rows:
-        return self._biased(np.concatenate([rows @ x.T for x in self._blocks(matrix, index)], axis=1), matrix)
+        outputs = [rows @ self._read(matrix, run, index).T for run in self._weights[matrix].row_runs()]
+        return self._biased(np.concatenate(outputs, axis=1), matrix)
 
     def attend(self, qkv: Rows, layer: int) -> Rows:
         self._advance(1)
-        spec = self._spec
-        values = qkv[:, -spec.kv_heads * spec.head_size :].reshape(len(qkv), spec.kv_heads, -1)
-        return values.repeat(spec.heads // spec.kv_heads, axis=1).reshape(len(qkv), -1)
+        attention = self._spec.attention(layer)
+        values = qkv[:, -attention.kv_heads * attention.head_size :].reshape(len(qkv), attention.kv_heads, -1)
+        return values.repeat(attention.heads // attention.kv_heads, axis=1).reshape(len(qkv), -1)
 
     def attend_mla(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
         self._advance(1)
-        assert self._spec.mla
-        mla, prefix = self._spec.mla, f"layers.{layer}"
-        cached = self.norm(compressed[:, : mla.kv_lora_rank], f"{prefix}.kv_norm", mla.norm_eps)
-        return np.concatenate([self.linear(cached, f"{prefix}.value_up", x) for x in range(self._spec.heads)], axis=1)
+        attention = self._spec.attention(layer)
+        mla, value_up = attention.mla, weight_name("value_up", layer)
+        assert mla
+        cached = self.norm(compressed[:, : mla.kv_lora_rank], weight_name("kv_norm", layer), mla.norm_eps)
+        return np.concatenate([self.linear(cached, value_up, head) for head in range(attention.heads)], axis=1)
 
     def ffn(self, rows: Rows, name: str, gate: Rows | None = None, index: int = 0) -> Rows:
-        hidden = self.linear(rows, f"{name}.up", index)
-        if self._spec.gated:
-            hidden = self._noted(hidden * self._activated(self.linear(rows, f"{name}.gate", index)))
+        up = self._weights[f"{name}.up"]
+        assert up.layer is not None
+        ffn, hidden = self._spec.ffn(up.layer), self.linear(rows, up.name, index)
+        if ffn.gated:
+            hidden = self._noted(hidden * _activated(self.linear(rows, f"{name}.gate", index), ffn.activation))
         else:
-            hidden = self._activated(hidden)
+            hidden = _activated(hidden, ffn.activation)
         result = self.linear(hidden, f"{name}.down", index)
         return result if gate is None else result * _sigmoid(gate)
 
     def experts(self, rows: Rows, router_logits: Rows, layer: int) -> Rows:
         """Routed by a plain softmax, which is near enough for the sizes."""
-        experts = self._spec.experts
+        experts = self._spec.ffn(layer).experts
         assert experts
         scores = np.exp(router_logits - router_logits.max(-1, keepdims=True))
         chosen = scores * (scores >= np.sort(scores)[:, -experts.top_k, None])
@@ -105,34 +110,30 @@ class _FirstTokenOps:
         result = np.zeros_like(rows)
         for expert in np.flatnonzero(chosen.any(0)).tolist():
             routed = chosen[:, expert] > 0
-            result[routed] += chosen[routed, expert, None] * self.ffn(
-                rows[routed], f"layers.{layer}.experts", None, expert
-            )
+            outputs = self.ffn(rows[routed], weight_name("experts", layer), index=expert)
+            result[routed] += chosen[routed, expert, None] * outputs
         return self._noted(result)
 
     def logits(self, rows: Rows) -> Rows:
         return rows  # they are float32 on every backend
 
-    def _activated(self, rows: Rows) -> Rows:
-        slope = _SIGMOID_SLOPES.get(self._spec.activation)
-        return rows * _sigmoid(np.float32(slope) * rows) if slope else np.maximum(rows, 0)
-
     def _biased(self, rows: Rows, name: str) -> Rows:
         bias = f"{name}.bias"
         return self._noted(rows + self._read(bias, range(rows.shape[-1])) if bias in self._weights else rows)
-
-    def _blocks(self, name: str, index: int) -> Iterator[Rows]:
-        _, height, width = self._weights[name].stack_shape
-        step = max(_BLOCK_ELEMENTS // width, 1)
-        return (self._read(name, range(start, min(start + step, height)), index) for start in range(0, height, step))
 
     def _read(self, name: str, rows: range, index: int = 0) -> Rows:
         return self._noted(self._block(name, rows, index).dequantized())
 
     def _noted(self, values: Rows) -> Rows:
-        peak = float(max(values.max(), -values.min()))
-        self.peak = max(self.peak, math.inf if math.isnan(peak) else peak)
+        amax = float(max(values.max(), -values.min()))
+        self.amax = max(self.amax, math.inf if math.isnan(amax) else amax)
         return values
+
+
+def _activated(rows: Rows, activation: Activation) -> Rows:
+    if activation == "relu":
+        return np.maximum(rows, 0)
+    return rows * _sigmoid(np.float32(_SIGMOID_SLOPES[activation]) * rows)
 
 
 def _sigmoid(values: Rows) -> Rows:

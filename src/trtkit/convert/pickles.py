@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.convert.values import to_numpy, torch_dtype
+from trtkit.convert.values import to_numpy
 from trtkit.errors import TrtkitError
 from trtkit.storage.files import refuse_lfs_pointer
-from trtkit.storage.tensorfile import OPAQUE, WEIGHT_DTYPES, TensorInfo
+from trtkit.storage.tensorfile import DTYPES, OPAQUE, TensorInfo
 
 if TYPE_CHECKING:
     import torch
@@ -31,11 +31,11 @@ class PickleFiles:
         self._paths: dict[str, Path] = {}
         self._open: dict[Path, dict[str, torch.Tensor]] = {}
         self._bytes_read, self._lock = 0, Lock()
-        dtypes = {torch_dtype(dtype): dtype for dtype in WEIGHT_DTYPES.values()}
+        dtypes = {f"torch.{dtype.name}": dtype for dtype in DTYPES.values()}
         for path in paths:
             refuse_lfs_pointer(path)
             for name, tensor in _load(path).items():
-                self.tensors[name] = TensorInfo(tuple(tensor.shape), dtypes.get(tensor.dtype, OPAQUE))
+                self.tensors[name] = TensorInfo(tuple(tensor.shape), dtypes.get(str(tensor.dtype), OPAQUE))
                 self._paths[name] = path
 
     def read(self, name: str, rows: range) -> NDArray[Any]:

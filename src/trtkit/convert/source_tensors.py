@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,12 +16,11 @@ from trtkit.convert.tensor_names import plain_name, unknown_holders
 from trtkit.convert.values import cast
 from trtkit.errors import TrtkitError
 from trtkit.model.families.config import Config
-from trtkit.model.formats import FLOAT8
-from trtkit.model.recipe import FLOAT_DTYPES
+from trtkit.model.formats import FLOAT8, is_weight_float
+from trtkit.model.row_runs import row_runs
 from trtkit.storage.tensorfile import TensorFile, TensorInfo
 
 _FLOAT32 = np.dtype(np.float32)
-_COMPARED_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,8 @@ class SourceTensor:
 def equal(first: SourceTensor, second: SourceTensor) -> bool:
     if first is second:
         return True
-    rows = range(first.info.rows)
-    blocks = (rows[start : start + _COMPARED_ROWS] for start in rows[::_COMPARED_ROWS])
-    return first.info == second.info and all(first.read(x).tobytes() == second.read(x).tobytes() for x in blocks)
+    runs = row_runs(first.info.rows, math.prod(first.info.row_shape) or 1, in_cache=True)
+    return first.info == second.info and all(first.read(x).tobytes() == second.read(x).tobytes() for x in runs)
 
 
 def open_tensors(paths: Iterable[Path]) -> dict[str, SourceTensor]:
@@ -123,6 +122,6 @@ def attach_scales(tensors: dict[str, SourceTensor], block: tuple[int, int]) -> N
         if tensor.info.dtype != FLOAT8 or len(shape) < 2 or not (scales := tensors.pop(f"{key}_scale_inv", None)):
             continue
         expected = (*shape[:-2], *(-(-size // step) for size, step in zip(shape[-2:], block, strict=True)))
-        if scales.info.shape != expected or scales.info.dtype not in FLOAT_DTYPES.values():
+        if scales.info.shape != expected or not is_weight_float(scales.info.dtype):
             raise TrtkitError(f"{scales.name} must hold {list(expected)} floats, one for each block of {list(block)}.")
         tensors[key] = replace(tensor, scales=scales, block=block)

@@ -29,6 +29,7 @@ def quant_algo(weight_format: WeightFormat) -> str:
 
 
 def trtllm_config(model: Description, dtype: str, layout: Layout, recipe: Recipe) -> dict[str, Any]:
+    """It describes the usual layer. `build` refuses a model whose layers differ in a way it cannot say."""
     family, source, spec = model
     config = {
         "architecture": family.trtllm.architecture,

@@ -1,4 +1,4 @@
-"""Arithmetic on blocks of weights. torch is imported only where a type has to narrow, or by the quantizer."""
+"""Arithmetic on runs of a weight's rows. torch is imported only where a type has to narrow, or by the quantizer."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def concatenate(parts: list[NDArray[Any]]) -> NDArray[Any]:
     return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
-def row_peaks(values: NDArray[Any]) -> NDArray[Any]:
+def row_amax(values: NDArray[Any]) -> NDArray[Any]:
     """Each row's largest magnitude, in the same type; NaN for a row that holds one. A vector is one row.
 
     Floats of one sign sort as their bits do, and integers are compared many times faster than 16-bit floats.
@@ -58,9 +58,9 @@ def row_peaks(values: NDArray[Any]) -> NDArray[Any]:
     magnitude = np.array(np.iinfo(signed).max, unsigned)
     most_positive = values.view(signed).max(-1, keepdims=True).view(unsigned) & magnitude
     most_negative = values.view(unsigned).max(-1, keepdims=True) & magnitude
-    peaks: NDArray[Any] = np.maximum(most_positive, most_negative).view(values.dtype)
-    return peaks
+    amax: NDArray[Any] = np.maximum(most_positive, most_negative).view(values.dtype)
+    return amax
 
 
 def all_finite(values: NDArray[Any]) -> bool:
-    return bool(np.isfinite(to_float32(row_peaks(values.reshape(-1)))).all())
+    return bool(np.isfinite(to_float32(row_amax(values.reshape(-1)))).all())

@@ -10,7 +10,6 @@ from trtkit.convert.ranks import RankFiles
 from trtkit.convert.stream import Quantizer, Stream
 from trtkit.convert.trtllm_config import trtllm_config
 from trtkit.model.parallelism import Layout
-from trtkit.model.weights import inventory
 from trtkit.storage.checkpoint import EXACT_FILE
 from trtkit.storage.files import write_json
 from trtkit.storage.manifest import write_manifest
@@ -28,8 +27,9 @@ def write_checkpoint(
     dtype = manifest.dtype if dtype == "auto" else dtype
     spec = replace(manifest.spec, tied_head=recipe.keeps_tied_head(manifest.spec))
     files = RankFiles(spec, layout, dtype, recipe)
+    config = trtllm_config(model.description, dtype, layout, recipe)
     with staged_folder(output, source=model.folders[0], size=files.size) as folder:
-        write_json(folder / CONFIG, trtllm_config(model.description, dtype, layout, recipe))
+        write_json(folder / CONFIG, config)
         copy_text_files(model.folders[0], folder, *model.folders[1:])
         files.create(folder)
         action = f"Quantizing to {recipe}" if quantizer else f"Converting to {dtype}"
@@ -43,7 +43,7 @@ def write_checkpoint(
 
 def _write_exact_norms(model: Model, folder: Path) -> None:
     """A 16-bit weight plus its family's offset does not fit 16 bits."""
-    norms = (weight for weight in inventory(model.manifest.spec).values() if weight.role == "norm")
+    norms = (weight for weight in model.weights.values() if weight.role == "norm")
     exact = {norm.name: model.block(norm.name, range(norm.shape[0]), 0).dequantized() for norm in norms}
     writer = TensorWriter(folder / EXACT_FILE, {name: TensorInfo(x.shape, x.dtype) for name, x in exact.items()})
     for name, values in exact.items():

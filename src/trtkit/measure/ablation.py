@@ -37,9 +37,8 @@ def native_logits(
 ) -> Iterator[Logits]:
     """On the CPU, as the rounding of a GPU's 16-bit activations would drown that of one layer's weights."""
     length = len(windows[0])
-    with closing(
-        open_engine(spec, weights, Limits(1, length, min(length, DEFAULT_NUM_TOKENS)), "cpu", kv_format=kv_format)
-    ) as engine:
+    limits = Limits(1, length, min(length, DEFAULT_NUM_TOKENS))
+    with closing(open_engine(spec, weights, limits, "cpu", kv_format=kv_format)) as engine:
         for window in windows:
             [request] = engine.generate([window], None)
             assert request.logits is not None

@@ -9,8 +9,8 @@ from typing import TextIO
 
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
-from trtkit.llm import LLM
 from trtkit.progress import counted
+from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.text.prompts import Prompt, token_ids
 from trtkit.runtime.text.tokenizer import Tokenizer
@@ -58,31 +58,35 @@ _REQUESTS = (
 _PIECE_CHARACTERS = 2**16
 
 
-def own_prompts(llm: LLM, count: int, length: int) -> Windows:
+def own_prompts(engine: BaseEngine, tokenizer: Tokenizer | None, count: int, length: int) -> Windows:
     """Built-in prompts, each shorter than `length`."""
-    tokenizer, prompts = llm.tokenizer, Windows()
+    prompts = Windows()
     for index in range(count):
         opening, request = (texts[index // 2 % len(texts)] for texts in (_OPENINGS, _REQUESTS))
         if tokenizer is None:
-            prompts.append([index * llm.spec.vocab_size // count])
+            prompts.append([index * engine.vocab_size // count])
             continue
-        chats = index % 2 and tokenizer.has_chat_template
-        prompt: Prompt = (
-            {"messages": [{"role": "user", "content": request}]} if chats else (opening, request)[index % 2]
-        )
+        prompt: Prompt = opening
+        if index % 2:
+            prompt = {"messages": [{"role": "user", "content": request}]} if tokenizer.has_chat_template else request
         prompts.append(list(token_ids(prompt, tokenizer, length)[: length - 1]))
     return prompts
 
 
-def own_windows(llm: LLM, count: int, length: int, seed: int = 0) -> Windows:
-    """Each is a built-in prompt and what the model makes of it. Another `seed` gives other continuations."""
-    prompts = own_prompts(llm, count, length)
-    params = [
-        SamplingParams(max_tokens=length - len(prompt), ignore_eos=True, seed=seed * count + index)
-        for index, prompt in enumerate(prompts)
-    ]
-    results = counted(llm.generate_each(prompts, params), "Letting the model write its own text", count)
-    return [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
+def own_windows(engine: BaseEngine, tokenizer: Tokenizer | None, count: int, length: int, seed: int = 0) -> Windows:
+    """Each is a built-in prompt and the model's sampled continuation. Another `seed` gives other continuations."""
+    requests = []
+    for index, prompt in enumerate(own_prompts(engine, tokenizer, count, length)):
+        params = SamplingParams(max_tokens=length - len(prompt), ignore_eos=True, seed=seed * count + index)
+        requests.append(engine.prepare(prompt, params))
+    for request in requests:
+        engine.add(request)
+    for request in counted(requests, "Letting the model write its own text", count):
+        while request.finish_reason is None:
+            engine.step()
+        if request.error:
+            raise TrtkitError(f"The model cannot write its own text. {request.error}")
+    return [list(request.tokens) for request in requests]
 
 
 def model_file_windows(

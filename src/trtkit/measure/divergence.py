@@ -18,14 +18,15 @@ TOP = 5
 POSITION = np.dtype(
     [
         ("kl", "f8"),
-        ("shared_top", "f8"),  # the share of the TOP likeliest tokens that both models have
+        ("shared_top", "f8"),  # the fraction of the TOP likeliest tokens that both models have
         ("is_broken", "?"),  # the candidate's logits were not finite, and were taken as all equal
-        ("surprise", "f8", 2),  # from here on, the reference's and then the candidate's
+        # The rest are pairs: the reference's, then the candidate's.
+        ("nll", "f8", 2),  # of the token that came next
         ("choice", "i8", 2),
         ("choice_probability", "f8", 2),
     ]
 )
-_CACHED_ELEMENTS = 1 << 20
+_CACHED_LOGITS = 1 << 20
 
 
 def check_limit(max_kl: float | None) -> None:
@@ -36,12 +37,12 @@ def check_limit(max_kl: float | None) -> None:
 def compare(reference: Iterable[Logits], candidate: Logits, window: Sequence[int]) -> NDArray[Any]:
     """A `POSITION` for each token of the window but the last, which predicts nothing known.
 
-    `reference` comes in consecutive blocks of positions.
+    `reference` comes in consecutive chunks of positions.
     """
     parts, start = [], 0
-    for block in reference:
-        stop = min(start + len(block), len(window) - 1)
-        parts.append(_positions(block[: stop - start], candidate[start:stop], window[start + 1 : stop + 1]))
+    for chunk in reference:
+        stop = min(start + len(chunk), len(window) - 1)
+        parts.append(_positions(chunk[: stop - start], candidate[start:stop], window[start + 1 : stop + 1]))
         start = stop
     return np.concatenate(parts)
 
@@ -53,7 +54,7 @@ def _positions(reference: Logits, candidate: Logits, next_tokens: Sequence[int])
         found["kl"], found["is_broken"] = _kl(*pair), is_broken.numpy()
         found["shared_top"] = (tops[0].indices[:, :, None] == tops[1].indices[:, None]).any(2).float().mean(1).numpy()
         for side, (logs, top) in enumerate(zip(pair, tops, strict=True)):
-            found["surprise"][:, side] = -logs.gather(1, following[rows, None])[:, 0].numpy()
+            found["nll"][:, side] = -logs.gather(1, following[rows, None])[:, 0].numpy()
             found["choice"][:, side] = top.indices[:, 0].numpy()
             found["choice_probability"][:, side] = top.values[:, 0].exp().numpy()
     return positions
@@ -83,14 +84,14 @@ def with_error(mean: float, error: float) -> str:
     return f"{mean:.{decimals}f} ± {error:.{decimals}f}"
 
 
-def perplexity(surprise: NDArray[Any]) -> float:
-    return math.exp(min(surprise.mean(), 700))  # beyond that lies infinity, which JSON lacks
+def perplexity(nll: NDArray[Any]) -> float:
+    return math.exp(min(nll.mean(), 700))  # beyond that lies infinity, which JSON lacks
 
 
 def _log_probabilities(
     reference: Logits, candidate: Logits
 ) -> Iterator[tuple[slice, tuple[torch.Tensor, torch.Tensor], torch.Tensor]]:
-    step = max(_CACHED_ELEMENTS // reference.shape[1], 1)
+    step = max(_CACHED_LOGITS // reference.shape[1], 1)
     for start in range(0, len(reference), step):
         rows = slice(start, start + step)
         expected, found = torch.from_numpy(reference[rows]), torch.from_numpy(candidate[rows])

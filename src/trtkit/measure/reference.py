@@ -16,14 +16,14 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from trtkit.convert.model import Model
-from trtkit.convert.restore import Part, parts_of
+from trtkit.convert.restore import RestoredSpan, restored_spans
 from trtkit.errors import TrtkitError
 from trtkit.model.families.portable import portable_config
-from trtkit.model.weights import WeightInfo, inventory, layer_weights
+from trtkit.model.weights import WeightInfo, by_layer
 
-# Hears a weight's name, which matrix of its stack is meant, and the rows that this is about to multiply.
+# Is given a weight's name, which matrix of its stack is meant, and the input of that matrix's GEMM, a row a token.
 Observer = Callable[[str, int, torch.Tensor], None]
-KV_CACHE = "the KV cache"  # under this name it hears keys and values, as attention reads them
+KV_CACHE = "the KV cache"  # under this name it is given keys and values, as attention reads them
 _LOGIT_ELEMENTS = 1 << 26
 
 
@@ -40,9 +40,9 @@ class Reference:
     def __init__(self, model: Model) -> None:
         self._model, self._description = model, model.description
         self._family, self.spec = self._description.family, self._description.spec
-        self._weights = inventory(self.spec)
+        self._weights, self._layer_weights = model.weights, by_layer(model.weights.values())
         fields = portable_config(self._description, "float32")
-        self._network = _without_weights(fields, model.manifest.source, self.spec.head_size)
+        self._network = _without_weights(fields, model.manifest.source, self.spec.attention(0).head_size)
         # Not `base_model_prefix`, which transformers 4 has wrong for Gemma 3.
         body = "model" if hasattr(self._network, "model") else "transformer"
         self._layers = self._network.get_submodule(f"{body}.{self._family.layer_prefix}")
@@ -75,24 +75,24 @@ class Reference:
     def run_layer(self, layer: int, observer: Observer | None = None) -> None:
         args, options = self._calls[layer]
         with (
-            self._loaded(layer_weights(self.spec, layer)) as held,
-            _Products(held, observer) if observer else nullcontext(),
+            self._loaded(self._layer_weights[layer]) as held,
+            _GemmInputs(held, observer) if observer else nullcontext(),
         ):
             for index, state in enumerate(self._states):
                 hidden = state[0] if isinstance(state, tuple) else state
                 self._states[index] = self._layers[layer](hidden, *args, **options)
 
     def logits(self) -> Generator[Iterator[NDArray[np.float32]], None, None]:
-        """For each window in turn, [positions, vocabulary] in blocks of positions. A long one's are many gigabytes."""
+        """For each window in turn, [positions, vocabulary] in chunks of positions. A long one's are many gigabytes."""
         step = max(_LOGIT_ELEMENTS // self.spec.vocab_size, 1)
-        with self._loaded(x for x in self._weights.values() if not x.name.startswith("layers.")):
+        with self._loaded(x for x in self._weights.values() if x.layer is None):
             for window, state in zip(self._windows, self._states, strict=True):
                 yield (self._head(window, state, slice(at, at + step)) for at in range(0, len(window), step))
 
     @torch.no_grad()
     def _head(self, window: torch.Tensor, state: Any, positions: slice) -> NDArray[np.float32]:
-        part = (state[0][:, positions], *state[1:]) if isinstance(state, tuple) else state[:, positions]
-        with self._layers_replaced(lambda *_, **__: part):
+        states = (state[0][:, positions], *state[1:]) if isinstance(state, tuple) else state[:, positions]
+        with self._layers_replaced(lambda *_, **__: states):
             logits: NDArray[np.float32] = self._network(window[None, positions], use_cache=False).logits[0].numpy()
         return logits
 
@@ -107,33 +107,32 @@ class Reference:
                 del layer.forward
 
     @contextmanager
-    def _loaded(self, weights: Iterable[WeightInfo]) -> Iterator[list[tuple[torch.Tensor, Part]]]:
+    def _loaded(self, weights: Iterable[WeightInfo]) -> Iterator[list[tuple[torch.Tensor, RestoredSpan]]]:
         tensors: dict[str, torch.Tensor] = {}
         held = []
         for weight in weights:
-            for key, part in self._parts(weight):
+            for key, restored in self._spans(weight):
                 if key not in tensors:
                     tensors[key] = torch.empty(self._empty[key].shape)
                 tensor = tensors[key]
-                rows = tensor if tensor.ndim == 1 else tensor.T if part.span.conv1d else tensor.flatten(0, -2)
-                for start, block in part.blocks(self._model, self._family):
-                    rows[start : start + len(block.values)] = torch.from_numpy(block.dequantized())
-                held.append((tensor, part))
+                rows = tensor if tensor.ndim == 1 else tensor.T if restored.span.conv1d else tensor.flatten(0, -2)
+                for start, run in restored.blocks(self._model, self._family):
+                    rows[start : start + len(run.values)] = torch.from_numpy(run.dequantized())
+                held.append((tensor, restored))
         self._network.load_state_dict(tensors, strict=False, assign=True)
         try:
             yield held
         finally:
             self._network.load_state_dict({key: self._empty[key] for key in tensors}, strict=False, assign=True)
 
-    def _parts(self, weight: WeightInfo) -> Iterator[tuple[str, Part]]:
+    def _spans(self, weight: WeightInfo) -> Iterator[tuple[str, RestoredSpan]]:
         """In the spelling that this release of transformers holds in memory."""
-        owner = self._weights[weight.name.removesuffix(".bias")]
-        suffix = ".weight" if owner == weight else ".bias"
+        owner, suffix = (weight.bias_of, ".bias") if weight.bias_of else (weight, ".weight")
         for matrix in range(weight.stack_shape[0]):
             for spans in self._family.spellings(self.spec, owner, matrix):
                 keys = [self._keys.get(span.module + suffix) or self._keys.get(span.module, "") for span in spans]
                 if all(keys):
-                    yield from zip(keys, parts_of(weight, matrix, spans), strict=True)
+                    yield from zip(keys, restored_spans(weight, matrix, spans), strict=True)
                     break
             else:
                 raise TrtkitError(
@@ -146,25 +145,26 @@ class _Recorded(Exception):
     """Ends a forward pass that has shown all that was wanted."""
 
 
-class _Products(TorchFunctionMode):
-    """Sees the products themselves, as stacked experts are no modules that a hook could be put on."""
+class _GemmInputs(TorchFunctionMode):
+    """Intercepts the GEMMs themselves, as stacked experts are no modules that a hook could be put on."""
 
-    def __init__(self, held: list[tuple[torch.Tensor, Part]], observer: Observer) -> None:
+    def __init__(self, held: list[tuple[torch.Tensor, RestoredSpan]], observer: Observer) -> None:
         super().__init__()
         self._observer = observer
-        self._matrices: dict[int, list[tuple[int, Part]]] = defaultdict(list)  # by storage, with their first element
-        for tensor, part in held:
-            if tensor.ndim > 1 and part.first_row == 0:
-                start = 0 if part.span.conv1d else part.span.rows.start * tensor.shape[-1]
-                self._matrices[tensor.untyped_storage().data_ptr()].append((start, part))
+        # By the address of their storage, each with its first element there.
+        self._matrices: dict[int, list[tuple[int, RestoredSpan]]] = defaultdict(list)
+        for tensor, restored in held:
+            if tensor.ndim > 1 and restored.first_row == 0:
+                start = 0 if restored.span.conv1d else restored.span.rows.start * tensor.shape[-1]
+                self._matrices[tensor.untyped_storage().data_ptr()].append((start, restored))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("linear", "matmul", "__matmul__", "addmm") and len(args) >= 2 + (name == "addmm"):
             rows, weight = args[1:3] if name == "addmm" else args[:2]
-            for start, part in self._matrices.get(weight.untyped_storage().data_ptr(), ()):
+            for start, restored in self._matrices.get(weight.untyped_storage().data_ptr(), ()):
                 if 0 <= start - weight.storage_offset() < weight.numel():
-                    self._observer(part.weight.name, part.matrix, rows.reshape(-1, rows.shape[-1]))
+                    self._observer(restored.weight.name, restored.matrix, rows.reshape(-1, rows.shape[-1]))
         if name == "scaled_dot_product_attention":
             for cached in args[1:3]:
                 self._observer(KV_CACHE, 0, cached)
@@ -183,8 +183,8 @@ def _without_weights(fields: dict[str, Any], owner: str, head_size: int) -> Any:
     if fields["model_type"] == "mistral" and fields.get("layer_types"):  # only this class of transformers reads them
         fields = fields | {"model_type": "ministral", "head_dim": head_size}
     config = transformers.AutoConfig.for_model(**fields)
-    config._experts_implementation = "eager"  # a product for each expert
-    # Only eager attention applies soft caps, and in Falcon only SDPA applies ALiBi just once.
+    config._experts_implementation = "eager"  # a GEMM for each expert
+    # Only eager attention applies softcapping, and in Falcon only SDPA applies ALiBi just once.
     attention = "eager" if fields.get("attn_logit_softcapping") else "sdpa"
     with register_module_parameter_registration_hook(_to_meta):
         return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()

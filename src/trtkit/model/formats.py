@@ -39,6 +39,8 @@ class WeightFormat:
     @property
     def weight_only(self) -> WeightFormat:
         """The format with the same weights, and inputs that stay floats."""
+        if not self.quantizes_activations:
+            return self
         plain = replace(self, activations="float")
         return next(known for known in FORMATS.values() if replace(plain, name=known.name) == known)
 
@@ -84,6 +86,11 @@ FLOAT_FORMATS = {name: known for name, known in FORMATS.items() if not known.qua
 def quantized_formats() -> dict[str, WeightFormat]:
     """What --quant takes, beside "none"."""
     return {name: known for name, known in FORMATS.items() if known.quantized}
+
+
+def is_weight_float(dtype: np.dtype[Any]) -> bool:
+    """Whether such values can be a weight as they are, without scales."""
+    return any(known.dtype == dtype for known in FLOAT_FORMATS.values())
 
 
 def float_format(dtype: np.dtype[Any]) -> WeightFormat:

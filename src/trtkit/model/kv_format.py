@@ -14,8 +14,8 @@ LARGEST_CODE = {"int8": 127.0, "fp8": 448.0}
 class KvFormat:
     """The dtype "auto" is the backend's own, of 16 bits or more. "int8" and "fp8" (e4m3) hold value / scale, rounded.
 
-    Without `scales`, each token's key and value in each head has its own scale: its largest magnitude over the largest
-    code. With them, a layer has one for all, as in TensorRT-LLM. Keys are rounded after RoPE.
+    Without `scales`, each token's key and value in each head has its own scale: its amax over the largest code.
+    With them, a layer has one for all, as in TensorRT-LLM. Keys are rounded after RoPE.
     `kv_plan` departs from this in the layers that it would ruin.
     """
 
@@ -30,7 +30,7 @@ class KvFormat:
             raise ValueError("a KV cache scale is not a positive number")
 
     def __str__(self) -> str:
-        return f"{'calibrated ' * bool(self.scales)}{self.dtype} KV cache"
+        return f"calibrated {self.dtype} KV cache" if self.scales else f"{self.dtype} KV cache"
 
     @property
     def quantized(self) -> bool:

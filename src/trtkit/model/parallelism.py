@@ -40,7 +40,7 @@ class Layout:
         return next((f"{what.format(size)} do not divide evenly" for size, parts, what in sizes if size % parts), None)
 
     def _split_sizes(self, layer: LayerSpec) -> Iterator[tuple[int, int, str]]:
-        """Each size that is divided, into how many parts, and its words."""
+        """Each size that is sharded, the number of shards, and what an error calls it."""
         tp, attention = self.tp, layer.mixer
         yield attention.heads, tp, "{} attention heads"
         if attention.kv_heads >= tp or tp % attention.kv_heads:
@@ -52,7 +52,8 @@ class Layout:
             yield layer.ffn.width, tp, "{} FFN columns"
 
     def working_tp_sizes(self, spec: ModelSpec) -> list[int]:
-        return [tp for tp in range(1, spec.heads + 1) if not replace(self, tp=tp).obstacle(spec)]
+        fewest_heads = min(layer.mixer.heads for layer in spec.layer_specs)
+        return [tp for tp in range(1, fewest_heads + 1) if not replace(self, tp=tp).obstacle(spec)]
 
     def check(self, spec: ModelSpec) -> None:
         for option, size in (("tp", self.tp), ("pp", self.pp), ("ep", self.ep)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trtkit.errors import TrtkitError
@@ -11,6 +12,7 @@ from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import WeightInfo
 
 DEFAULT_QUANT, DEFAULT_LAYERS = "int8", "ffn"  # for a Hugging Face model
+REPORT_QUANTS = ("int8", "fp8")  # the formats in which a report measures one by default
 _ROLES = {"ffn": ("ffn",), "all": ("ffn", "attention", "head")}
 
 
@@ -61,7 +63,7 @@ class Recipe:
         return self.scales_inputs or self.kv_cache.quantized
 
     def covers(self, weight: WeightInfo) -> bool:
-        return self.quant != "none" and weight.role in _ROLES[self.layers] and weight.part not in self.kept
+        return self.format is not None and weight.role in _ROLES[self.layers] and weight.part not in self.kept
 
     def quantized_format_of(self, weight: WeightInfo) -> WeightFormat | None:
         """None for a weight that stays in floating point."""
@@ -74,6 +76,9 @@ class Recipe:
         """In a checkpoint whose floats are `dtype`."""
         return self.quantized_format_of(weight) or (FP32 if weight.in_float32 else FLOAT_FORMATS[dtype])
 
+    def formats_of(self, weights: Iterable[WeightInfo], dtype: str) -> dict[str, WeightFormat]:
+        return {weight.name: self.format_of(weight, dtype) for weight in weights}
+
     def scales_input_of(self, weight: WeightInfo) -> bool:
         chosen = self.quantized_format_of(weight)
         return chosen is not None and chosen.quantizes_activations
@@ -81,13 +86,6 @@ class Recipe:
     def keeps_tied_head(self, spec: ModelSpec) -> bool:
         """A quantized head no longer equals the embedding."""
         return spec.tied_head and not self.covers(WeightInfo("head", (), "head"))
-
-    # TRANSITIONAL: begin
-    @property
-    def scales_each_row(self) -> bool:
-        return self.quant == "int8"
-
-    # TRANSITIONAL: end
 
 
 # TRANSITIONAL: begin

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -55,7 +55,7 @@ class WeightInfo:
     bias_of: WeightInfo | None = None
     # Of a matrix: the kind of the one that leads those with the same input. They are fused at run time.
     input_kind: str | None = None
-    # Of an FFN matrix: the least that every backend can keep as floats. Gate and up, down, or all routed experts.
+    # Of an FFN matrix: the smallest unit that every backend can keep as floats: gate and up, down, or routed experts.
     part_kind: str | None = None
 
     @property
@@ -90,6 +90,15 @@ def weight_name(kind: str, layer: int | None) -> str:
 def total_bytes(weights: Mapping[str, Weight]) -> int:
     """Of their values. A tied head is the embedding itself, and counts once."""
     return sum({id(weight): weight.values.nbytes for weight in weights.values()}.values())
+
+
+def by_layer(weights: Iterable[WeightInfo]) -> dict[int, list[WeightInfo]]:
+    """Those that belong to a layer, in their order."""
+    layers: dict[int, list[WeightInfo]] = {}
+    for weight in weights:
+        if weight.layer is not None:
+            layers.setdefault(weight.layer, []).append(weight)
+    return layers
 
 
 def inventory(spec: ModelSpec) -> dict[str, WeightInfo]:

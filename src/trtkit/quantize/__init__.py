@@ -8,10 +8,12 @@ from pathlib import Path
 
 from trtkit.convert import as_checkpoint
 from trtkit.convert.model import Adapters, check_dtype, open_model
+from trtkit.convert.trtllm_config import quant_algo
 from trtkit.convert.write import write_checkpoint
 from trtkit.errors import TrtkitError
+from trtkit.model.formats import quantized_formats
 from trtkit.model.kv_format import KvFormat
-from trtkit.model.recipe import Recipe
+from trtkit.model.recipe import DEFAULT_LAYERS, DEFAULT_QUANT, Recipe
 from trtkit.progress import progress
 from trtkit.storage.output import check_output, scratch_beside
 from trtkit.storage.source import Source, locate, stored_recipe
@@ -23,8 +25,8 @@ def quantize(
     model: str | Path | Source,
     output: str | Path,
     *,
-    quant: str = "int8",
-    layers: str = "ffn",
+    quant: str = DEFAULT_QUANT,
+    layers: str = DEFAULT_LAYERS,
     kv_cache: str = "auto",
     dtype: str = "auto",
     tp: int | None = None,
@@ -45,9 +47,13 @@ def quantize(
     `tune` calibrates the codes on such text, and keeps the few most sensitive parts as floats. `max_kl` does the same,
     keeps as few as meet that limit on held-out text, and raises `AccuracyError` if none do.
     """
-    if quant == "none":
-        raise TrtkitError("quantize takes int8, fp8 or fp8-w8a8. For a float checkpoint, use `trtkit convert`.")
     recipe = Recipe(quant, layers, kv_cache=KvFormat(kv_cache))
+    if (weight_format := recipe.format) is None:
+        *others, last = quantized_formats()
+        raise TrtkitError(
+            f"quantize takes {', '.join(others)} or {last}. For a float checkpoint, use `trtkit convert`."
+        )
+    quant_algo(weight_format)  # refuses a format that no checkpoint can hold
     tune = tune or max_kl is not None
     if text is not None and not (tune or recipe.is_calibrated):
         raise TrtkitError(f"--text is for calibration, and plain {quant} needs none. Leave it out, or add --tune.")
@@ -56,21 +62,22 @@ def quantize(
     source = locate(model)
     check_output(output, source=source.folder)
     opened = open_model(source, lora)
-    if opened.manifest.recipe.quant != "none":
+    if opened.manifest.recipe.format:
         raise TrtkitError(
             f"{source.name} is already quantized ({opened.manifest.recipe}), and rounding twice loses accuracy. "
             f"Start from {opened.manifest.source} or a float checkpoint."
         )
-    if recipe.kv_cache.quantized and opened.manifest.spec.mla:
+    if recipe.kv_cache.quantized and any(layer.mixer.mla for layer in opened.manifest.spec.layer_specs):
         raise TrtkitError(
-            "Only the native backend has an 8-bit KV cache for latent attention, and it needs no calibration. "
+            "Only the native backend has an 8-bit KV cache for MLA, and it needs no calibration. "
             "Give --kv-cache to `run` or `serve` instead."
         )
     layout = opened.split(tp, pp, ep)
     opened = opened.for_writing(dtype)
     with progress("Loading ModelOpt"):
-        from trtkit.quantize.modelopt import quantizer_for
-    # Tuning and calibration run the model, so they lie above this stage.
+        from trtkit.quantize.modelopt import modelopt_format, quantizer_for
+    modelopt_format(weight_format)  # refuses one that has no quantizer
+    # Tuning and calibration run the model, and only they pay for importing transformers and the runtime.
     if tune:
         from trtkit.quantize.search import tune_checkpoint
 

@@ -10,14 +10,14 @@ import torch
 
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
-from trtkit.llm import LLM
 from trtkit.measure.ablation import native_engine
 from trtkit.measure.corpus import Windows, model_file_windows, own_windows
 from trtkit.measure.reference import KV_CACHE, Reference
 from trtkit.model.recipe import Recipe
-from trtkit.model.weights import layer_weights
+from trtkit.model.weights import by_layer
 from trtkit.progress import counted
 from trtkit.quantize.modelopt import Observer, calibrate_activations
+from trtkit.runtime.loading import open_folder
 from trtkit.storage.engine_folder import choose_limits
 from trtkit.storage.output import scratch_beside
 
@@ -42,8 +42,10 @@ def calibrate(model: Model, recipe: Recipe, windows: Windows) -> tuple[Recipe, d
     reference.start(windows)
     scales: dict[str, float] = {}
     kv_scales = []
-    for layer in counted(range(reference.spec.layers), "Calibrating", reference.spec.layers):
-        dtypes = {x.name: "fp8" for x in layer_weights(reference.spec, layer) if recipe.scales_input_of(x)}
+    layers = by_layer(model.weights.values())
+    for layer, weights in counted(layers.items(), "Calibrating", len(layers)):
+        formats = recipe.formats_of(weights, model.manifest.dtype)
+        dtypes: dict[str, str] = {name: x.activations for name, x in formats.items() if x.quantizes_activations}
         if recipe.kv_cache.quantized:
             dtypes[KV_CACHE] = recipe.kv_cache.dtype
         scales |= calibrate_activations(dtypes, partial(_show_inputs, reference, layer))
@@ -65,8 +67,8 @@ def calibration_windows(model: Model, text: str | Path | None, scratch: Path) ->
     if text is not None:
         # The first token of a prompt often has by far the largest activations.
         return model_file_windows(model, Path(text), scratch, WINDOWS, window_length(model), special_tokens=True)
-    with LLM(native_engine(model, scratch / "engine").folder, max_batch_size=WINDOWS) as llm:
-        return own_windows(llm, WINDOWS, window_length(model))
+    with open_folder(native_engine(model, scratch / "engine").folder, max_batch_size=WINDOWS) as loaded:
+        return own_windows(loaded.engine, loaded.tokenizer, WINDOWS, window_length(model))
 
 
 def _show_inputs(reference: Reference, layer: int, observer: Observer) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
-from trtkit.llm import LLM
 from trtkit.measure.corpus import Windows, model_file_windows, own_windows
 from trtkit.quantize import calibration
+from trtkit.runtime.loading import open_folder
 from trtkit.storage.engine_folder import EngineFolder, choose_limits
 
 HELD_OUT_WINDOWS = 8
@@ -16,7 +17,10 @@ _SPREAD = 32  # windows of the file for each one that is held out
 
 
 def file_texts(model: Model, path: Path, scratch: Path) -> tuple[Windows, Windows]:
-    """What follows the calibration text is on the same subject, and would flatter it. So the rest is sampled widely."""
+    """The calibration windows, from the start of the file, and the held-out ones.
+
+    Those are spread over the rest: what directly follows is on the same subject, and would understate the KL.
+    """
     length, longer = calibration.window_length(model), _held_out_length(model)
     windows = model_file_windows(model, path, scratch, calibration.WINDOWS * 5 // 4, length, special_tokens=True)
     if len(windows) < 2:
@@ -29,10 +33,11 @@ def file_texts(model: Model, path: Path, scratch: Path) -> tuple[Windows, Window
 
 
 def own_texts(model: Model, unquantized: EngineFolder) -> tuple[Windows, Windows]:
-    with LLM(unquantized.folder, max_batch_size=calibration.WINDOWS) as llm:
+    with open_folder(unquantized.folder, max_batch_size=calibration.WINDOWS) as loaded:
+        windows = partial(own_windows, loaded.engine, loaded.tokenizer)
         return (
-            own_windows(llm, calibration.WINDOWS, calibration.window_length(model)),
-            own_windows(llm, HELD_OUT_WINDOWS, _held_out_length(model), seed=calibration.WINDOWS),
+            windows(calibration.WINDOWS, calibration.window_length(model)),
+            windows(HELD_OUT_WINDOWS, _held_out_length(model), seed=calibration.WINDOWS),
         )
 
 

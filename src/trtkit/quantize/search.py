@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 
 from trtkit.convert.model import Model, open_model
@@ -16,17 +15,18 @@ from trtkit.measure.divergence import check_limit, mean_and_error, with_error
 from trtkit.measure.reference import transformers_has
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
-from trtkit.model.weights import Weight, inventory
+from trtkit.model.weights import Weight
 from trtkit.progress import note, progress
 from trtkit.quantize import calibration, gptq
 from trtkit.quantize.data import file_texts, own_texts
-from trtkit.quantize.modelopt import gptq_steps, quantizer_for
-from trtkit.quantize.sensitivity import Part, fewest, ranked_parts, within_budget
+from trtkit.quantize.modelopt import quantizer_for
+from trtkit.quantize.sensitivity import FfnPart, fewest, ranked_parts, within_budget
 from trtkit.storage.engine_folder import EngineFolder
 from trtkit.storage.output import scratch_beside
 from trtkit.storage.source import locate
 
-_MARGIN = 3  # standard errors: two of the difference from a report, whose sample is no larger
+# In standard errors. A later report has as large an error, and two of their difference's come to about three.
+_MARGIN = 3
 
 
 def tune_checkpoint(
@@ -57,9 +57,9 @@ class _Trial:
 
     def __init__(self, unquantized: EngineFolder, quantized: EngineFolder, windows: Windows, file: Path) -> None:
         self._ablation, self._quantized = Ablation(unquantized, windows, file), quantized
-        self._results: dict[frozenset[Part], tuple[float, float]] = {}
+        self._results: dict[frozenset[FfnPart], tuple[float, float]] = {}
 
-    def kl(self, kept: Sequence[Part]) -> tuple[float, float]:
+    def kl(self, kept: Sequence[FfnPart]) -> tuple[float, float]:
         if (key := frozenset(kept)) not in self._results:
             names = self._quantized.mapped_weights.keys() - {name for part in kept for name in part.weights}
             kv_format = self._quantized.manifest.recipe.kv_cache
@@ -73,17 +73,14 @@ def _quantized(model: Model, recipe: Recipe, windows: Windows, scratch: Path) ->
     recipe, scales = calibration.calibrate(model, recipe, windows) if recipe.is_calibrated else (recipe, {})
     with quantizer_for(recipe, scales) as quantizer:
         nearest = open_model(locate(write_checkpoint(model, scratch / "nearest", model.layout, "auto", quantizer)))
-    if not gptq_steps():
-        note(f"ModelOpt {version('nvidia-modelopt')} lacks GPTQ, so the codes stay the nearest ones. 0.49 has it.")
-    elif not transformers_has(model):
-        note("GPTQ needs transformers to run the model, and it lacks this family, so the codes stay the nearest ones.")
-    else:
+    if transformers_has(model):
         return gptq.with_gptq_codes(model, nearest, windows, scratch / "codes.safetensors")
+    note("GPTQ needs transformers to run the model, and it lacks this family, so the codes stay the nearest ones.")
     return nearest
 
 
-def _meeting(max_kl: float, ranking: list[Part], trial: _Trial, recipe: Recipe) -> Sequence[Part]:
-    def suffices(kept: Sequence[Part]) -> bool:
+def _meeting(max_kl: float, ranking: list[FfnPart], trial: _Trial, recipe: Recipe) -> Sequence[FfnPart]:
+    def suffices(kept: Sequence[FfnPart]) -> bool:
         mean, error = trial.kl(kept)
         return mean + _MARGIN * error <= max_kl
 
@@ -101,8 +98,8 @@ def _meeting(max_kl: float, ranking: list[Part], trial: _Trial, recipe: Recipe) 
     )
 
 
-def _mixed(source: Model, quantized: Model, kept: Sequence[Part]) -> Model:
-    order = list(inventory(source.manifest.spec))
+def _mixed(source: Model, quantized: Model, kept: Sequence[FfnPart]) -> Model:
+    order = list(source.weights)
     names = tuple(part.name for part in sorted(kept, key=lambda part: order.index(part.weights[0])))
     floats = {name for part in kept for name in part.weights}
 

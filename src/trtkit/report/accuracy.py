@@ -24,7 +24,7 @@ from trtkit.model.costs import model_bytes
 from trtkit.model.kv_format import KvFormat
 from trtkit.progress import counted, note, progress
 from trtkit.report import blame, examples
-from trtkit.report.candidates import Entrant
+from trtkit.report.candidates import CandidateModel
 from trtkit.report.findings import Baseline, Candidate, Findings, Histogram, Rates, Text
 from trtkit.runtime.device import kv_format_for
 from trtkit.runtime.params import SamplingParams
@@ -37,11 +37,12 @@ _REPLIES = 3
 _FAULTY_RUN = 1e-3  # more KL than 16-bit weights can cause, even where they tip a router's choice
 _TEXT_SEED = 1000  # not calibration's, so that a tuned checkpoint meets new text
 _BIN_EDGES = np.logspace(-8, 2, 41)
-_PLAIN: dict[str, Any] = {"max_batch_size": 1, "prompt_lookup": False}  # timed replies loop, and would be guessed
+# Timed replies soon loop, and n-gram matches would then flatter the speed.
+_NO_SPECULATION: dict[str, Any] = {"max_batch_size": 1, "prompt_lookup": False}
 
 
 @dataclass(frozen=True)
-class Settings:
+class ReportOptions:
     text: Path | None
     windows: int
     window_len: int | None
@@ -51,49 +52,51 @@ class Settings:
     quote_text: bool
 
 
-def measure_accuracy(model: Model, entrants: Sequence[Entrant], settings: Settings, scratch: Path) -> Findings:
+def measure_accuracy(
+    model: Model, given_models: Sequence[CandidateModel], options: ReportOptions, scratch: Path
+) -> Findings:
     # Whatever can be refused comes before the long work.
-    length = _window_len(model, entrants, settings.window_len)
+    length = _window_len(model, given_models, options.window_len)
     windows = None
-    if settings.text:
-        windows = model_file_windows(model, settings.text, scratch, settings.windows, length, special_tokens=False)
-        if len(windows) < settings.windows:
-            note(f"{settings.text} fills only {len(windows)} of {settings.windows} windows.")
+    if options.text:
+        windows = model_file_windows(model, options.text, scratch, options.windows, length, special_tokens=False)
+        if len(windows) < options.windows:
+            note(f"{options.text} fills only {len(windows)} of {options.windows} windows.")
     # Where the default length will do, the engines are those that `run` finds in the cache.
     longest = len(windows[0]) if windows else length
     _check_room_for_logits(longest, model.manifest.spec.vocab_size)
     max_seq_len = longest if longest > choose_limits(model.manifest.spec).max_seq_len else None
     engines = [
-        entrant.engine(model, scratch / f"candidate{index}", max_seq_len) for index, entrant in enumerate(entrants)
+        given.engine(model, scratch / f"candidate{index}", max_seq_len) for index, given in enumerate(given_models)
     ]
-    kv_formats = [kv_format_for(engine, settings.kv_cache) for engine in engines]
+    kv_formats = [kv_format_for(engine, options.kv_cache) for engine in engines]
 
-    needs_own_run = not (windows and settings.quick and transformers_has(model))
+    needs_own_run = not (windows and options.quick and transformers_has(model))
     # A float32 source becomes float16 by default, and the usual reason for another type is that it does not fit.
-    widened = model.manifest.dtype == "float16" and any(x.manifest.dtype != "float16" for x in engines)
-    dtype = "float32" if widened else "auto"
+    needs_range = model.manifest.dtype == "float16" and any(x.manifest.dtype != "float16" for x in engines)
+    dtype = "float32" if needs_range else "auto"
     unquantized = native_engine(model, scratch / "unquantized", dtype, max_seq_len) if needs_own_run else None
     if windows is None:
         assert unquantized
-        with LLM(unquantized.folder, device=settings.device) as llm:
-            windows = own_windows(llm, settings.windows, length, _TEXT_SEED)
+        with LLM(unquantized.folder, device=options.device) as llm:
+            windows = own_windows(llm.engine, llm.tokenizer, options.windows, length, _TEXT_SEED)
 
     source = _Source(model, unquantized, windows)
-    inquiry = None if settings.quick or not unquantized else _Inquiry(unquantized, windows, length, settings.device)
-    runtime_kl, shared_faults = source.check_own_run() if inquiry else (None, [])
+    diagnosis = None if options.quick or not unquantized else _Diagnosis(unquantized, windows, length, options.device)
+    runtime_kl, shared_faults = source.check_own_run() if diagnosis else (None, [])
     candidates = []
-    for entrant, engine, kv_format in zip(entrants, engines, kv_formats, strict=True):
-        entrant = replace(entrant, recipe=replace(entrant.recipe, kv_cache=kv_format))
-        device = settings.device if engine.backend == "native" else "auto"
-        with LLM(engine.folder, kv_cache=kv_format.dtype, device=device, logits=True, **_PLAIN) as llm:
-            each = counted(zip(windows, source.logits(), strict=True), f"Measuring {entrant.name}", len(windows))
+    for given, engine, kv_format in zip(given_models, engines, kv_formats, strict=True):
+        given = replace(given, recipe=replace(given.recipe, kv_cache=kv_format))
+        device = options.device if engine.backend == "native" else "auto"
+        with LLM(engine.folder, kv_cache=kv_format.dtype, device=device, logits=True, **_NO_SPECULATION) as llm:
+            each = counted(zip(windows, source.logits(), strict=True), f"Measuring {given.name}", len(windows))
             positions = np.stack([compare(expected, llm.logits(window), window) for window, expected in each])
-            candidate = _summary(entrant, engine, llm, positions, windows, model)
+            candidate = _summary(given, engine, llm, positions, windows, model)
             candidate.faults.extend(shared_faults)
-            if settings.text and not settings.quote_text:
+            if options.text and not options.quote_text:
                 candidate = replace(candidate, moved=list(map(examples.without_text, candidate.moved)))
-            if inquiry:
-                candidate = inquiry.complete(candidate, engine, llm, kv_format, not entrant.changed)
+            if diagnosis:
+                candidate = diagnosis.complete(candidate, engine, llm, kv_format, not given.changed)
             candidates.append(candidate)
 
     manifest = model.manifest
@@ -102,13 +105,13 @@ def measure_accuracy(model: Model, entrants: Sequence[Entrant], settings: Settin
         manifest.revision,
         manifest.lora,
         source.run_by,
-        perplexity(positions["surprise"][..., 0]),
+        perplexity(positions["nll"][..., 0]),
         model_bytes(manifest.spec, manifest.dtype, manifest.recipe),
         runtime_kl,
-        inquiry.speed if inquiry else None,
+        diagnosis.speed if diagnosis else None,
     )
     digest = hashlib.sha256(np.array(windows, "<i4").tobytes()).hexdigest()
-    file = str(settings.text) if settings.text else None
+    file = str(options.text) if options.text else None
     return Findings(baseline, candidates, Text(file, len(windows), len(windows[0]), positions.size, digest))
 
 
@@ -125,7 +128,7 @@ class _Source:
                 reference.run_layer(layer)
 
     def logits(self) -> Iterator[Iterable[Logits]]:
-        """For each window, in blocks of positions."""
+        """For each window, in chunks of positions."""
         return self._reference.logits() if self._reference else ([whole] for whole in self._own_logits())
 
     def check_own_run(self) -> tuple[float | None, list[str]]:
@@ -143,14 +146,14 @@ class _Source:
         return native_logits(self._unquantized.spec, self._unquantized.mapped_weights, self._windows)
 
 
-class _Inquiry:
+class _Diagnosis:
     """All that goes beyond the headline figures, for which the unquantized engine stands in for the source."""
 
     def __init__(self, unquantized: EngineFolder, windows: Windows, length: int, device: str) -> None:
         self._unquantized = unquantized
         self._ablation = Ablation(unquantized, [window[:SAMPLE_LEN] for window in windows[:SAMPLE_WINDOWS]])
-        with LLM(unquantized.folder, device=device, **_PLAIN) as llm, progress("Timing the source model"):
-            self._prompts = own_prompts(llm, _REPLIES, length)
+        with LLM(unquantized.folder, device=device, **_NO_SPECULATION) as llm, progress("Timing the source model"):
+            self._prompts = own_prompts(llm.engine, llm.tokenizer, _REPLIES, length)
             self._replies = examples.greedy_replies(llm, self._prompts)
             self.speed = _rates(llm)
 
@@ -180,10 +183,10 @@ class _Inquiry:
         )
 
 
-def _window_len(model: Model, entrants: Sequence[Entrant], asked: int | None) -> int:
+def _window_len(model: Model, given_models: Sequence[CandidateModel], asked: int | None) -> int:
     spec = model.manifest.spec
     limits = {model.manifest.source: spec.max_positions if asked else choose_limits(spec).max_seq_len}
-    built = (entrant.source for entrant in entrants if entrant.source.kind == "engine")
+    built = (given.source for given in given_models if given.source.kind == "engine")
     limits |= {source.name: EngineFolder(source.folder).limits.max_seq_len for source in built}
     owner, limit = min(limits.items(), key=lambda item: item[1])
     if asked and asked > limit:
@@ -201,23 +204,28 @@ def _check_room_for_logits(length: int, vocab_size: int) -> None:
 
 
 def _summary(
-    entrant: Entrant, engine: EngineFolder, llm: LLM, positions: NDArray[Any], windows: Windows, model: Model
+    given: CandidateModel,
+    engine: EngineFolder,
+    llm: LLM,
+    positions: NDArray[Any],
+    windows: Windows,
+    model: Model,
 ) -> Candidate:
     kl, choices = positions["kl"], positions["choice"]
     mean, error = mean_and_error(kl)
     counts, _ = np.histogram(kl.clip(_BIN_EDGES[0], _BIN_EDGES[-1]), _BIN_EDGES)
     faults = list(blame.setting_faults(model.manifest.spec, engine.spec))
-    faults += [f"{name} has changed since it was written" for name in entrant.changed]
+    faults += [f"{name} has changed since it was written" for name in given.changed]
     if broken := np.count_nonzero(positions["is_broken"]):
         faults.append(f"the logits are NaN or infinite at {broken:,} of {positions.size:,} positions")
     return Candidate(
-        name=entrant.name,
-        model=entrant.source.name,
-        recipe=str(entrant.recipe),
+        name=given.name,
+        model=given.source.name,
+        recipe=str(given.recipe),
         backend=llm.backend,
         device=llm.device,
         bytes=model_bytes(engine.spec, engine.manifest.dtype, engine.manifest.recipe),
-        perplexity=perplexity(positions["surprise"][..., 1]),
+        perplexity=perplexity(positions["nll"][..., 1]),
         kl_mean=mean,
         kl_standard_error=error,
         kl_median=float(np.median(kl)),

@@ -23,7 +23,6 @@ from trtkit.progress import counted
 from trtkit.report.findings import LayerBlame, WeightError
 from trtkit.storage.engine_folder import EngineFolder
 
-_BLOCK_ELEMENTS = 1 << 18
 # How many times the worst case of rounding to nearest a row may be off. GPTQ moves weights on purpose.
 _SLACK, _TUNED_SLACK = 1.5, 8.0
 _RESEMBLANCE = 0.25  # unrelated matrices differ by about 1.4 times their norm
@@ -35,16 +34,16 @@ def weight_errors(source: EngineFolder, candidate: EngineFolder) -> list[WeightE
     weights, errors = inventory(source.spec), []
     for name, info in counted(weights.items(), "Comparing weights", len(weights)):
         expected, found = source.mapped_weights[name], candidate.mapped_weights[name]
-        if found.values.dtype == expected.values.dtype and np.array_equal(found.values, expected.values):
+        if found.format == expected.format and np.array_equal(found.values, expected.values):
             continue
-        slack = _TUNED_SLACK if candidate.manifest.recipe.tuned and found.scales is not None else _SLACK
+        slack = _TUNED_SLACK if candidate.manifest.recipe.tuned and found.format.quantized else _SLACK
         norms, distances, bounds = np.concatenate([_row_norms(*pair) for pair in _pairs(info, expected, found)], axis=1)
-        if not distances.any() and found.input_scale is None:
+        if not distances.any() and not found.format.quantizes_activations:
             continue
         faulty = int(np.count_nonzero(distances > slack * bounds))
-        twin = _twin(info, found, source) if faulty else None
+        lookalike = _lookalike(info, found, source) if faulty else None
         error = float(np.linalg.norm(distances) / (np.linalg.norm(norms) + _TINY))
-        errors.append(WeightError(name, error, faulty, len(norms), twin))
+        errors.append(WeightError(name, error, faulty, len(norms), lookalike))
     return sorted(errors, key=lambda weight: (not weight.faulty_rows, -weight.error))
 
 
@@ -53,10 +52,10 @@ def layer_blame(
 ) -> list[LayerBlame]:
     """Every layer, and the embedding, the head and the KV cache where they differ. The costliest come first."""
     groups: dict[str | int, list[str]] = defaultdict(list, {index: [] for index in range(candidate.spec.layers)})
-    for weight in differing:
-        top, _, rest = weight.name.partition(".")
-        outside = "embedding" if top in ("embedding", "positions") else "head"
-        groups[int(rest.partition(".")[0]) if top == "layers" else outside].append(weight.name)
+    weights = inventory(candidate.spec)
+    for weight in (weights[error.name] for error in differing):
+        outside = "embedding" if weight.role == "embedding" else "head"  # which takes in the final norm
+        groups[outside if weight.layer is None else weight.layer].append(weight.name)
     costs = {
         key: float(ablation.kl(candidate, names).mean()) if names else 0.0
         for key, names in counted(groups.items(), "Trying each layer alone", len(groups))
@@ -119,8 +118,11 @@ def _norms(rows: NDArray[np.float32]) -> NDArray[np.float64]:
     return norms
 
 
-def _twin(info: WeightInfo, found: Weight, source: EngineFolder) -> str | None:
-    """Goes by the first rows. Vectors are left out, as the norms of a model are all much alike."""
+def _lookalike(info: WeightInfo, found: Weight, source: EngineFolder) -> str | None:
+    """The source's other matrix that `found` resembles, by its first rows.
+
+    Vectors are left out, as the norms of a model are all much alike.
+    """
 
     def is_near(other: WeightInfo) -> bool:
         norms, distances, _ = _row_norms(*next(_pairs(info, source.mapped_weights[other.name], found)))
@@ -132,20 +134,20 @@ def _twin(info: WeightInfo, found: Weight, source: EngineFolder) -> str | None:
 
 
 def _pairs(info: WeightInfo, source: Weight, found: Weight) -> Iterator[tuple[Weight, Weight]]:
-    return zip(_blocks(info, source), _blocks(info, found), strict=True)
+    return zip(_runs(info, source), _runs(info, found), strict=True)
 
 
-def _blocks(info: WeightInfo, stored: Weight) -> Iterator[Weight]:
-    """An engine's weight as blocks of plain rows. A vector is one row."""
+def _runs(info: WeightInfo, stored: Weight) -> Iterator[Weight]:
+    """An engine's weight as runs of unpacked rows. A vector is one row."""
     if len(info.shape) == 1:
         yield replace(stored, values=stored.values[None])
         return
     matrices, height, width = info.stack_shape
     panels = stored.values.reshape(matrices, *stored.values.shape[-4:])
-    step = max(_BLOCK_ELEMENTS // (width * PANEL), 1) * PANEL
     for matrix in range(matrices):
-        for start in range(0, height, step):
-            rows = min(step, height - start)
-            values = unpack(panels[matrix, start // PANEL : (start + step) // PANEL], (rows, width))
-            scales = None if stored.scales is None else stored.scales.reshape(-1, height)[matrix, start : start + rows]
+        for rows in info.row_runs(multiple=PANEL, in_cache=True):
+            values = unpack(panels[matrix, rows.start // PANEL : -(-rows.stop // PANEL)], (len(rows), width))
+            scales = stored.scales
+            if scales is not None:
+                scales = scales.reshape(-1, height)[matrix, rows.start : rows.stop]
             yield replace(stored, values=values, scales=scales)

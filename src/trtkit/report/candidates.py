@@ -21,7 +21,9 @@ from trtkit.storage.source import Source, chosen_recipe, locate
 
 
 @dataclass(frozen=True)
-class Entrant:
+class CandidateModel:
+    """A model to measure, in one format."""
+
     name: str
     source: Source
     recipe: Recipe
@@ -37,12 +39,12 @@ class Entrant:
             native.write_engine(checkpoint, scratch, limits, [], self.source.folder)
             engine = EngineFolder(scratch)
         else:
-            layers = None if self.recipe.quant == "none" else self.recipe.layers
+            layers = self.recipe.layers if self.recipe.format else None
             folder = engine_for(
                 self.source.pinned, quant=self.recipe.quant, layers=layers, backend="native", max_seq_len=max_seq_len
             )
             engine = EngineFolder(folder)
-        expected, found = inventory(reference.manifest.spec), inventory(engine.spec)
+        expected, found = reference.weights, inventory(engine.spec)
         if odd := next((name for name in expected | found if expected.get(name) != found.get(name)), None):
             raise TrtkitError(
                 f"{self.source.name} was not made from {reference.manifest.source}: they differ in the shape of {odd}. "
@@ -51,8 +53,8 @@ class Entrant:
         return engine
 
 
-def entrants(sources: Sequence[Source], quants: Sequence[str], layers: str | None) -> list[Entrant]:
-    """A Hugging Face model enters once in each of `quants`, and a checkpoint or engine as it is."""
+def candidate_models(sources: Sequence[Source], quants: Sequence[str], layers: str | None) -> list[CandidateModel]:
+    """A Hugging Face model is measured in each of `quants`, and a checkpoint or engine as it is."""
     found = []
     for source in sources:
         label = Path(source.name).name
@@ -60,12 +62,12 @@ def entrants(sources: Sequence[Source], quants: Sequence[str], layers: str | Non
             label = source.name
         if source.kind != "huggingface":
             changed = changed_files(source.folder, read_manifest(source.folder)) if source.kind == "checkpoint" else ()
-            found.append(Entrant(label, source, chosen_recipe(source, None, None), tuple(changed)))
+            found.append(CandidateModel(label, source, chosen_recipe(source, None, None), tuple(changed)))
             continue
         for quant in dict.fromkeys(quants):
             recipe = chosen_recipe(source, quant, None if quant == "none" else layers)
-            what = "unquantized" if quant == "none" else quant
-            found.append(Entrant(what if len(sources) == 1 else f"{label} {what}", source, recipe))
+            what = quant if recipe.format else "unquantized"
+            found.append(CandidateModel(what if len(sources) == 1 else f"{label} {what}", source, recipe))
     return found
 
 
@@ -85,7 +87,7 @@ def open_reference(sources: Sequence[Source], named: Source | None) -> Model:
         raise TrtkitError(
             f"Cannot open the source of {sources[0].name}. {error} If it has moved, name it with --reference."
         ) from error
-    if opened.manifest.recipe.quant != "none":
+    if opened.manifest.recipe.format:
         raise TrtkitError(f"The reference {source.name} is quantized. Give a Hugging Face model or a float checkpoint.")
     for made in sources:
         if made.kind != "huggingface" and not named and (changed := _changed_origin(made, opened)):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from trtkit.llm import LLM
 from trtkit.measure.corpus import Windows
-from trtkit.report.findings import Choice, Moved, Reply
+from trtkit.report.findings import Choice, Moved, ReplyPair
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.text.tokenizer import Tokenizer
 
@@ -47,14 +47,16 @@ def greedy_replies(llm: LLM, prompts: Windows) -> Windows:
     return [result.outputs[0].token_ids for result in results]
 
 
-def side_by_side(prompt: list[int], reference: list[int], candidate: list[int], tokenizer: Tokenizer | None) -> Reply:
+def side_by_side(
+    prompt: list[int], reference: list[int], candidate: list[int], tokenizer: Tokenizer | None
+) -> ReplyPair:
     pairs = enumerate(zip(reference, candidate, strict=False))
     same = next((at for at, (first, second) in pairs if first != second), None)
     expected, found = (
         [] if same is None else [_spell(reply[same : same + 1], tokenizer), _spell(reply[same + 1 :], tokenizer)]
         for reply in (reference, candidate)
     )
-    return Reply(_spell(prompt, tokenizer), _spell(candidate[:same], tokenizer), expected, found)
+    return ReplyPair(_spell(prompt, tokenizer), _spell(candidate[:same], tokenizer), expected, found)
 
 
 def _spell(tokens: Sequence[int], tokenizer: Tokenizer | None) -> str:

@@ -40,7 +40,7 @@ class Moved:
 
 
 @dataclass(frozen=True)
-class Reply:
+class ReplyPair:
     """Two greedy replies: what they share, and how each goes on from the first token that differs."""
 
     prompt: str
@@ -82,7 +82,7 @@ class Candidate:
     faults: list[str]  # what rounding cannot explain
     # A quick report leaves out the rest, and so does one on weights that only TensorRT-LLM can read.
     speed: Rates | None = None
-    replies: list[Reply] = field(default_factory=list)
+    replies: list[ReplyPair] = field(default_factory=list)
     layers: list[LayerBlame] = field(default_factory=list)  # the costliest first, as in the next two
     outside_layers: list[LayerBlame] = field(default_factory=list)
     weights: list[WeightError] = field(default_factory=list)  # those that differ from the source

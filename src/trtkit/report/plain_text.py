@@ -23,10 +23,10 @@ def summary(report: Report) -> str:
 
 
 def markdown(report: Report) -> str:
-    return "\n\n".join(_blocks(report)) + "\n"
+    return "\n\n".join(_paragraphs(report)) + "\n"
 
 
-def _blocks(report: Report) -> Iterator[str]:
+def _paragraphs(report: Report) -> Iterator[str]:
     yield f"# Accuracy of {_plain(report.reference.model)}"
     yield "\n".join(f"- **{x.label}** ({_plain(x.name)}). {_plain(x.text)}" for x in document.verdicts(report))
     yield from map(_plain, document.caveats(report))

@@ -25,7 +25,7 @@ class Axis:
     ticks: dict[float, str]
     is_log: bool = False
 
-    def share(self, value: float) -> float:
+    def fraction(self, value: float) -> float:
         scale: Callable[[float], float] = math.log if self.is_log else float
         return (scale(max(value, self.low)) - scale(self.low)) / (scale(self.high) - scale(self.low))
 
@@ -48,10 +48,10 @@ class Plot:
     height: int = _HEIGHT
 
     def x(self, value: float) -> float:
-        return round(_LEFT + self.x_axis.share(value) * (self.width - _LEFT - _RIGHT), 1)
+        return round(_LEFT + self.x_axis.fraction(value) * (self.width - _LEFT - _RIGHT), 1)
 
     def y(self, value: float) -> float:
-        return round(self.height - _BOTTOM - self.y_axis.share(value) * (self.height - _TOP - _BOTTOM), 1)
+        return round(self.height - _BOTTOM - self.y_axis.fraction(value) * (self.height - _TOP - _BOTTOM), 1)
 
 
 def plots(report: Report) -> list[Plot]:

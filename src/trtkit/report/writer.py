@@ -12,9 +12,9 @@ from pathlib import Path
 from trtkit.errors import TrtkitError
 from trtkit.measure.divergence import check_limit
 from trtkit.model.kv_format import KvFormat
-from trtkit.model.recipe import Recipe
-from trtkit.report.accuracy import Settings, measure_accuracy
-from trtkit.report.candidates import entrants, open_reference
+from trtkit.model.recipe import DEFAULT_LAYERS, REPORT_QUANTS, Recipe
+from trtkit.report.accuracy import ReportOptions, measure_accuracy
+from trtkit.report.candidates import candidate_models, open_reference
 from trtkit.report.document import Report
 from trtkit.report.page import html
 from trtkit.report.plain_text import markdown
@@ -55,9 +55,9 @@ def report(
     if not listed or windows < 1 or (window_len is not None and window_len < 2):
         raise TrtkitError("A report needs at least one model, and at least one window of 2 tokens or more.")
     check_limit(max_kl)
-    for name in quants or ["int8"]:
-        Recipe(name, layers or "ffn", kv_cache=KvFormat(kv_cache))  # a misspelt option is refused before any download
-    settings = Settings(
+    for name in quants or REPORT_QUANTS:  # a misspelt option is refused before any download
+        Recipe(name, layers or DEFAULT_LAYERS, kv_cache=KvFormat(kv_cache))
+    measuring = ReportOptions(
         None if text is None else Path(text), windows, window_len, kv_cache, choose_device(device), quick, quote_text
     )
     check_output(output)
@@ -69,17 +69,17 @@ def report(
     model = open_reference(sources, named)
     for folder in (*model.folders, *(source.folder for source in sources)):
         check_output(output, source=folder)
-    entered = entrants(sources, quants or (["none"] if named and not layers else ["int8", "fp8"]), layers)
+    candidates = candidate_models(sources, quants or (["none"] if named and not layers else REPORT_QUANTS), layers)
     with scratch_beside(output) as scratch:
-        found = measure_accuracy(model, entered, settings, scratch)
+        found = measure_accuracy(model, candidates, measuring, scratch)
 
     words = ["trtkit", "report", *(source.pinned for source in sources), "-o", str(output)]
     words += [f"--quant={name}" for name in quants]
     options: dict[str, object] = {"layers": layers, "reference": named and named.pinned, "text": text}
     options |= {"kv-cache": None if kv_cache == "auto" else kv_cache}
-    options |= {"windows": windows, "window-len": found.text.window_len, "max-kl": max_kl, "device": settings.device}
+    options |= {"windows": windows, "window-len": found.text.window_len, "max-kl": max_kl, "device": measuring.device}
     words += [f"--{name}={value}" for name, value in options.items() if value is not None]
-    words += ["--quote-text"] * quote_text + ["--quick"] * quick
+    words += [flag for flag, is_given in (("--quote-text", quote_text), ("--quick", quick)) if is_given]
     result = Report(
         **vars(found),
         max_kl=max_kl,

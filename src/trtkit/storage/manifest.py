@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from trtkit.errors import TrtkitError
+from trtkit.model.formats import FLOAT_FORMATS
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.storage.checksums import json_checksum
@@ -112,6 +113,8 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
 def _check_values(manifest: Manifest) -> None:
     if manifest.recipe.kv_cache.quantized and len(manifest.recipe.kv_cache.scales) != manifest.spec.layers:
         raise ValueError("the KV cache needs a scale for each layer")
+    if manifest.dtype not in FLOAT_FORMATS:
+        raise ValueError("its dtype is not one")
     texts = [manifest.source, manifest.revision or "", *manifest.versions.values(), *manifest.source_checksums.values()]
     if manifest.kind not in get_args(Kind) or not all(isinstance(text, str) for text in texts + manifest.adapters):
         raise ValueError("its kind or source is not one")

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from trtkit.errors import TrtkitError
+from trtkit.model.layers import AttentionSpec
 from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import inventory
+from trtkit.model.weights import inventory, weight_name
 from trtkit.storage.manifest import MANIFEST
 
+HEAD_TENSOR = "lm_head.weight"
 _NORMS = {
     "attention_norm": "input_layernorm",
     "ffn_norm": "post_layernorm",
@@ -78,120 +80,138 @@ def kv_scale_name(layer_in_stage: int) -> str:
     return f"transformer.layers.{layer_in_stage}.attention.kv_cache_scaling_factor"
 
 
+Tensors = Iterator[tuple[str, list[Piece]]]  # each with the pieces that it is made of, from top to bottom
+
+
 class Placement:
-    """`shapes[rank]` has the tensors of one file, and `pieces[name]` every place where a weight is stored."""
+    """`shapes[rank]` has the tensors of one file, and `pieces[name]` every place where a weight is stored.
+
+    A rule for a weight that the model lacks places nothing. A weight that the rules do not place whole is an error.
+    """
 
     def __init__(self, spec: ModelSpec, layout: Layout) -> None:
-        self._spec, self._layout, self._weights = spec, layout, inventory(spec)
+        self._spec, self.layout, self.weights = spec, layout, inventory(spec)
+        self._biases = {bias.bias_of.name: bias.name for bias in self.weights.values() if bias.bias_of}
         self.shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in range(layout.ranks)]
-        self.pieces: dict[str, list[Piece]] = defaultdict(list)
+        self.pieces: dict[str, list[Piece]] = {name: [] for name in self.weights}
         for rank in range(layout.ranks):
             stage, self._tp_rank = divmod(rank, layout.tp)
-            for module, pieces in self._stage(stage):
-                self._place_module(rank, module, pieces)
+            for tensor, pieces in self._stage(stage):
+                if pieces:
+                    self._place_with_bias(rank, tensor, pieces)
+        for name, weight in self.weights.items():
+            if sum(piece.size for piece in self.distinct_pieces(name)) != math.prod(weight.shape):
+                raise TrtkitError(f"TensorRT-LLM's checkpoint layout has no place for {name}, or not for all of it.")
 
-    def _stage(self, stage: int) -> Iterator[tuple[str, list[Piece]]]:
-        spec, layout = self._spec, self._layout
+    def distinct_pieces(self, name: str) -> list[Piece]:
+        """Those that hold each of a weight's values once: without replicas on other ranks, or transposed copies."""
+        plain = (piece for piece in self.pieces[name] if not piece.transposed)
+        return list({(piece.matrices, piece.rows, piece.columns): piece for piece in plain}.values())
+
+    def _stage(self, stage: int) -> Tensors:
         if stage == 0:
-            take = self._by_rows if layout.split_embedding else self._whole
+            take = self._by_rows if self.layout.split_embedding else self._whole
             yield "transformer.vocab_embedding.weight", take("embedding")
             yield "transformer.position_embedding.weight", self._whole("positions")
-        for index, layer in enumerate(layout.layers_of(spec, stage)):
+        for index, layer in enumerate(self.layout.layers_of(self._spec, stage)):
             for tensor, pieces in self._layer(layer):
                 yield f"transformer.layers.{index}.{tensor}", pieces
-        if stage == layout.pp - 1:
+        if stage == self.layout.pp - 1:
             yield "transformer.ln_f.weight", self._whole("final_norm")
-            yield "lm_head.weight", self._by_rows("head")
+            yield HEAD_TENSOR, self._by_rows("head")
 
-    def _layer(self, layer: int) -> Iterator[tuple[str, list[Piece]]]:
-        spec, prefix = self._spec, f"layers.{layer}"
-        for ours, theirs in (_NORMS | {"ffn_norm": _FFN_NORMS.get(spec.block, "post_layernorm")}).items():
-            yield f"{theirs}.weight", self._whole(f"{prefix}.{ours}")
-        yield from self._mla(prefix) if spec.mla else self._attention(prefix)
-        yield "attention.dense.weight", self._by_columns(f"{prefix}.out")
-        if spec.experts_of(layer):
-            yield "mlp.router.weight", self._whole(f"{prefix}.router")
-            yield "mlp.router.e_score_correction_bias", self._whole(f"{prefix}.router.choice_bias")
-            yield from self._ffn(f"{prefix}.experts", "mlp", fused=True)
-            yield from self._ffn(f"{prefix}.shared", "mlp.shared_expert", fused=True)
-            yield "mlp.shared_expert_gate.weight", self._whole(f"{prefix}.shared_gate")
+    def _layer(self, layer: int) -> Tensors:
+        own = self._spec.layer_specs[layer]
+        for kind, module in (_NORMS | {"ffn_norm": _FFN_NORMS.get(own.block, "post_layernorm")}).items():
+            yield f"{module}.weight", self._whole(kind, layer)
+        yield from self._mla(own.mixer, layer) if own.mixer.mla else self._attention(own.mixer, layer)
+        yield "attention.dense.weight", self._by_columns("out", layer)
+        if own.ffn.experts:
+            yield "mlp.router.weight", self._whole("router", layer)
+            yield "mlp.router.e_score_correction_bias", self._whole("router.choice_bias", layer)
+            yield from self._ffn("experts", layer, "mlp", fused=True)
+            yield from self._ffn("shared", layer, "mlp.shared_expert", fused=True)
+            yield "mlp.shared_expert_gate.weight", self._whole("shared_gate", layer)
         else:
-            yield from self._ffn(f"{prefix}.ffn", "mlp", fused=self._layout.fused_gate_up or not spec.gated)
+            yield from self._ffn("ffn", layer, "mlp", fused=self.layout.fused_gate_up or not own.ffn.gated)
 
-    def _attention(self, prefix: str) -> Iterator[tuple[str, list[Piece]]]:
-        spec, tp = self._spec, self._layout.tp
-        queries = _share(spec.heads, self._tp_rank, tp)
+    def _attention(self, attention: AttentionSpec, layer: int) -> Tensors:
+        heads, kv_heads, size, tp = attention.heads, attention.kv_heads, attention.head_size, self.layout.tp
+        own_heads = _shard(heads, self._tp_rank, tp)
         # With more ranks than KV heads, neighbouring ranks hold the same one.
-        holders = min(tp, spec.kv_heads)
-        shared = _share(spec.kv_heads, self._tp_rank * holders // tp, holders)
-        (qkv,) = self._whole(f"{prefix}.qkv")
-        runs = ((0, queries), (spec.heads, shared), (spec.heads + spec.kv_heads, shared))
-        rows = [range((at + run.start) * spec.head_size, (at + run.stop) * spec.head_size) for at, run in runs]
-        yield "attention.qkv.weight", [replace(qkv, rows=run) for run in rows]
-        yield "attention.q_layernorm.weight", self._whole(f"{prefix}.query_norm")
-        yield "attention.k_layernorm.weight", self._whole(f"{prefix}.key_norm")
+        kv_shards = min(tp, kv_heads)
+        own_kv_heads = _shard(kv_heads, self._tp_rank * kv_shards // tp, kv_shards)
+        (qkv,) = self._whole("qkv", layer)
+        # For queries, keys and values: the heads that come before them in the matrix, and this rank's among them.
+        sections = ((0, own_heads), (heads, own_kv_heads), (heads + kv_heads, own_kv_heads))
+        rows = [range((before + own.start) * size, (before + own.stop) * size) for before, own in sections]
+        yield "attention.qkv.weight", [replace(qkv, rows=section) for section in rows]
+        yield "attention.q_layernorm.weight", self._whole("query_norm", layer)
+        yield "attention.k_layernorm.weight", self._whole("key_norm", layer)
 
-    def _mla(self, prefix: str) -> Iterator[tuple[str, list[Piece]]]:
-        heads = _share(self._spec.heads, self._tp_rank, self._layout.tp)
-        keys, values = (replace(self._whole(f"{prefix}.{x}_up")[0], matrices=heads) for x in ("key", "value"))
-        yield "attention.fused_a.weight", self._whole(f"{prefix}.query_down") + self._whole(f"{prefix}.kv_down")
-        yield "attention.q_a_layernorm.weight", self._whole(f"{prefix}.query_norm")
-        yield "attention.kv_a_layernorm.weight", self._whole(f"{prefix}.kv_norm")
-        yield "attention.q_b_proj", self._by_rows(f"{prefix}.query")
+    def _mla(self, attention: AttentionSpec, layer: int) -> Tensors:
+        heads = _shard(attention.heads, self._tp_rank, self.layout.tp)
+        keys, values = (replace(self._whole(kind, layer)[0], matrices=heads) for kind in ("key_up", "value_up"))
+        yield "attention.fused_a.weight", self._whole("query_down", layer) + self._whole("kv_down", layer)
+        yield "attention.q_a_layernorm.weight", self._whole("query_norm", layer)
+        yield "attention.kv_a_layernorm.weight", self._whole("kv_norm", layer)
+        yield "attention.q_b_proj", self._by_rows("query", layer)
         yield "attention.k_b_proj_trans", [keys]
         yield "attention.kv_b_proj", [replace(keys, transposed=True), values]
 
-    def _ffn(self, name: str, module: str, fused: bool) -> Iterator[tuple[str, list[Piece]]]:
-        gate, up = self._by_rows(f"{name}.gate"), self._by_rows(f"{name}.up")
+    def _ffn(self, ffn: str, layer: int, module: str, fused: bool) -> Tensors:
+        gate, up = self._by_rows(f"{ffn}.gate", layer), self._by_rows(f"{ffn}.up", layer)
         # TensorRT-LLM's `fc` goes through the activation, and its `gate` does not.
         yield f"{module}.fc.weight", up + gate if fused else gate
         yield f"{module}.gate.weight", [] if fused else up
-        yield f"{module}.proj.weight", self._by_columns(f"{name}.down")
+        yield f"{module}.proj.weight", self._by_columns(f"{ffn}.down", layer)
 
-    def _whole(self, name: str) -> list[Piece]:
+    def _whole(self, kind: str, layer: int | None = None) -> list[Piece]:
         """Empty for a weight that this model lacks."""
-        if name not in self._weights:
+        if (name := weight_name(kind, layer)) not in self.weights:
             return []
-        matrices, rows, columns = self._weights[name].stack_shape
+        matrices, rows, columns = self.weights[name].stack_shape
         return [Piece(name, range(matrices), range(rows), range(columns))]
 
-    def _by_rows(self, name: str) -> list[Piece]:
-        return [replace(piece, rows=_share(len(piece.rows), *part)) for piece, part in self._owned(name)]
+    def _by_rows(self, kind: str, layer: int | None = None) -> list[Piece]:
+        return [replace(x, rows=_shard(len(x.rows), *shard)) for x, shard in self._owned(kind, layer)]
 
-    def _by_columns(self, name: str) -> list[Piece]:
-        return [replace(piece, columns=_share(len(piece.columns), *part)) for piece, part in self._owned(name)]
+    def _by_columns(self, kind: str, layer: int) -> list[Piece]:
+        return [replace(x, columns=_shard(len(x.columns), *shard)) for x, shard in self._owned(kind, layer)]
 
-    def _owned(self, name: str) -> Iterator[tuple[Piece, tuple[int, int]]]:
-        """This rank's matrices of a weight, with which part of each it takes, and out of how many."""
-        for piece in self._whole(name):
-            ep = self._layout.ep if self._weights[name].routed else 1
-            part, group = divmod(self._tp_rank, ep)
-            yield replace(piece, matrices=_share(len(piece.matrices), group, ep)), (part, self._layout.tp // ep)
+    def _owned(self, kind: str, layer: int | None) -> Iterator[tuple[Piece, tuple[int, int]]]:
+        """This rank's matrices of a weight, with which shard of each it takes, and out of how many."""
+        for piece in self._whole(kind, layer):
+            ep = self.layout.ep if self.weights[piece.weight].routed else 1
+            shard, ep_rank = divmod(self._tp_rank, ep)
+            yield replace(piece, matrices=_shard(len(piece.matrices), ep_rank, ep)), (shard, self.layout.tp // ep)
 
-    def _place_module(self, rank: int, tensor: str, pieces: list[Piece]) -> None:
-        if pieces:
-            self._place(rank, tensor, pieces)
+    def _place_with_bias(self, rank: int, tensor: str, pieces: list[Piece]) -> None:
+        self._place(rank, tensor, pieces)
         # A bias follows its matrix's rows, so it is whole on every rank where the columns are split.
-        biases = [replace(piece, weight=f"{piece.weight}.bias", columns=range(1)) for piece in pieces]
-        if biases and biases[0].weight in self._weights:
+        if all(piece.weight in self._biases for piece in pieces):
+            biases = [replace(piece, weight=self._biases[piece.weight], columns=range(1)) for piece in pieces]
             self._place(rank, tensor.removesuffix("weight") + "bias", biases)
 
     def _place(self, rank: int, tensor: str, pieces: list[Piece]) -> None:
+        if tensor in self.shapes[rank]:
+            raise ValueError(f"two rules place weights in {tensor}")
         last = pieces[-1]
+        weight = self.weights[last.weight]
         # Experts keep an axis of their own, and each has all the pieces. Other stacks are laid end to end.
-        stack = (len(last.matrices),) if self._weights[last.weight].routed else ()
+        stack = (len(last.matrices),) if weight.routed else ()
         heights = [len(piece.columns if piece.transposed else piece.rows) for piece in pieces]
         row = 0
         for piece, height in zip(pieces, heights, strict=True):
             placed = replace(piece, rank=rank, tensor=tensor, first_row=row, stride=sum(heights) if stack else height)
             self.pieces[piece.weight].append(placed)
             row += height * (1 if stack else len(piece.matrices))
-        if last.weight == "head":
-            row = -(-self._spec.vocab_size // self._layout.tp)  # the last ranks end in zero rows
-        width = (len(last.columns),) if len(self._weights[last.weight].shape) > 1 else ()
+        if weight.role == "head":
+            row = -(-weight.shape[0] // self.layout.tp)  # the last ranks end in zero rows
+        width = (len(last.columns),) if len(weight.shape) > 1 else ()
         self.shapes[rank][tensor] = (*stack, row, *width)
 
 
-def _share(size: int, part: int, parts: int) -> range:
-    each = -(-size // parts)
-    return range(min(part * each, size), min((part + 1) * each, size))
+def _shard(size: int, index: int, count: int) -> range:
+    each = -(-size // count)
+    return range(min(index * each, size), min((index + 1) * each, size))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from trtkit.errors import TrtkitError
-from trtkit.model.recipe import Recipe
+from trtkit.model.recipe import DEFAULT_LAYERS, DEFAULT_QUANT, Recipe
 from trtkit.progress import note
 from trtkit.storage.files import read_json, unreadable
 from trtkit.storage.hub import Repository
@@ -80,13 +80,13 @@ def stored_recipe(source: Source) -> Recipe | None:
 def chosen_recipe(source: Source, quant: str | None, layers: str | None) -> Recipe:
     """A Hugging Face model defaults to INT8 in its FFN, and a checkpoint or engine keeps the format that it has."""
     stored = stored_recipe(source)
-    default = stored or Recipe("int8", "ffn")
+    default = stored or Recipe(DEFAULT_QUANT, DEFAULT_LAYERS)
     wanted = replace(default, quant=quant or default.quant, layers=layers or default.layers)
-    if wanted.quant == "none":
+    if wanted.format is None:
         if layers == "all":
             raise TrtkitError("--layers all has nothing to apply to without a format. Add --quant int8 or fp8.")
         wanted = Recipe()
-    if stored and wanted != stored and (source.kind == "engine" or stored.quant != "none"):
+    if stored and wanted != stored and (source.kind == "engine" or stored.format):
         raise TrtkitError(
             f"{source.name} keeps the format that it has ({stored}). Leave out --quant and --layers, "
             "or start from the Hugging Face model."

@@ -1,4 +1,4 @@
-"""Safetensors files, read and written a block of rows at a time.
+"""Safetensors files, read and written a run of rows at a time.
 
 A tensor's rows are counted across all but its last axis, so a stack [count, out, in] has `count * out` of them.
 Each element of a vector is a row. Readers and writers hold no open file, and threads may share them.
@@ -16,6 +16,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,23 +26,32 @@ from trtkit.storage.files import refuse_lfs_pointer
 
 ALIGNMENT = 64
 _MAX_HEADER = 100_000_000  # the format's own limit
-WEIGHT_DTYPES: dict[str, np.dtype[Any]] = {
-    "F64": np.dtype(np.float64),
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "C64": np.dtype(np.complex64),
     "BF16": BFLOAT16,
     "F8_E4M3": FLOAT8,
-    "I8": np.dtype(np.int8),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in WEIGHT_DTYPES.items()}
-# Masks and packed formats. They are listed as raw bytes, so that none can pass for bfloat16 or FP8.
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# NumPy has no type for elements that share a byte. They are listed as raw bytes, and so are types unknown here.
 OPAQUE = np.dtype("V1")
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
 
     @property
     def nbytes(self) -> int:
@@ -63,6 +73,19 @@ class TensorInfo:
 def raw_bytes(values: NDArray[Any]) -> memoryview:
     """Of a contiguous array. Python's buffers know neither bfloat16 nor FP8."""
     return values.reshape(-1).view(np.uint8).data
+
+
+def _tensor_info(dtype: str, shape: tuple[int, ...], stored_bytes: int) -> TensorInfo:
+    if dtype in DTYPES:
+        return TensorInfo(shape, DTYPES[dtype])
+    if dtype not in _PACKED_BITS:
+        return TensorInfo((stored_bytes,), OPAQUE)
+    bits = _PACKED_BITS[dtype]
+    if math.prod(shape) * bits % 8:
+        raise ValueError(f"{shape} elements of {bits} bits do not fill whole bytes")
+    if shape[-1] * bits % 8:  # rows share bytes too
+        return TensorInfo((math.prod(shape) * bits // 8,), OPAQUE)
+    return TensorInfo((*shape[:-1], shape[-1] * bits // 8), OPAQUE)
 
 
 class TensorFile:
@@ -118,11 +141,11 @@ class TensorFile:
         header.pop("__metadata__", None)
         end = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            info = TensorInfo(tuple(entry["shape"]), WEIGHT_DTYPES.get(entry["dtype"], OPAQUE))
-            start, stop = entry["data_offsets"]
-            if not all(isinstance(number, int) and number >= 0 for number in (*info.shape, start, stop)):
+            shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
+            if not all(isinstance(number, int) and number >= 0 for number in (*shape, start, stop)):
                 raise ValueError(name)
-            if start != end or (info.dtype != OPAQUE and stop - start != info.nbytes):
+            info = _tensor_info(entry["dtype"], shape, stop - start)
+            if start != end or stop < start or stop - start != info.nbytes:
                 raise ValueError(name)
             self.tensors[name], self._offsets[name], end = info, 8 + length + start, stop
         if (expected := 8 + length + end) != size:

@@ -18,6 +18,7 @@ from trtkit.home import home
 from trtkit.progress import note
 from trtkit.storage.auto_tokenizer import RESOLVED, TOKENIZER, TOKENIZER_CONFIG, read_optional, resolve
 from trtkit.storage.files import read_json, refuse_lfs_pointer, unreadable, write_json
+from trtkit.storage.stored_files import MANIFEST
 
 GENERATION_CONFIG = "generation_config.json"
 # Patterns for the files that transformers may read. What they mean is for it to say.
@@ -172,8 +173,6 @@ def _contents(path: Path) -> bytes:
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
-    from trtkit.storage.manifest import MANIFEST  # which imports this module
-
     return read_optional(folder / MANIFEST)
 
 
