@@ -9,56 +9,32 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass, field, replace
-from queue import Empty, SimpleQueue
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from trtkit import machine
 from trtkit.build.trtllm.support import gpu_obstacle
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import Limits
 from trtkit.progress import note, progress
-from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.request import Request
 from trtkit.runtime.step import Logprobs
 from trtkit.runtime.trtllm.options import (
     Abilities,
-    check_prompt_length,
     kv_cache_options,
     llm_options,
     longest_prompt,
     sampling_options,
 )
+from trtkit.runtime.trtllm.remote import RemoteEngine, RemoteResponse
 from trtkit.storage.engine_folder import EngineFolder
 from trtkit.storage.manifest import check_contents
 from trtkit.storage.placement import stored_layout
 
-_STEP_SECONDS = 0.005  # the longest that another thread's new request waits to be handed over
 
-
-@dataclass(slots=True)
-class _News:
-    """What one response added to a request."""
-
-    request: Request
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprobs] = field(default_factory=list)
-    logits: NDArray[np.float32] | None = None
-    cached_tokens: int = 0
-    finish_reason: str | None = None  # TensorRT-LLM's, on the last response
-    error: Exception | None = None
-    is_fatal: bool = False  # the error ended TensorRT-LLM's executor, and not only this request
-
-
-class TrtllmEngine(BaseEngine):
-    """TensorRT-LLM can wait for many requests at once only in an event loop, so one runs in a thread of its own.
-
-    That thread only passes responses on. Requests change, and listeners are called, in `step`.
-    """
+class TrtllmEngine(RemoteEngine):
+    """TensorRT-LLM can wait for many requests at once only in an event loop, so one runs in a thread of its own."""
 
     def __init__(
         self,
@@ -79,10 +55,11 @@ class TrtllmEngine(BaseEngine):
             )
         limits = abilities.usable(limits)
         max_length = min(limits.max_seq_len, kv_cache_tokens or limits.max_seq_len)
-        super().__init__(limits, max_length, stored.spec.vocab_size, end_tokens)
-
         held = replace(limits, max_seq_len=max_length)
-        self._longest_prompt = longest_prompt(stored, abilities, held)
+        super().__init__(
+            limits, max_length, stored.spec.vocab_size, end_tokens, longest_prompt(stored, abilities, held)
+        )
+
         machine.opt_out_of_trtllm_telemetry()
         with progress("Starting TensorRT-LLM"), _stdout_as_stderr(), _reported("could not start"):
             from tensorrt_llm import llmapi
@@ -98,32 +75,9 @@ class TrtllmEngine(BaseEngine):
         self._keywords = set(inspect.signature(llmapi.SamplingParams).parameters)
 
         self._followers: dict[Request, Future[None]] = {}
-        self._news: SimpleQueue[_News] = SimpleQueue()
-        self._failure: Exception | None = None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="trtkit-trtllm", daemon=True)
         self._thread.start()
-
-    def _check_supported(self, request: Request) -> None:
-        if request.wants_logits:
-            self._check_length(request.prompt_length, reply_room=1)  # it always generates a token
-        check_prompt_length(request.prompt_length, self._longest_prompt)
-        self._options(request)
-
-    def add(self, request: Request) -> None:
-        self._unfinished[request] = None
-        follower = self._follow(request, request.tokens.copy(), self._options(request), request.listener is not None)
-        self._followers[request] = asyncio.run_coroutine_threadsafe(follower, self._loop)
-
-    def step(self) -> None:
-        """Takes in what has arrived. Once the executor has failed, every step says so, to each thread that waits."""
-        with suppress(Empty):
-            if self._failure is None:
-                self._take(self._news.get(timeout=_STEP_SECONDS))
-                for _ in range(self._news.qsize()):
-                    self._take(self._news.get())
-        if self._failure:
-            raise TrtkitError(f"TensorRT-LLM failed: {self._failure}") from self._failure
 
     def release(self) -> None:
         if self._loop.is_closed():
@@ -143,6 +97,14 @@ class TrtllmEngine(BaseEngine):
         if follower := self._followers.get(request):
             follower.cancel()
 
+    def _check_supported(self, request: Request) -> None:
+        super()._check_supported(request)
+        self._options(request)
+
+    def _send(self, request: Request) -> None:
+        follower = self._follow(request, request.tokens.copy(), self._options(request), request.listener is not None)
+        self._followers[request] = asyncio.run_coroutine_threadsafe(follower, self._loop)
+
     def _remove(self, request: Request) -> None:
         self.abandon(request)
         self._followers.pop(request, None)
@@ -158,68 +120,37 @@ class TrtllmEngine(BaseEngine):
             seen = 0
             try:
                 async for _ in result:
-                    news = self._news_of(request, result, seen)
-                    seen += len(news.tokens)
-                    self._news.put(news)
+                    response = self._response_of(request, result, seen)
+                    seen += len(response.tokens)
+                    self._responses.put(response)
             except asyncio.CancelledError:
                 result.abort()
                 raise
         except Exception as error:  # its errors have no common class
             was_refused = result is None and isinstance(error, ValueError)  # by its checks of the arguments
             is_fatal = not (was_refused or isinstance(error, self._request_error))
-            self._news.put(_News(request, error=error, is_fatal=is_fatal))
+            self._responses.put(RemoteResponse(request, error=error, is_fatal=is_fatal))
 
-    def _news_of(self, request: Request, result: Any, seen: int) -> _News:
+    def _response_of(self, request: Request, result: Any, seen: int) -> RemoteResponse:
         """The last ranks pad the vocabulary, so logits are cut to its size."""
         output = result.outputs[0]
-        news = _News(request, output.token_ids[seen:], cached_tokens=getattr(result, "cached_tokens", 0))
+        response = RemoteResponse(request, output.token_ids[seen:], cached_tokens=getattr(result, "cached_tokens", 0))
         if result.finished:
-            news.finish_reason = output.finish_reason or "none"
-        if request.sampling is None:
+            response.finish_reason = output.finish_reason or "none"
+        if request.params is None:
             if result.finished:
-                news.logits = result.context_logits[: request.prompt_length, : self._vocab_size].float().cpu().numpy()
-        elif (wanted := request.sampling.params.logprobs) is not None and news.tokens:
+                response.logits = (
+                    result.context_logits[: request.prompt_length, : self._vocab_size].float().cpu().numpy()
+                )
+        elif (wanted := request.params.logprobs) is not None and response.tokens:
             if self._abilities.pads_logits:  # a response has the logits of its own tokens only
-                rows = output.generation_logits[: len(news.tokens), : self._vocab_size].float().log_softmax(-1)
-                found = [_top(row, token, wanted) for row, token in zip(rows, news.tokens, strict=False)]
+                rows = output.generation_logits[: len(response.tokens), : self._vocab_size].float().log_softmax(-1)
+                found = [_top(row, token, wanted) for row, token in zip(rows, response.tokens, strict=False)]
             else:
                 found = [{key: x.logprob for key, x in entry.items()} for entry in (output.logprobs or [])[seen:]]
-            pairs = zip(found, news.tokens, strict=False)
-            news.logprobs = [_logprobs(entry, token, wanted) for entry, token in pairs if token in entry]
-        return news
-
-    def _take(self, news: _News) -> None:
-        request = news.request
-        if news.is_fatal:
-            self._failure = news.error
-        elif request.finish_reason:
-            return
-        elif news.error:
-            self._fail(request, str(news.error))
-        elif request.sampling is None:
-            request.logits = news.logits
-            self._finish(request, "length")
-        elif request.sampling.params.logprobs is not None and len(news.logprobs) < len(news.tokens):
-            self._fail(request, "it gave no log-probability for the token that it chose")
-        else:
-            self._extend_by(news)
-
-    def _extend_by(self, news: _News) -> None:
-        request = news.request
-        request.cached_tokens = news.cached_tokens
-        if news.finish_reason == "length":  # short of KV memory, the PyTorch backend lowers its own limit
-            request.max_length = min(request.max_length, len(request.tokens) + len(news.tokens))
-        for index, token in enumerate(news.tokens):
-            request.logprobs += news.logprobs[index : index + 1]
-            self._extend(request, token)
-            if request.finish_reason:
-                return
-        if news.finish_reason:
-            self._fail(request, f"it ended the reply after {len(request.reply)} tokens (reason: {news.finish_reason})")
-
-    def _fail(self, request: Request, cause: str) -> None:
-        request.error = f"TensorRT-LLM failed this request: {cause}"
-        self._finish(request, "error")
+            pairs = zip(found, response.tokens, strict=False)
+            response.logprobs = [_logprobs(entry, token, wanted) for entry, token in pairs if token in entry]
+        return response
 
 
 def _top(row: Any, token: int, wanted: int) -> dict[int, float]:

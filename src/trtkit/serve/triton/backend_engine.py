@@ -5,61 +5,43 @@ from __future__ import annotations
 import secrets
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as triton
 
 from trtkit.errors import TrtkitError
-from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.device import limits_for
 from trtkit.runtime.request import Request
 from trtkit.runtime.text.tokenizer import Tokenizer, end_tokens
-from trtkit.runtime.trtllm.options import Abilities, check_prompt_length, longest_prompt, sampling_options
+from trtkit.runtime.trtllm.options import Abilities, longest_prompt, sampling_options
+from trtkit.runtime.trtllm.remote import RemoteEngine, RemoteResponse
 from trtkit.serve.triton.contract import BACKEND_INPUTS, BACKEND_MODEL, BACKEND_OUTPUTS
 from trtkit.storage.engine_folder import EngineFolder
 
-_STEP_SECONDS = 0.005  # the longest that a new request waits to be sent on
 # The backend's tensor for each keyword of TensorRT-LLM's own SamplingParams.
 _TENSORS = {"max_tokens": "request_output_len", "top_k": "runtime_top_k", "top_p": "runtime_top_p"}
 _HANDLED_HERE = {"detokenize", "stop_token_ids", "include_stop_str_in_output"}
 _NUMPY_TYPES = {"BOOL": np.bool_, "FP32": np.float32, "INT32": np.int32, "UINT64": np.uint64}
 
 
-class BackendEngine(BaseEngine):
-    """A call to another model blocks, so each request has a thread that follows it. Requests change only in `step`."""
+class BackendEngine(RemoteEngine):
+    """A call to another model blocks, so each request has a thread that follows it."""
 
     def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
         stored, self.tokenizer = EngineFolder(folder), Tokenizer(folder)
         limits = limits_for(stored, {name: options[name] for name in asdict(stored.limits).keys() & options.keys()})
         max_length = min(limits.max_seq_len, options.get("kv_cache_tokens", limits.max_seq_len))
-        super().__init__(limits, max_length, stored.spec.vocab_size, end_tokens(folder, self.tokenizer))
         self._abilities = abilities = Abilities.of(stored, logits=False)
         # The backend runs with the engine's own limits, whatever lower ones this model was given.
         built = abilities.usable(stored.limits)
         held = replace(built, max_seq_len=min(built.max_seq_len, options.get("kv_cache_tokens", built.max_seq_len)))
-        self._longest_prompt = longest_prompt(stored, abilities, held)
+        ends = end_tokens(folder, self.tokenizer)
+        super().__init__(limits, max_length, stored.spec.vocab_size, ends, longest_prompt(stored, abilities, held))
         # Requests beyond a full batch wait here, where cancelling them costs nothing.
         self._followers = ThreadPoolExecutor(limits.max_batch_size, "trtkit-backend")
-        self._news: SimpleQueue[tuple[Request, list[int], str | None]] = SimpleQueue()  # tokens, or why none will come
-
-    def _check_supported(self, request: Request) -> None:
-        check_prompt_length(request.prompt_length, self._longest_prompt)
-        self._inputs(request)  # refuses what the backend would get wrong
-
-    def add(self, request: Request) -> None:
-        self._unfinished[request] = None
-        self._followers.submit(self._follow, request, self._inputs(request))
-
-    def step(self) -> None:
-        with suppress(Empty):
-            self._take(*self._news.get(timeout=_STEP_SECONDS))
-            for _ in range(self._news.qsize()):
-                self._take(*self._news.get())
 
     def release(self) -> None:
         self._followers.shutdown(cancel_futures=True)
@@ -67,13 +49,12 @@ class BackendEngine(BaseEngine):
     def _remove(self, request: Request) -> None:
         """Its follower sees that it has finished."""
 
-    def _take(self, request: Request, tokens: list[int], error: str | None) -> None:
-        for token in tokens:
-            if not request.finish_reason:
-                self._extend(request, token)
-        if error and not request.finish_reason:
-            request.error = f"TensorRT-LLM failed: {error}"
-            self._finish(request, "error")
+    def _check_supported(self, request: Request) -> None:
+        super()._check_supported(request)
+        self._inputs(request)
+
+    def _send(self, request: Request) -> None:
+        self._followers.submit(self._follow, request, self._inputs(request))
 
     def _inputs(self, request: Request) -> dict[str, Any]:
         options = sampling_options(request, self._abilities, self._vocab_size, known=())
@@ -92,16 +73,16 @@ class BackendEngine(BaseEngine):
         name, was_stopped = secrets.token_hex(12), False
         try:
             for tokens in _call(name, inputs):
-                self._news.put((request, tokens, None))
-                # Only after a response, so that it cannot overtake the request. Triton's own cancellation does not
-                # reach from one model to another in every release.
+                self._responses.put(RemoteResponse(request, tokens))
+                # Only after a response, so that it cannot overtake the request. The server's own cancellation does
+                # not reach from one model to another in every release.
                 if request.finish_reason and not was_stopped:
                     was_stopped = True
                     list(_call(name, {"input_ids": [0], "input_lengths": 1, "request_output_len": 1, "stop": True}))
-            cause = "it ended the reply early, as it does when its KV cache cannot hold the engine's length"
+            # Of no effect on a request that its tokens have finished.
+            raise TrtkitError("it ended the reply early, as it does when its KV cache cannot hold the engine's length")
         except Exception as error:  # whatever it was, the request must hear of it
-            cause = str(error)
-        self._news.put((request, [], cause))
+            self._responses.put(RemoteResponse(request, error=error.with_traceback(None)))
 
 
 def _call(name: str, inputs: Mapping[str, Any]) -> Iterator[list[int]]:
