@@ -1,8 +1,9 @@
 import gc
 import json
 import re
+import time
 import tracemalloc
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -14,6 +15,8 @@ from support.servers import wait_until
 from support.tiny_chat import save_chat_model
 from support.tiny_tokenizers import byte_level, save_tokenizer, sentencepiece
 from trtkit import LLM, SamplingParams, TrtkitError
+from trtkit.runtime.guided.grammar import Matchers
+from trtkit.runtime.guided.worker_pool import pool_of
 from trtkit.runtime.text.tokenizer import Tokenizer
 
 SCHEMA = {
@@ -146,6 +149,47 @@ def test_only_running_requests_hold_a_matcher_or_a_mask(llm):
         assert traced < 4096 * len(params)
         assert psutil.Process().memory_info().rss - resident < 20 * 2**20
         assert [int(result.outputs[0].text) for result in (first, *results)] == list(range(400))
+
+
+def next_mask(constraint):
+    constraint.ask()
+    return constraint.mask(time.monotonic() + 30)
+
+
+def masks_ahead(constraint, draft_tokens, seconds=30):
+    constraint.ask_ahead(draft_tokens)
+    return constraint.masks_ahead(time.monotonic() + seconds)
+
+
+@pytest.fixture
+def followed(llm):
+    """A constraint that has seen one token of a reply, and the reply's next three."""
+    reply = llm.generate("a", SamplingParams(json_schema=SCHEMA, seed=1))[0].outputs[0].token_ids
+    matchers = Matchers(pool_of(llm.engine, llm.tokenizer))
+    with closing(matchers.follow(matchers.grammar(SCHEMA), [])) as constraint:
+        constraint.tokens.append(reply[0])
+        next_mask(constraint)
+        yield constraint, reply[1:4]
+
+
+def test_the_masks_of_draft_tokens_are_those_that_the_reply_would_get(followed):
+    constraint, drafts = followed
+    forbidden = int(next_mask(constraint).argmin())
+    assert masks_ahead(constraint, [forbidden, *drafts]) == []
+    ahead = max((masks_ahead(constraint, drafts) for _ in range(3)), key=len)  # the first may run out of time
+    assert len(ahead) == 3
+    masks_ahead(constraint, drafts[:1], seconds=0)  # a late answer is not taken for the next mask
+    for token, mask in zip(drafts, ahead, strict=True):
+        constraint.tokens.append(token)
+        assert (next_mask(constraint) == mask).all()
+
+
+def test_a_worker_that_dies_on_draft_tokens_fails_no_reply(followed):
+    constraint, drafts = followed
+    expected = masks_ahead(constraint, drafts[:1])[0]
+    assert masks_ahead(constraint, [2**70]) == []  # no token id, so the worker ends with an exception
+    constraint.tokens.append(drafts[0])
+    assert (next_mask(constraint) == expected).all()
 
 
 numbers = st.sampled_from([0, 1, 3, -1, 0.5, 1e-300, 1e308, 2**31, 2**64, "1", None])

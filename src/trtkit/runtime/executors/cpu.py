@@ -48,6 +48,7 @@ class CpuExecutor:
         # TRANSITIONAL: end
         blocks = {group: pool.num_blocks for group, pool in pools.items()}
         self._decoder = CpuDecoder(spec, weights, limits, blocks, threads, precision=precision)
+        self.kv_element_bytes = tuple(cache.dtype.itemsize for cache in precision.caches)  # by layer
         note_departures(kv_format, self._decoder.kv_plan)
 
     def submit(self, chunks: Sequence[Chunk]) -> Callable[[], StepOutput]:
