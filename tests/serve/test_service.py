@@ -14,6 +14,7 @@ from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.kv_cache.config import PoolConfig
 from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.shared import SharedEngine
 from trtkit.serve.service import Load, Overloaded, Service
 
 LIMITS = Limits(2, 10**6, 64)
@@ -23,7 +24,7 @@ BLOCKS = 1000
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])
 def service(request):
     engine = Engine(FakeExecutor(LIMITS, [PoolConfig(BLOCKS)], request.param), LIMITS, vocab_size=VOCAB_SIZE)
-    with closing(Service(engine, None, max_queue=2)) as service:
+    with closing(Service(SharedEngine(engine), None, max_queue=2)) as service:
         yield service
 
 
@@ -46,10 +47,10 @@ def test_replies_are_numbered_across_prompts(service):
     assert (call.prompt_tokens, call.generated_tokens) == (3, 20)
 
 
-@pytest.mark.parametrize(("beat", "sizes"), [(0, [1] * 6), (math.inf, [1, 5])])
-def test_a_stream_begins_and_ends_at_once_and_grows_on_the_beat(service, monkeypatch, beat, sizes):
-    monkeypatch.setattr("trtkit.serve.service._FLUSH_INTERVAL_PER_CALL", beat)
-    monkeypatch.setattr("trtkit.serve.service._MAX_FLUSH_INTERVAL", beat)
+@pytest.mark.parametrize(("interval", "sizes"), [(0, [1] * 6), (math.inf, [1, 5])])
+def test_a_stream_begins_and_ends_at_once_and_grows_at_each_flush(service, monkeypatch, interval, sizes):
+    monkeypatch.setattr("trtkit.serve.service._FLUSH_INTERVAL_PER_CALL", interval)
+    monkeypatch.setattr("trtkit.serve.service._MAX_FLUSH_INTERVAL", interval)
     [reply] = alone(service, [[1, 2]], max_tokens=6, seed=1)
     call = service.prepare([[1, 2]], SamplingParams(max_tokens=6, seed=1), streams=True)
     pieces, over = [], threading.Event()
@@ -102,7 +103,7 @@ def test_a_call_leaves_slots_free_in_an_engine_that_cannot_make_way():
         def release(self): ...
         def _remove(self, request): ...
 
-    with closing(Service(InOrder(Limits(8, 10**9, 64), 10**9, VOCAB_SIZE, []), None)) as service:
+    with closing(Service(SharedEngine(InOrder(Limits(8, 10**9, 64), 10**9, VOCAB_SIZE, [])), None)) as service:
         assert start(service, n=30, max_tokens=2)[1]() == "finished"
         start(service, n=1024)
         assert start(service, max_tokens=1)[1]() == "finished"
@@ -125,6 +126,30 @@ def test_an_engine_beyond_repair_is_reported(service, monkeypatch):
     assert "ZeroDivisionError" in service.failure
 
 
+def test_another_thread_shares_the_engine_with_the_clients(service):
+    params, shared = SamplingParams(max_tokens=200, temperature=0), service._shared
+    expected = alone(service, [[1, 2], [3]], max_tokens=200, temperature=0)
+    own = service.engine.prepare([3], params)
+    call, outcome = start(service, max_tokens=200, temperature=0)
+    with shared.running([own]):
+        shared.run_until(lambda: own.finish_reason)
+    assert outcome() == "finished"
+    assert [list(call.take()[0].token_ids), own.reply] == expected
+
+
+def test_a_prompts_salt_narrows_its_callers_and_never_widens_it(service):
+    def cached(caller_salt, own_salt):
+        prompt = {"prompt_token_ids": [1] * 40, "cache_salt": own_salt}
+        call, over = service.prepare([prompt], SamplingParams(max_tokens=1), False, caller_salt), threading.Event()
+        service.submit(call, over.set)
+        assert over.wait(30)
+        return call.cached_tokens
+
+    salts = [(None, None), ("a", None), ("b", None), ("a", "b"), ("b", "b"), ("a", "c"), (None, "c")]
+    assert [cached(*pair) for pair in salts] == [0] * len(salts)
+    assert [cached(*pair) for pair in salts] == [32] * len(salts)
+
+
 def test_closing_leaves_nobody_waiting(service):
     _, outcome = start(service)
     service.close()
@@ -136,9 +161,11 @@ def test_closing_leaves_nobody_waiting(service):
 def test_it_drives_tensorrt_llm_too(trtllm, tmp_path):
     with LLM(save_chat_model(tmp_path), quant="none", backend="trtllm") as llm:
         [expected] = llm.generate("Hello", SamplingParams(temperature=0, max_tokens=6))
-        with closing(Service(llm.engine, llm.tokenizer)) as service:
+        with closing(Service(SharedEngine(llm.engine), llm.tokenizer)) as service:
             call, outcome = start(service, ["Hello"], temperature=0, max_tokens=6)
             assert (outcome(), call.take()[0].text) == ("finished", expected.outputs[0].text)
             assert service.load() == Load(0, 0, None, None)
             with pytest.raises(TrtkitError, match="--backend native"):
                 start(service, ["Hello"], json_schema={})
+        with pytest.raises(TrtkitError, match="prompt_logprobs needs"):
+            llm.engine.prepare([1, 2], SamplingParams(), prompt_logprobs=0)

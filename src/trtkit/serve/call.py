@@ -56,7 +56,7 @@ class ReplyDelta:
 
 
 class ClientCall:
-    """The replies to each of a request's prompts, numbered in order. The engine's thread fills it."""
+    """The replies to each of a request's prompts, numbered in order. The thread that steps the engine fills it."""
 
     wake: Callable[[], object]  # from its submission to its end
 

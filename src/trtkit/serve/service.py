@@ -1,4 +1,4 @@
-"""Runs an engine in a thread of its own, for clients that come and go."""
+"""Admits the calls of clients that come and go, and waits for their replies in a thread of its own."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from functools import partial
 from trtkit.errors import TrtkitError
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.shared import SharedEngine
 from trtkit.runtime.text.prompts import Prompt
 from trtkit.runtime.text.reply import Preparer
 from trtkit.runtime.text.tokenizer import Tokenizer
@@ -23,8 +24,8 @@ from trtkit.serve.limits import DEFAULT_MAX_QUEUE, MAX_BACKLOG, MAX_PROMPT_TOKEN
 
 __all__ = ["DEFAULT_MAX_QUEUE", "Load", "Overloaded", "Service", "check_stops"]
 
-# Sending every token by itself takes a tenth of a small machine. So streams go out together, on a beat that slows
-# with each call up to a limit.
+# Sending every token by itself takes a tenth of a small machine. So streams are flushed together, at an interval
+# that grows with each call up to a limit. In seconds.
 _FLUSH_INTERVAL_PER_CALL = 0.01
 _MAX_FLUSH_INTERVAL = 0.1
 # A larger request can take seconds and hundreds of megabytes to prepare. So it has few threads, and its own.
@@ -61,9 +62,14 @@ class Service:
     The largest call under way counts as one reply, so that no single call can fill the queue.
     """
 
-    def __init__(self, engine: BaseEngine, tokenizer: Tokenizer | None, max_queue: int = DEFAULT_MAX_QUEUE) -> None:
-        self.engine, self.tokenizer = engine, tokenizer
-        self.capacity = engine.limits.max_batch_size + max_queue
+    def __init__(
+        self, shared: SharedEngine | BaseEngine, tokenizer: Tokenizer | None, max_queue: int = DEFAULT_MAX_QUEUE
+    ) -> None:
+        # TRANSITIONAL: begin
+        shared = SharedEngine(shared) if isinstance(shared, BaseEngine) else shared
+        # TRANSITIONAL: end
+        self._shared, self.engine, self.tokenizer = shared, shared.engine, tokenizer
+        self.capacity = self.engine.limits.max_batch_size + max_queue
         self.failure: str | None = None  # why the engine takes no more steps
         self._changed = threading.Condition()
         self._calls: dict[ClientCall, None] = {}
@@ -72,8 +78,8 @@ class Service:
         self._closed = False
         self._last_flush = 0.0
         # TensorRT-LLM serves in order of arrival, and cannot be told to make way. So a call leaves slots for others.
-        batch = engine.limits.max_batch_size
-        self._most_started = sys.maxsize if engine.preempts else max(1, batch * 7 // 8)
+        batch = self.engine.limits.max_batch_size
+        self._most_started = sys.maxsize if self.engine.preempts else max(1, batch * 7 // 8)
         self._for_large = ThreadPoolExecutor(_THREADS_FOR_LARGE, "trtkit-large")
         self._for_small = ThreadPoolExecutor(_THREADS_FOR_SMALL, "trtkit-small")
         self._thread = threading.Thread(target=self._run, name="trtkit-service", daemon=True)
@@ -99,12 +105,10 @@ class Service:
             raise TrtkitError(f"A stop string may have at most {MAX_STOP_LENGTH} characters.")
         values_per_token = 1 + (params.logprobs or 0)
         call = ClientCall(streams, values_per_token)
-        preparer = Preparer(self.engine, self.tokenizer, priority, MAX_PROMPT_TOKENS)
+        preparer = Preparer(self.engine, self.tokenizer, priority, MAX_PROMPT_TOKENS, cache_salt)
         for prompt in prompts:
             replies = preparer.replies(prompt, params, partial(call.hear, call.replies))
             call.add_prompt([reply.request for reply in replies])
-        for request in call.unstarted:
-            request.cache_salt = cache_salt
         # Without a stated length, or without alternatives, replies mostly end long before the limit.
         most_tokens = sum(request.max_length - request.prompt_length for request in call.unstarted)
         if not streams and params.logprobs and params.max_tokens and most_tokens * values_per_token > MAX_BACKLOG:
@@ -112,7 +116,7 @@ class Service:
         return call
 
     def submit(self, call: ClientCall, wake: Callable[[], object]) -> None:
-        """The engine's thread calls `wake` when the call is over, and for a stream's first piece and each beat."""
+        """The service's thread calls `wake` when the call is over, and for a stream's first piece and each flush."""
         call.wake = wake
         with self._changed:
             self._check_room(call.replies)
@@ -169,15 +173,16 @@ class Service:
                 for call in calls:
                     while call.unstarted and len(call.started) < self._most_started:
                         call.started.append(call.unstarted.popleft())
-                        self.engine.add(call.started[-1])
-                self.engine.step()
+                        self._shared.add(call.started[-1:])
+                self._shared.step()
             except Exception as error:  # whatever it was, no client may be left waiting
                 self._recover(calls, error)
             self._report(calls)
 
     def _report(self, calls: list[ClientCall]) -> None:
         now = time.monotonic()
-        if flushes := now - self._last_flush >= min(len(calls) * _FLUSH_INTERVAL_PER_CALL, _MAX_FLUSH_INTERVAL):
+        interval = min(len(calls) * _FLUSH_INTERVAL_PER_CALL, _MAX_FLUSH_INTERVAL)
+        if flushes := now - self._last_flush >= interval:
             self._last_flush = now
         for call in calls:
             if call.outcome:
@@ -201,15 +206,15 @@ class Service:
         self.failure = str(error) if is_known else f"The engine failed: {error!r}"
         self._end(calls, "failed", self.failure)
         with suppress(Exception):
-            self.engine.step()  # with nothing to do, only an engine that is beyond repair fails again
+            self._shared.step()  # with nothing to do, only an engine that is beyond repair fails again
             self.failure = None
 
     def _end(self, calls: list[ClientCall], outcome: Outcome, error: str | None = None) -> None:
         for call in calls:
             if call.outcome:
                 continue
-            for request in call.started:
-                self.engine.cancel(request)
+            self._shared.cancel(call.started)
+            self._shared.wait_for_cancellations()
             with self._changed:
                 del self._calls[call]
                 self._taken -= call.replies

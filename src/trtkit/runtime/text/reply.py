@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import reprlib
@@ -24,28 +25,35 @@ if TYPE_CHECKING:
 OnPiece = Callable[[CompletionOutput, Request], None]
 
 
-def cache_salt_of(prompt: Prompt) -> str | None:
+def cache_salt_of(prompt: Prompt, caller_salt: str | None = None) -> str | None:
+    """A prompt's own salt narrows the sharing that its caller's allows, and never widens it."""
     salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
     if not (salt is None or (isinstance(salt, str) and salt)):
         raise TrtkitError(f"cache_salt must be text that is not empty, not {reprlib.repr(salt)}.")
-    return salt
+    return json.dumps([caller_salt, salt]) if caller_salt and salt else caller_salt or salt
 
 
 class Preparer:
     """Makes the replies of one call, checked but not yet added to the engine. Any thread may use one of its own."""
 
     def __init__(
-        self, engine: BaseEngine, tokenizer: Tokenizer | None, priority: int = 0, max_prompt_tokens: float = math.inf
+        self,
+        engine: BaseEngine,
+        tokenizer: Tokenizer | None,
+        priority: int = 0,
+        max_prompt_tokens: float = math.inf,
+        cache_salt: str | None = None,
     ) -> None:
         """`max_prompt_tokens` is for all the replies together, since each has a copy of its prompt."""
         self._engine, self._tokenizer, self._group = engine, tokenizer, RequestGroup(priority)
         self._max_prompt_tokens, self._prompt_tokens = max_prompt_tokens, 0
+        self._cache_salt = cache_salt
         self._matchers: Matchers | None = None
         self._last_schema: tuple[Mapping[str, Any], Grammar] | None = None
 
     def replies(self, prompt: Prompt, params: SamplingParams, on_piece: OnPiece | None = None) -> list[Reply]:
         """The `n` replies to a prompt."""
-        engine, tokenizer, salt = self._engine, self._tokenizer, cache_salt_of(prompt)
+        engine, tokenizer, salt = self._engine, self._tokenizer, cache_salt_of(prompt, self._cache_salt)
         if params.stop and tokenizer is None:
             raise TrtkitError("This model has no tokenizer, so it cannot find stop strings. Use stop_token_ids.")
         tokens = token_ids(prompt, tokenizer, engine.max_length)
