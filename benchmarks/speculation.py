@@ -119,7 +119,7 @@ def main():
     params = SamplingParams(max_tokens=options.max_tokens, temperature=options.temperature, seed=0)
     with LLM(options.model, layers="all", prompt_lookup=not options.no_prompt_lookup, draft=options.draft) as llm:
         decode(llm, _QUESTIONS[-1:], SamplingParams(max_tokens=16, temperature=0))
-        print(f"{'Tokens a second':24} tokens   plain speculating  ratio  guessed confirmed")
+        print(f"{'Tokens a second':24} tokens   plain speculating  ratio  drafted  accepted")
         for case in options.cases:
             for name, prompts in CASES[case].items():
                 print(f"{name:24}", compare(llm, prompts, params, options.rounds), flush=True)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["export_triton", "run_triton", "serve"]
 
-# Imported on first use: inside Triton, neither FastAPI nor Triton's client is installed.
+# Imported on first use: inside Triton Inference Server, neither FastAPI nor tritonclient is installed.
 _MODULES = {"export_triton": "triton.export", "run_triton": "triton.local", "serve": "openai.server"}
 
 

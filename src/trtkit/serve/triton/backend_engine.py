@@ -64,7 +64,7 @@ class BackendEngine(RemoteEngine):
             # `end_id` holds only one. A word list is the tokens of all words, above the place where each word ends.
             inputs["stop_words_list"] = [ends, range(1, len(ends) + 1)]
         if ignored := inputs.keys() - BACKEND_INPUTS.keys() - _HANDLED_HERE:
-            raise TrtkitError(f"Triton's TensorRT-LLM backend would ignore {min(ignored)}. Leave it out.")
+            raise TrtkitError(f"The server's TensorRT-LLM backend would ignore {min(ignored)}. Leave it out.")
         return {name: value for name, value in inputs.items() if name in BACKEND_INPUTS}
 
     def _follow(self, request: Request, inputs: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""A Triton request's inputs, as a prompt and its sampling settings."""
+"""The inputs of a request to Triton Inference Server, as a prompt and its sampling settings."""
 
 from __future__ import annotations
 
