@@ -1,0 +1,171 @@
+"""Builds transformers' model for a config, without weights. No code from the folder or the hub runs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.integrations import hub_kernels
+from transformers.models.auto import modeling_auto
+from transformers.utils import import_utils
+
+from trtkit.errors import TrtkitError
+
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+
+# transformers lists these as language models, but they attend both ways, need an encoder, or do not write text.
+_NOT_DECODERS = frozenset(
+    {"bert-generation", "blip", "cpmant", "diffusion_gemma", "gemma4_assistant", "gemma4_unified_assistant"}
+    | {"bigbird_pegasus", "blenderbot", "blenderbot-small", "marian", "pegasus", "plbart", "prophetnet", "whisper"}
+    | {"musicgen", "musicgen_melody", "pi0", "pi05", "shieldgemma2", "trocr", "xlnet"}
+)
+# These choose code to run, which may be on the hub. How the files are quantized is the caller's business.
+_DROPPED_FIELDS = ("auto_map", "custom_pipelines", "fusion_config", "quantization_config")
+_MAX_LAYERS, _MAX_EXPERTS = 1024, 16384
+
+
+def build_skeleton(fields: Mapping[str, Any], owner: str, dtype: torch.dtype = torch.float32) -> Any:
+    """Parameters are on the meta device, and so may buffers be until `compute_buffers` is called."""
+    model_class = _model_class(fields, owner)
+    plain = _plain(fields, owner)
+    try:
+        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(plain)
+        if getattr(config, "is_encoder_decoder", False):
+            raise _not_a_decoder(fields, owner)
+        if hasattr(config, "thinker_config"):  # Qwen's omni models: the rest turns the thinker's text into speech
+            config = config.thinker_config
+            model_class = getattr(
+                sys.modules[model_class.__module__], model_class.__name__.replace("For", "ThinkerFor")
+            )
+        try:
+            return _build(model_class, config, dtype)
+        except ImportError:
+            # A tower needs a package, such as timm, that text does not.
+            text = config.get_text_config(decoder=True)
+            if text is config or type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                raise
+            return _build(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(text)], text, dtype)
+    except TrtkitError:
+        raise
+    except Exception as error:  # a bad setting can raise anything
+        raise TrtkitError(
+            f"transformers {transformers.__version__} cannot build a {fields['model_type']} model from the config of "
+            f"{owner}: {type(error).__name__}: {' '.join(str(error).split())}"
+        ) from error
+
+
+def compute_buffers(network: Any) -> None:
+    """Gives values to the buffers that follow from the config, such as RoPE's frequencies."""
+    if IS_TRANSFORMERS_4:  # there the constructors compute them
+        return
+    for tensor in network.state_dict(keep_vars=True).values():
+        tensor._is_hf_initialized = True
+    for module in network.modules():
+        module._is_hf_initialized = False
+        for name in module._non_persistent_buffers_set:
+            if (buffer := module._buffers.get(name)) is not None:
+                module._buffers[name] = torch.empty_like(buffer, device="cpu")
+    network.initialize_weights()
+
+
+def _model_class(fields: Mapping[str, Any], owner: str) -> Any:
+    model_type, named = fields.get("model_type"), fields.get("architectures") or []
+    if not isinstance(model_type, str) or not isinstance(named, list):
+        raise TrtkitError(f"The config of {owner} must have a model_type, and a list as its architectures.")
+    known = model_type in transformers.CONFIG_MAPPING
+    if fields.get("auto_map") and not (known and all(str(name) in dir(transformers) for name in named)):
+        raise TrtkitError(
+            f"{owner} needs the Python code in its own folder, and trtkit never runs that. transformers "
+            f"{transformers.__version__} has no {named[0] if named else model_type}; a later release may."
+        )
+    if not known:
+        raise TrtkitError(
+            f"transformers {transformers.__version__} has no {model_type} model, which {owner} is. "
+            "A later release may have it."
+        )
+    # The whole multimodal model comes first, as its files hold the towers too.
+    tasks = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "CAUSAL_LM")
+    candidates = [name for task in tasks if (name := _classes(task).get(model_type))]
+    if not candidates or model_type in _NOT_DECODERS or model_type in _classes("MASKED_LM"):
+        raise _not_a_decoder(fields, owner)
+    # Where the `kernels` package is installed, merely importing GPT-Neo fetches flash attention from the hub.
+    with mock.patch.object(import_utils, "is_kernels_available", return_value=False):
+        return getattr(transformers, next((name for name in candidates if name in named), candidates[0]))
+
+
+def _classes(task: str) -> Mapping[str, str]:
+    return getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES", {})
+
+
+def _not_a_decoder(fields: Mapping[str, Any], owner: str) -> TrtkitError:
+    return TrtkitError(f"{owner} is a {fields['model_type']} model, which is not a decoder-only language model.")
+
+
+def _plain(fields: Any, owner: str) -> Any:
+    """A copy without the settings that choose code, at any depth. Sizes that would take hours to build are refused."""
+    if isinstance(fields, list):
+        return [_plain(item, owner) for item in fields]
+    if not isinstance(fields, Mapping):
+        return fields
+    if fields.get("__float__") in ("Infinity", "-Infinity", "NaN"):  # as transformers 5 writes what JSON lacks
+        return float(fields["__float__"])
+    kept = {}
+    for key, value in fields.items():
+        if key in _DROPPED_FIELDS or "attn_implementation" in key or "experts_implementation" in key:
+            continue
+        limit = _MAX_LAYERS if key.endswith(("layers", "n_layer")) else _MAX_EXPERTS if key.endswith("experts") else 0
+        if limit and isinstance(value, int) and value > limit:
+            raise TrtkitError(f"The config of {owner} has {key} = {value:,}, and trtkit takes at most {limit:,}.")
+        kept[key] = _plain(value, owner)
+    return kept
+
+
+def _build(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    text = config.get_text_config(decoder=True)
+    # RWKV would otherwise divide its weights in place, to stay within float16's range.
+    if hasattr(text, "rescale_every"):
+        text.rescale_every = 0
+    if hasattr(text, "use_mamba_kernels"):
+        text.use_mamba_kernels = False
+    # Only eager attention applies softcapping.
+    options = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
+    if not IS_TRANSFORMERS_4:
+        options["experts_implementation"] = "eager"  # one GEMM for each expert, whose input can be observed
+    with _no_hub_kernels(model_class), _no_weights():
+        network = model_class._from_config(config, dtype=dtype, **options)
+        network.tie_weights()
+    return network.eval().requires_grad_(False)
+
+
+@contextmanager
+def _no_hub_kernels(model_class: Any) -> Iterator[None]:
+    """Where the `kernels` package is installed, some constructors download code from the hub and run it."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(getattr(hub_kernels, "_HUB_KERNEL_MAPPING", {}), clear=True))
+        if hasattr(module := sys.modules[model_class.__module__], "is_kernels_available"):
+            stack.enter_context(mock.patch.object(module, "is_kernels_available", return_value=False))
+        yield
+
+
+@contextmanager
+def _no_weights() -> Iterator[None]:
+    """As `from_pretrained` builds a model in each major release."""
+    if IS_TRANSFORMERS_4:
+        with register_module_parameter_registration_hook(_to_meta), transformers.modeling_utils.no_init_weights():  # type: ignore[attr-defined]
+            yield
+    else:
+        from transformers import initialization
+
+        with torch.device("meta"), getattr(initialization, "meta_device_safe_creation_ops", ExitStack)():
+            yield
+
+
+def _to_meta(module: torch.nn.Module, name: str, parameter: torch.Tensor) -> Any:
+    # One that is already there is being tied, and must keep its identity.
+    return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
