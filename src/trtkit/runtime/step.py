@@ -116,6 +116,8 @@ class RowsByReduction(NamedTuple):
 
 
 def rows_by_reduction(chunks: Sequence[Chunk]) -> RowsByReduction:
+    if not any(chunk.scoring or chunk.wants_logits for chunk in chunks):  # as in nearly every step
+        return RowsByReduction(list(range(sum(len(chunk.samples) for chunk in chunks))), [], [])
     rows, start = RowsByReduction([], [], []), 0
     for chunk in chunks:
         end = start + chunk.num_logit_rows
