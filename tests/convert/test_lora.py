@@ -176,6 +176,16 @@ def test_an_unknown_setting_that_is_off_and_names_of_a_compiled_model(pair, tmp_
     assert_matches(convert(source, tmp_path / "out", lora=adapter, dtype="float32"), adapted)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.float8_e5m2])
+def test_factors_that_are_codes_are_refused(dtype, tmp_path):
+    source = save_tiny_model("llama", tmp_path / "model")
+    save_adapter(source, tmp_path / "adapter")
+    file = tmp_path / "adapter/adapter_model.safetensors"
+    save_file({name: x.to(dtype) if "lora_A" in name else x for name, x in load_file(file).items()}, file)
+    with pytest.raises(TrtkitError, match=r"lora_A\.weight is not float32"):
+        convert(source, tmp_path / "out", lora=tmp_path / "adapter")
+
+
 def test_an_adapter_without_factors_is_refused(pair, tmp_path):
     save_file({}, pair[1] / "adapter_model.safetensors")
     with pytest.raises(TrtkitError, match="holds no LoRA factors"):

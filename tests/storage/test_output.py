@@ -10,11 +10,11 @@ from support.specs import BASE
 from trtkit.errors import TrtkitError
 from trtkit.model.recipe import Recipe
 from trtkit.storage.manifest import Manifest, write_manifest
-from trtkit.storage.output import set_aside_if_changed, staged_folder
+from trtkit.storage.output import atomic_folder, set_aside_if_changed
 
 
 def write(path, text="first", during=lambda: None, **options):
-    with staged_folder(path, **options) as folder:
+    with atomic_folder(path, **options) as folder:
         (folder / "config.json").write_text(text)
         write_manifest(folder, Manifest("checkpoint", "test", None, BASE, "float16", Recipe()))
         during()
@@ -84,10 +84,10 @@ def test_the_earlier_output_returns_if_the_swap_is_interrupted(tmp_path, monkeyp
 
 KILLED_BEFORE_THE_LAST_RENAME = """
 import os, pathlib, sys
-from trtkit.storage.output import set_aside_if_changed, staged_folder
+from trtkit.storage.output import set_aside_if_changed, atomic_folder
 rename = pathlib.Path.rename
 pathlib.Path.rename = lambda path, to: os.kill(os.getpid(), 9) if path.name == "output" else rename(path, to)
-with staged_folder(sys.argv[1]) as folder:
+with atomic_folder(sys.argv[1]) as folder:
     (folder / "weights").write_text("many gigabytes")
 """
 
@@ -125,7 +125,7 @@ def test_a_path_that_cannot_become_the_folder_is_refused(path, message, tmp_path
 
 
 def write_weights(path):
-    with staged_folder(path) as folder:
+    with atomic_folder(path) as folder:
         (folder / "rank0.safetensors").write_bytes(ROWS[0] + ROWS[1] + bytes(5 * 2**20))
         write_manifest(folder, Manifest("checkpoint", "test", None, BASE, "float16", Recipe()))
 

@@ -19,7 +19,7 @@ from trtkit.progress import progress
 from trtkit.storage.checkpoint import ONE_SCALE, Checkpoint
 from trtkit.storage.engine_folder import INPUT_SCALE, SCALES, WEIGHTS_FILE, engine_details
 from trtkit.storage.manifest import write_manifest
-from trtkit.storage.output import staged_folder
+from trtkit.storage.output import atomic_folder
 from trtkit.storage.tensorfile import TensorInfo, TensorWriter
 from trtkit.storage.text_files import copy_text_files
 
@@ -48,7 +48,7 @@ def write_engine(checkpoint: Checkpoint, output: Path, limits: Limits, fused: li
     """`source` is the folder that the user gave, which the output must not replace."""
     tensors = _stored_tensors(checkpoint)
     size = sum(info.nbytes for info in tensors.values())
-    with staged_folder(output, source=source, size=size) as folder:
+    with atomic_folder(output, source=source, size=size) as folder:
         copy_text_files(checkpoint.folder, folder)
         writer = TensorWriter(folder / WEIGHTS_FILE, tensors)
         pool = ThreadPoolExecutor(WORKERS)

@@ -22,23 +22,23 @@ _SAFE_AMAX = float(np.finfo(np.float16).max) / 4  # other tokens and positions m
 _SIGMOID_SLOPES = {"silu": 1.0, "gelu": 1.702, "gelu_tanh": 1.702}  # each is about x * sigmoid(slope * x)
 
 
-def narrow_dtype(description: Description, block: ReadRows) -> str:
-    if description.family.outgrows_float16 or _was_bfloat16(description, block):
+def narrow_dtype(description: Description, read: ReadRows) -> str:
+    if description.family.outgrows_float16 or _was_bfloat16(description, read):
         return "bfloat16"
-    return "float16" if activation_amax(description, block) <= _SAFE_AMAX else "bfloat16"
+    return "float16" if activation_amax(description, read) <= _SAFE_AMAX else "bfloat16"
 
 
-def _was_bfloat16(description: Description, block: ReadRows) -> bool:
+def _was_bfloat16(description: Description, read: ReadRows) -> bool:
     """Whether the weights were only upcast from bfloat16, which then holds them better than float16 could."""
-    sample = block(weight_name("out", 0), range(min(description.spec.hidden_size, 256)), 0).dequantized()
+    sample = read(weight_name("out", 0), range(min(description.spec.hidden_size, 256)), 0).dequantized()
     with np.errstate(over="ignore"):
         return not (sample.view(np.uint32) & 0xFFFF).any() and bool((sample.astype(np.float16) != sample).any())
 
 
-def activation_amax(description: Description, block: ReadRows) -> float:
+def activation_amax(description: Description, read: ReadRows) -> float:
     """About the largest value, weights included, in runs of one token each. A text's first token has the largest."""
     with progress("Checking that float16 holds the activations", description.spec.layers) as advance:
-        ops = _FirstTokenOps(description, block, advance)
+        ops = _FirstTokenOps(description, read, advance)
         with np.errstate(all="ignore"):
             forward(description.spec, ops)
     return ops.amax
@@ -47,8 +47,8 @@ def activation_amax(description: Description, block: ReadRows) -> float:
 class _FirstTokenOps:
     """The decoder's operations for tokens that each begin a text. Such a token attends only to itself."""
 
-    def __init__(self, description: Description, block: ReadRows, advance: Callable[[float], None]) -> None:
-        self._spec, self._block, self._advance = description.spec, block, advance
+    def __init__(self, description: Description, read: ReadRows, advance: Callable[[float], None]) -> None:
+        self._spec, self._read_rows, self._advance = description.spec, read, advance
         self._weights = inventory(self._spec)
         self._tokens = np.linspace(0, self._spec.vocab_size - 1, _TOKENS, dtype=int).tolist()
         if (first := description.config.get("bos_token_id")) in range(self._spec.vocab_size):
@@ -122,7 +122,7 @@ class _FirstTokenOps:
         return self._noted(rows + self._read(bias, range(rows.shape[-1])) if bias in self._weights else rows)
 
     def _read(self, name: str, rows: range, index: int = 0) -> Rows:
-        return self._noted(self._block(name, rows, index).dequantized())
+        return self._noted(self._read_rows(name, rows, index).dequantized())
 
     def _noted(self, values: Rows) -> Rows:
         amax = float(max(values.max(), -values.min()))

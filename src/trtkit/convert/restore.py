@@ -28,7 +28,7 @@ class RestoredSpan:
         """Of the whole tensor, with matrices as [out, in]."""
         return self.span.shape[:1] if self.weight.bias_of else self.span.shape
 
-    def blocks(self, model: Model, family: Family) -> Iterator[tuple[int, Weight]]:
+    def runs(self, model: Model, family: Family) -> Iterator[tuple[int, Weight]]:
         """Its values a run of rows at a time, each with the row of the tensor at which it starts."""
         name, (_, height, width), span = self.weight.name, self.weight.stack_shape, self.span.rows
         if self.weight.transposed:
@@ -40,6 +40,10 @@ class RestoredSpan:
             if family.norm_offset and self.weight.role == "norm":
                 values = Weight.floats(values.dequantized() - np.float32(family.norm_offset))
             yield span.start + run.start, values
+
+    # TRANSITIONAL: begin
+    blocks = runs
+    # TRANSITIONAL: end
 
 
 def restored_spans(weight: WeightInfo, matrix: int, spans: list[Span]) -> Iterator[RestoredSpan]:

@@ -13,7 +13,7 @@ from trtkit.model.parallelism import Layout
 from trtkit.storage.checkpoint import EXACT_FILE
 from trtkit.storage.files import write_json
 from trtkit.storage.manifest import write_manifest
-from trtkit.storage.output import staged_folder
+from trtkit.storage.output import atomic_folder
 from trtkit.storage.source import CONFIG
 from trtkit.storage.tensorfile import TensorInfo, TensorWriter
 from trtkit.storage.text_files import copy_text_files
@@ -28,7 +28,7 @@ def write_checkpoint(
     spec = replace(manifest.spec, tied_head=recipe.keeps_tied_head(manifest.spec))
     files = RankFiles(spec, layout, dtype, recipe)
     config = trtllm_config(model.description, dtype, layout, recipe)
-    with staged_folder(output, source=model.folders[0], size=files.size) as folder:
+    with atomic_folder(output, source=model.folders[0], size=files.size) as folder:
         write_json(folder / CONFIG, config)
         copy_text_files(model.folders[0], folder, *model.folders[1:])
         files.create(folder)

@@ -116,7 +116,7 @@ class Reference:
                     tensors[key] = torch.empty(self._empty[key].shape)
                 tensor = tensors[key]
                 rows = tensor if tensor.ndim == 1 else tensor.T if restored.span.conv1d else tensor.flatten(0, -2)
-                for start, run in restored.blocks(self._model, self._family):
+                for start, run in restored.runs(self._model, self._family):
                     rows[start : start + len(run.values)] = torch.from_numpy(run.dequantized())
                 held.append((tensor, restored))
         self._network.load_state_dict(tensors, strict=False, assign=True)

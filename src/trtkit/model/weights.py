@@ -64,7 +64,7 @@ class WeightInfo:
 
     @property
     def input_group(self) -> str:
-        """The same for matrices that multiply one input, and so share its scale and a per-tensor scale of their own."""
+        """The same for matrices that multiply one input, and so share its scale and any per-tensor weight scale."""
         return weight_name(self.input_kind or self.kind, self.layer)
 
     @property

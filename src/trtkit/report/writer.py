@@ -21,7 +21,7 @@ from trtkit.report.plain_text import markdown
 from trtkit.runtime.device import choose_device
 from trtkit.storage.files import write_json
 from trtkit.storage.manifest import installed_versions, write_fields
-from trtkit.storage.output import check_output, scratch_beside, staged_folder
+from trtkit.storage.output import atomic_folder, check_output, scratch_beside
 from trtkit.storage.source import locate
 from trtkit.storage.stored_files import record_files
 
@@ -93,7 +93,7 @@ def report(
 
 
 def _write(result: Report, output: str | Path) -> None:
-    with staged_folder(output) as folder:
+    with atomic_folder(output) as folder:
         write_json(folder / "report.json", asdict(result))
         for name, render in (("report.md", markdown), ("report.html", html)):
             (folder / name).write_text(render(result), encoding="utf-8", errors="replace")

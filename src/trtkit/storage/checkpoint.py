@@ -23,7 +23,7 @@ ONE_SCALE = TensorInfo((1,), SCALE_DTYPE)
 
 
 class Checkpoint:
-    """Reads copy from the files, so memory holds only what the caller keeps. Threads may share one."""
+    """Each read is a copy, so memory holds only what the caller keeps. Threads may share one."""
 
     def __init__(self, folder: str | Path, *, verify: bool = True) -> None:
         """`verify` reads every file once, and refuses one that has changed."""

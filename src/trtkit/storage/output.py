@@ -19,8 +19,8 @@ from trtkit.storage.workspace import EARLIER, workspace
 
 
 @contextmanager
-def staged_folder(path: str | Path, *, source: Path | None = None, size: int = 0) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `path` if the block ends without an error.
+def atomic_folder(path: str | Path, *, source: Path | None = None, size: int = 0) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `path` unless an error is raised meanwhile.
 
     `source` is the folder being read, which must survive. `size` is the room needed, in bytes, where it is known.
     """
@@ -29,17 +29,17 @@ def staged_folder(path: str | Path, *, source: Path | None = None, size: int = 0
         check_output(target, source=source)
         with workspace(target) as work:
             _check_room(target, work, size)
-            (staging := work / "output").mkdir()
-            yield staging
+            (partial := work / "output").mkdir()
+            yield partial
             check_output(target)  # files may have arrived in the meantime
             # A rename cannot replace a folder that holds files.
             with suppress(FileNotFoundError):
                 target.rename(work / EARLIER)
-            staging.rename(target)
+            partial.rename(target)
 
 
 @contextmanager
-def staging_area(folder: Path, *, size: int) -> Iterator[Path]:
+def incoming_folder(folder: Path, *, size: int) -> Iterator[Path]:
     """A temporary folder from which things can be moved into `folder`: beside it if possible, where no one looks."""
     is_beside = not os.path.ismount(folder) and os.access(folder.parent, os.W_OK)
     with _write_errors(folder), workspace(folder if is_beside else folder / ".incoming") as work:
@@ -130,3 +130,9 @@ def first_unrecorded(folder: Path, names: Collection[str], records: Mapping[str,
     unknown = (name for name in names if not has_checksum(records.get(name, {})) or (folder / name).is_symlink())
     changed = (name for name in names if has_changed(folder / name, records[name]))
     return next(chain(unknown, changed), None)
+
+
+# TRANSITIONAL: begin
+staged_folder = atomic_folder
+staging_area = incoming_folder
+# TRANSITIONAL: end
