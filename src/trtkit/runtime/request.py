@@ -114,7 +114,7 @@ class Request:
         self.slot = NO_SLOT
         self.is_long = False  # its prompt needs more than a whole step
         self.tables: list[list[int]] = []  # of blocks, one for each pool
-        self.allocated = 0  # the positions that all of them cover
+        self.allocated = 0  # the positions that all the tables cover
         self.computed = 0  # tokens in the KV cache once every submitted step has run
         self.scored = 0  # entries of `prompt_logprobs` by then
         self.cached_blocks = 0  # blocks offered for reuse

@@ -147,9 +147,9 @@ class Scheduler:
         while self.running:
             is_outnumbered = max(self._held.values()) >= self._held.get(request.group, 0) + 2
             was_overtaken = request.group not in self._held and all(o.ticket > request.ticket for o in self.running)
-            if not (is_outnumbered or was_overtaken) or self.kv_cache.can_allocate(
-                request, self._cache_hit(request), self.running
-            ):
+            if not (is_outnumbered or was_overtaken):
+                return
+            if self.kv_cache.can_allocate(request, self._cache_hit(request), self.running):
                 return
             self._preempt(self._preemption_victim(self.running))
             request.group.priority = -math.inf  # or another could take the room, and be preempted in turn, for ever
@@ -224,12 +224,11 @@ class Scheduler:
         self._prefill(request, step)
 
     def _keep_to_share(self, request: Request, step: SchedulerOutput) -> None:
+        """Limits the prefill in a step that decoding requests are waiting for."""
+        if not (self.prompt_share and step.decoding):
+            return
         # Short prompts that arrive together go at full speed, since all of them are waiting for the same thing.
-        if (
-            self.prompt_share
-            and step.decoding
-            and (request.is_long or request.arrival > step.sampling_requests[0].arrival)
-        ):
+        if request.is_long or request.arrival > step.sampling_requests[0].arrival:
             step.budget = min(step.budget, max(self.prompt_share(request.computed), step.decoding))
 
     def _prefill(self, request: Request, step: SchedulerOutput) -> None:

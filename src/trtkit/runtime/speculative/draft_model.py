@@ -96,9 +96,8 @@ class DraftModel:
         if request not in self._states:
             sequence = Request(self._in_own_vocabulary(request.tokens), None, self._engine.max_length, frozenset())
             sequence.cache_salt = request.cache_salt
-            if not self._kv_cache.allocate(
-                sequence, self._kv_cache.find_longest_cache_hit(sequence, len(sequence.tokens) - 1)
-            ):
+            hit = self._kv_cache.find_longest_cache_hit(sequence, len(sequence.tokens) - 1)
+            if not self._kv_cache.allocate(sequence, hit):
                 return None
             self._states[request] = _DraftState(sequence)
         state = self._states[request]
