@@ -1,4 +1,4 @@
-"""Real models keep the fast arithmetic, and a rescaled one keeps its accuracy."""
+"""Real models keep the fast mode, and a rescaled one keeps its accuracy."""
 
 import shutil
 
@@ -10,8 +10,9 @@ from support.tiny_models import edit_tensors, reference_logits, reference_model
 from trtkit import LLM
 from trtkit.build import build
 from trtkit.convert import convert
-from trtkit.kernels.cpu import Precision, formats
-from trtkit.kernels.cpu.jit.target import Target
+from trtkit.kernels.cpu import Precision
+from trtkit.kernels.cpu.gemm import formats
+from trtkit.kernels.cpu.jit.target import HostCpu
 from trtkit.model.kv_format import KvFormat
 from trtkit.storage.engine_folder import EngineFolder
 from trtkit.storage.source import locate
@@ -23,11 +24,11 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.parametrize("model", [SMOL, "openai-community/gpt2"])
 def test_a_trained_model_keeps_integers_and_the_cache_that_was_asked_for(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "host", lambda: Target("x86_64", "haswell", "+avx2"))
+    monkeypatch.setattr(formats, "host", lambda: HostCpu("x86_64", "haswell", "+avx2"))
     engine = EngineFolder(build(convert(model, tmp_path / "checkpoint"), tmp_path / "engine").folder)
     for asked, dtype in ("auto", "int16"), ("int8", "int8"), ("fp8", "fp8"):
         precision = Precision(engine.spec, engine.weights, KvFormat(asked))
-        assert all(arithmetic.tile.takes_codes for arithmetic in precision.products.values())
+        assert all(mode.microkernel.takes_codes for mode in precision.gemms.values())
         assert all(cache.held.dtype == dtype and cache.held.key_factors is None for cache in precision.caches)
     shutil.rmtree(tmp_path)
 

@@ -35,7 +35,7 @@ def run_sequences(decoder, sequences, chunks, seed=0):
 
 
 def relative_error(found, expected):
-    """The worst difference, as a share of the largest value."""
+    """The worst difference, as a fraction of the largest value."""
     return np.abs(found - expected).max() / np.abs(expected).max()
 
 

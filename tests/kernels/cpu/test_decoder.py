@@ -1,5 +1,5 @@
 import threading
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import psutil
@@ -7,20 +7,23 @@ import pytest
 
 from support.cpu_steps import decoder_for, relative_error, run_sequences
 from support.plain_ops import plain_logits
-from support.specs import BASE, SPECS, random_weights
+from support.specs import BASE, SPECS, UNEVEN, UNEVEN_DENSE, random_weights
 from trtkit.errors import TrtkitError
 from trtkit.kernels.batch import Paging
 from trtkit.kernels.cpu import Precision
+from trtkit.kernels.cpu.gemm.formats import MICROKERNELS
+from trtkit.kernels.cpu.support import WEIGHT_FORMATS
 from trtkit.kernels.panels import pack_weight
 from trtkit.model.cache_spec import groups_by_window
-from trtkit.model.formats import FLOAT8, FP8_W8A8, float8_table
+from trtkit.model.formats import FLOAT8, FP8_W8A8, INT8, float8_table
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.layers import Experts, Mla, Rope
 from trtkit.model.limits import BLOCK_SIZE
+from trtkit.model.spec import LAYER_SETTINGS, ModelSpec
 from trtkit.model.weights import Weight
 from trtkit.runtime.step import Chunk, pack
 
-# The KV cache and the inputs of products are rounded to 16 bits.
+# The KV cache and the inputs of GEMMs are rounded to 16 bits.
 TOLERANCE = 5e-4
 FORMATS = {
     "bfloat16": {},
@@ -79,7 +82,7 @@ def test_odd_sizes(name, weight_format):
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("name", LONG_SPECS)
-def test_contexts_of_several_spans(name, threads):
+def test_contexts_of_several_partitions(name, threads):
     spec = LONG_SPECS[name]
     check(spec, random_weights(spec), lengths=[700, 258], chunks=[250, 1, 1, 9, 1], threads=threads)
 
@@ -138,7 +141,7 @@ def test_an_8_bit_cache_rounds_as_specified(name, dtype, scales):
     (found,) = run_sequences(decoder_for(spec, weights, kv_format=kv_format), [tokens], [37, 1, 2])
     (whole,) = run_sequences(decoder_for(spec, weights, 1, kv_format=kv_format), [tokens], [300], seed=1)
     np.testing.assert_array_equal(found, whole)
-    # A value near a tie may round the other way, so the bound is a share of what the rounding itself does.
+    # A value near a tie may round the other way, so the bound is a fraction of what the rounding itself does.
     expected, unrounded = plain_logits(spec, weights, tokens, kv_format=kv_format), plain_logits(spec, weights, tokens)
     assert np.median(np.abs(found - expected)) < 0.2 * np.median(np.abs(unrounded - expected))
 
@@ -161,6 +164,52 @@ def test_layers_with_a_window_can_cycle_through_a_small_pool_of_their_own():
     np.testing.assert_array_equal(np.concatenate(found), run_sequences(decoder_for(spec, weights), [tokens], [200])[0])
     with pytest.raises(ValueError, match="block is outside 0 to 2"):
         decoder.run(replace(batch, paging=(*batch.paging, Paging(slots, batch.block_tables))))
+
+
+@pytest.mark.parametrize("weight_format", ["bfloat16", "int8", "fp8"])
+@pytest.mark.parametrize(("spec", "tolerance"), [(UNEVEN, 1e-5), (UNEVEN_DENSE, TOLERANCE)], ids=["all", "dense"])
+def test_layers_may_differ_in_every_setting(spec, tolerance, weight_format):
+    assert {override.setting for override in spec.overrides} == LAYER_SETTINGS
+    spec = replace(spec, max_positions=512)  # two partitions, which a decode step splits among the threads
+    weights = random_weights(spec, **FORMATS[weight_format])
+    check(spec, weights, lengths=[262, 7], chunks=[129, 129, 1, 1], threads=3, tolerance=tolerance)
+
+
+def test_unlike_layers_with_an_8_bit_cache_and_a_pool_for_each_window():
+    kv_format, weights = KvFormat("int8"), random_weights(UNEVEN_DENSE, "float32")
+    (tokens,) = random_sequences(UNEVEN_DENSE, [150])
+    groups = groups_by_window(UNEVEN_DENSE.caches, UNEVEN_DENSE.max_positions)
+    assert [group.window for group in groups] == [0, 70, 40, 24]
+    pools = dict(zip(groups, (5, 4, 3, 3), strict=True))
+    decoder, found = decoder_for(UNEVEN_DENSE, weights, num_blocks=pools, kv_format=kv_format), []
+    for start in range(0, len(tokens), 15):
+        batch = pack([Chunk.returning_logits(0, start, tokens[start : start + 15], list(range(5)))])
+        paging = [Paging(batch.cache_slots % (size * BLOCK_SIZE), batch.block_tables % size) for size in pools.values()]
+        found.append(decoder.run(replace(batch, paging=tuple(paging))))
+    (in_one_pool,) = run_sequences(decoder_for(UNEVEN_DENSE, weights, kv_format=kv_format), [tokens], [150])
+    np.testing.assert_array_equal(np.concatenate(found), in_one_pool)
+    expected = plain_logits(UNEVEN_DENSE, weights, tokens, kv_format=kv_format)
+    unrounded = plain_logits(UNEVEN_DENSE, weights, tokens)
+    assert np.median(np.abs(in_one_pool - expected)) < 0.6 * np.median(np.abs(unrounded - expected))
+
+
+def test_every_format_that_is_claimed_has_a_microkernel():
+    assert MICROKERNELS.keys() == WEIGHT_FORMATS
+
+
+def test_what_the_kernels_were_not_told_of_is_refused():
+    @dataclass(frozen=True)
+    class WithSinks(ModelSpec):
+        sinks: bool = False
+
+    weights = random_weights(BASE, code_format="int8")
+    with pytest.raises(TrtkitError, match="sinks = True"):
+        decoder_for(WithSinks(**vars(replace(BASE)), sinks=True), weights)
+    with pytest.raises(TrtkitError, match="differ in activation"):
+        decoder_for(BASE.overriding([1], activation="mish"), weights)
+    weights["layers.1.ffn.up"] = replace(weights["layers.1.ffn.up"], format=replace(INT8, name="int7"))
+    with pytest.raises(TrtkitError, match="int7 weights"):
+        decoder_for(BASE, weights)
 
 
 def test_rows_of_zeros():

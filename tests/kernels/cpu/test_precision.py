@@ -11,15 +11,16 @@ from support.cpu_steps import decoder_for, mean_kl, run_sequences
 from support.plain_ops import plain_logits
 from support.rescaling import KINDS, rescaled, rescalings
 from support.specs import BASE, SPECS, random_weights
-from trtkit.kernels.cpu import Precision, formats
-from trtkit.kernels.cpu.jit.target import Target
+from trtkit.kernels.cpu import Precision
+from trtkit.kernels.cpu.gemm import formats
+from trtkit.kernels.cpu.jit.target import HostCpu
 from trtkit.kernels.panels import pack_weight
 from trtkit.model.formats import BFLOAT16, FLOAT8, FP8, INT8
 from trtkit.model.weights import Weight, inventory
 
 KL_LIMIT = 1e-4
 TOKENS = np.random.default_rng(0).integers(BASE.vocab_size, size=40).tolist()
-# Logits as spread out as a trained model's, so that errors count as much. The FFN spans two stretches.
+# Logits as spread out as a trained model's, so that errors count as much. The FFN spans two K tiles.
 PLAIN = replace(BASE, ffn_width=300, logit_scale=3.0)
 MODELS = {
     "plain": PLAIN,
@@ -51,12 +52,12 @@ def stored(spec, values, weight_format):
     return weights
 
 
-def rescaled_weights(spec, kind, factor, share, weight_format):
-    """A `share` of the channels, and at least three, get the factor."""
+def rescaled_weights(spec, kind, factor, fraction, weight_format):
+    """A `fraction` of the channels, and at least three, get the factor."""
     rng = np.random.default_rng(0)
 
     def factors_for(count):
-        return np.where(rng.permutation(count) < max(3, share * count), factor, 1.0)
+        return np.where(rng.permutation(count) < max(3, fraction * count), factor, 1.0)
 
     return stored(spec, rescaled(float_values(spec), rescalings(spec, kind, factors_for)), weight_format)
 
@@ -71,21 +72,21 @@ def precision_of(spec, weights):
 
 
 def in_floats(precision):
-    return {name for name, arithmetic in precision.products.items() if not arithmetic.tile.takes_codes}
+    return {name for name, mode in precision.gemms.items() if not mode.microkernel.takes_codes}
 
 
 @pytest.fixture
 def avx512(monkeypatch):
     """Only for the choices that are made: nothing is compiled for it."""
-    monkeypatch.setattr(formats, "host", lambda: Target("x86_64", "znver5", "+avx2,+avx512bw"))
+    monkeypatch.setattr(formats, "host", lambda: HostCpu("x86_64", "znver5", "+avx2,+avx512bw"))
 
 
 @pytest.mark.parametrize("weight_format", ["bfloat16", "int8", "fp8"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_factor_for_few_channels_or_many(kind, weight_format):
     for exponent in 3, 5, 7, 12, 20:
-        for factor, share in (2.0**exponent, 0), (2.0**-exponent, 0), (2.0**exponent, 0.5):
-            assert runtime_kl(PLAIN, rescaled_weights(PLAIN, kind, factor, share, weight_format)) < KL_LIMIT
+        for factor, fraction in (2.0**exponent, 0), (2.0**-exponent, 0), (2.0**exponent, 0.5):
+            assert runtime_kl(PLAIN, rescaled_weights(PLAIN, kind, factor, fraction, weight_format)) < KL_LIMIT
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,12 +10,21 @@ from pathlib import Path
 import pytest
 
 import trtkit
+from support.cpu_steps import decoder_for
+from support.specs import BASE, random_weights
 from trtkit.kernels.cpu.jit.target import host
 
 LOAD = """
 import sys
-from trtkit.kernels.cpu.jit import routines
-routines.load([routines.Tile("float32")])
+from trtkit.kernels.cpu.jit import loader, routines
+loader.load([routines.Microkernel("float32")])
+print("numba" in sys.modules)
+"""
+STEP = """
+import sys
+from support.cpu_steps import decoder_for, run_sequences
+from support.specs import BASE, random_weights
+run_sequences(decoder_for(BASE, random_weights(BASE)), [[1, 2, 3]], [2])
 print("numba" in sys.modules)
 """
 
@@ -34,7 +43,7 @@ def compiles(cache, **environment):
 def test_lesser_processors(cpu, features):
     if features and not host().has("avx2"):
         pytest.skip(f"{platform.machine()} without AVX2")
-    chosen = "plain_ops or odd_sizes or neither_batch or overflow or outliers"
+    chosen = "matches_plain_ops or odd_sizes or neither_batch or overflow or outliers"
     suite = str(Path(__file__).with_name("test_decoder.py"))
     python("-m", "pytest", "-q", suite, "-k", chosen, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
 
@@ -54,6 +63,11 @@ def test_code_is_compiled_again_only_if_it_is_damaged_or_stale(tmp_path):
     with (copy / "kernels/cpu/jit/emit.py").open("a") as source:
         source.write("\n")
     assert compiles(cache, PYTHONPATH=str(copy.parent))
+
+
+def test_a_warm_start_does_not_import_numba():
+    decoder_for(BASE, random_weights(BASE))
+    assert python("-c", STEP, PYTHONPATH=os.pathsep.join(sys.path)).stdout.strip() == "False"
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):

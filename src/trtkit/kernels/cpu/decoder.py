@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.batch import Batch
-from trtkit.kernels.cpu.jit.threads import Pool, default_threads
+from trtkit.kernels.cpu.jit.cores import default_threads
+from trtkit.kernels.cpu.jit.threads import KernelThreads
 from trtkit.kernels.cpu.ops import CpuOps
 from trtkit.kernels.cpu.precision import Precision
+from trtkit.kernels.cpu.recorder import Recorder
 from trtkit.kernels.cpu.sampler import Order, Sampler
 from trtkit.model.cache_spec import CacheGroup, one_group
 from trtkit.model.decoder import forward
@@ -55,14 +57,15 @@ class CpuDecoder:
             min(limits.max_seq_len, spec.max_positions) if spec.positions == "learned" else limits.max_seq_len
         )
 
-        ops = CpuOps(spec, weights, limits, self.pools, self.threads, precision)
+        recorder = Recorder(spec, weights, limits, self.threads)
+        ops = CpuOps(recorder, self.pools, precision)
         forward(spec, ops)
-        self._steps = ops.steps
+        self._buffers = ops.batches
         self._router_logits = ops.router_logits
-        self._head_arguments = ops.program.stages[-1][0].words
-        self.sampler = Sampler(ops.program, spec.vocab_size, limits.max_batch_size, self.threads)
-        self._pool: Pool | None = Pool(ops.program, self.threads)
-        self._stop_threads = weakref.finalize(self, self._pool.close)
+        self._logits = ops.logits_target
+        self.sampler = Sampler(recorder.program, spec.vocab_size, limits.max_batch_size, self.threads)
+        self._workers: KernelThreads | None = KernelThreads(recorder.program, self.threads)
+        self._stop_threads = weakref.finalize(self, self._workers.close)
         self._lock = threading.Lock()
 
     def run(self, batch: Batch, orders: Sequence[Order] = ()) -> NDArray[np.float32]:
@@ -73,22 +76,22 @@ class CpuDecoder:
         self._check(batch)
         logits = np.empty((len(batch.logit_rows), self.spec.vocab_size), np.float32)
         with self._lock:
-            if self._pool is None:
+            if self._workers is None:
                 raise TrtkitError("This decoder has been closed.")
-            for step, (slots, all_tables) in zip(self._steps, batch.paging, strict=True):
+            for buffers, (slots, all_tables) in zip(self._buffers, batch.paging, strict=True):
                 tables = all_tables[:, : self.limits.blocks_per_request]
-                step.cache_slots[: len(slots)] = slots
-                step.block_tables[: tables.size] = tables.ravel()
+                buffers.cache_slots[: len(slots)] = slots
+                buffers.block_tables[: tables.size] = tables.ravel()
             # The groups share the rest.
-            step.tokens[: len(batch.tokens)] = batch.tokens
-            step.positions[: len(batch.tokens)] = batch.positions
-            step.query_starts[: len(batch.query_starts)] = batch.query_starts
-            step.logit_rows[: len(logits)] = batch.logit_rows
-            step.token_count[0], step.logit_count[0] = len(batch.tokens), len(logits)
-            step.request_count[0], step.table_width[0] = tables.shape
-            self._head_arguments[0] = logits.ctypes.data
+            buffers.tokens[: len(batch.tokens)] = batch.tokens
+            buffers.positions[: len(batch.tokens)] = batch.positions
+            buffers.query_starts[: len(batch.query_starts)] = batch.query_starts
+            buffers.logit_rows[: len(logits)] = batch.logit_rows
+            buffers.token_count[0], buffers.logit_count[0] = len(batch.tokens), len(logits)
+            buffers.request_count[0], buffers.table_width[0] = tables.shape
+            self._logits.point_to(logits)
             self.sampler.order(logits, orders)
-            self._pool.run()
+            self._workers.run()
         return logits
 
     def router_logits(self, rows: NDArray[np.int32]) -> NDArray[np.float32]:
@@ -100,7 +103,7 @@ class CpuDecoder:
         """Ends the threads, and lets go of the cache and the weights."""
         with self._lock:
             self._stop_threads()
-            self._pool = None
+            self._workers = None
 
     def _check(self, batch: Batch) -> None:
         """Kernels check no bounds, so every index is checked here."""

@@ -1,11 +1,13 @@
-"""Kernels that treat one row at a time: embeddings, norms, and the weighted sum of experts."""
+"""Kernels that treat one row at a time: embeddings, norms, activations, and the weighted sum of experts."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from trtkit.kernels.cpu.jit.vectors import (
+from trtkit.kernels.cpu.jit.language import (
+    LANES,
+    Floats,
+    Pointer,
     Vector,
     exp,
     fma,
@@ -14,11 +16,17 @@ from trtkit.kernels.cpu.jit.vectors import (
     lane_numbers,
     lane_sum,
     load,
+    magnitude,
+    maximum,
     store,
     where_less,
 )
-from trtkit.kernels.cpu.records import LANES, Floats, Norm, Step
+from trtkit.kernels.cpu.records import BatchBuffers, NormParams
 from trtkit.kernels.panels import PANEL
+
+NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(5)
+ACTIVATIONS = {"silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU}
+TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 @kernel
@@ -27,13 +35,27 @@ def sigmoid(x: Vector) -> Vector:
 
 
 @kernel
-def capped(x: Vector, cap: float) -> Vector:
+def softcapped(x: Vector, cap: float) -> Vector:
     """cap * tanh(x / cap)."""
     return cap - 2.0 * cap / (1.0 + exp(x * (2.0 / cap)))
 
 
 @kernel
-def normalize(target: Floats, source: Floats, width: int, norm: Norm) -> None:
+def activate(x: Vector, activation: int) -> Vector:
+    if activation == SILU or activation == GELU_TANH:  # noqa: SIM109 (numba's `in` is slow to compile)
+        slope = x if activation == SILU else x * fma(x * x, 0.044715 * TANH_SLOPE, TANH_SLOPE)
+        return x / (1.0 + exp(0.0 - slope))
+    if activation == GELU:
+        # Abramowitz and Stegun's 7.1.26, which gives erfc to 1.5e-7.
+        t = 1.0 / fma(magnitude(x), 0.3275911 / math.sqrt(2.0), 1.0)
+        series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
+        tail = 0.5 * t * series * exp(-0.5 * x * x)
+        return x * where_less(x, 0.0, tail, 1.0 - tail)
+    return maximum(0.0, x) if activation == RELU else x
+
+
+@kernel
+def normalize(target: Floats, source: Floats, width: int, norm: NormParams) -> None:
     mean = full(0.0)
     if norm.bias:
         for at in range(0, width, LANES):
@@ -54,10 +76,17 @@ def normalize(target: Floats, source: Floats, width: int, norm: Norm) -> None:
 
 @kernel
 def embed(
-    row: int, thread: int, target: Floats, table: Any, step: Step, by_position: bool, scale: float, width: int
+    row: int,
+    thread: int,
+    target: Floats,
+    table: Pointer,
+    batch: BatchBuffers,
+    by_position: bool,
+    scale: float,
+    width: int,
 ) -> None:
-    """Writes a token's embedding, or adds its position's."""
-    index = step.positions[row] if by_position else step.tokens[row]
+    """Writes a token's embedding, or adds its position's. `table` is in panels, as a tied head needs it."""
+    index = batch.positions[row] if by_position else batch.tokens[row]
     source = table + (index // PANEL * ((width + 1) // 2) * PANEL + index % PANEL) * 2
     target = target + row * width
     for at in range(width):
@@ -77,7 +106,7 @@ def add_norm(
     third: Floats,
     scale: float,
     width: int,
-    norm: Norm,
+    norm: NormParams,
 ) -> None:
     """Adds the updates that are given to the residual, and takes the norm while the row is in the cache."""
     start = row * width
@@ -94,13 +123,14 @@ def add_norm(
 
 
 @kernel
-def mix(
-    row: int, thread: int, target: Floats, source: Floats, shares: Floats, count: int, gated: bool, width: int
+def weighted_sum(
+    row: int, thread: int, target: Floats, source: Floats, weights: Floats, count: int, by_sigmoid: bool, width: int
 ) -> None:
-    """The sum of `count` neighbouring rows, each times its share or, if `gated`, times the sigmoid of it."""
+    """The sum of `count` neighbouring rows, each times its routing weight, or times the sigmoid of that."""
     for at in range(0, width, LANES):
         total = full(0.0)
         for part in range(row * count, (row + 1) * count):
-            share = full(shares[part])
-            total = fma(load(source + (part * width + at), width - at), sigmoid(share) if gated else share, total)
+            weight = full(weights[part])
+            values = load(source + (part * width + at), width - at)
+            total = fma(values, sigmoid(weight) if by_sigmoid else weight, total)
         store(target + (row * width + at), total, width - at)

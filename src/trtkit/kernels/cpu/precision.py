@@ -1,6 +1,6 @@
 """Decides where 16-bit integers are precise enough for a model, and where it needs float32.
 
-Integers share a scale among many channels, so a channel that is large in a product's inputs and small in its weights,
+Integers share a scale among many channels, so a channel that is large in a GEMM's inputs and small in its weights,
 or the reverse, costs all the others their precision. Trained models have little of that, and keep integers throughout.
 """
 
@@ -10,26 +10,19 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from trtkit.kernels.cpu.formats import (
-    FP8_STEP,
-    LARGEST_SHORT,
-    Arithmetic,
-    CacheFormat,
-    float_arithmetic,
-    needs_float32,
-    product_arithmetic,
-    weight_steps,
-)
-from trtkit.kernels.cpu.records import STRETCH
+from trtkit.errors import TrtkitError
+from trtkit.kernels.cpu.attention.formats import PageFormat
+from trtkit.kernels.cpu.gemm.formats import FP8_STEP, MAX_INT16, GemmMode, fastest_mode, float32_mode, weight_steps
+from trtkit.kernels.cpu.gemm.layout import K_TILE
+from trtkit.kernels.cpu.support import unsupported_on_cpu
 from trtkit.kernels.panels import check_packed, packed_magnitudes
-from trtkit.model.formats import FLOAT8
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import plan_kv_cache
 from trtkit.model.magnitudes import Magnitudes, in_range, over_budget
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import Weight
+from trtkit.model.weights import Weight, WeightInfo
 
-# Limits on the variance that rounding adds to a product, relative to that of its result: on average, and in any one.
+# Limits on the variance that rounding adds to a GEMM, relative to that of its result: on average, and in any one.
 MEAN_NOISE = 1e-6
 MOST_NOISE = 3e-5
 LOGIT_NOISE = 8e-4  # the same for the head, but absolute, as the softmax sees it
@@ -37,64 +30,70 @@ NEURON_DISCOUNT = 4  # an outlier among an FFN's neurons comes with a few tokens
 
 
 class Precision:
-    """The arithmetic of each product, by the name of its first matrix, and the format of each layer's KV cache."""
+    """The mode of each GEMM, by the name of its first matrix, and the format of each layer's KV cache."""
 
     def __init__(self, spec: ModelSpec, weights: Mapping[str, Weight], kv_format: KvFormat = AUTO_KV) -> None:
+        if feature := unsupported_on_cpu(spec, (weight.format for weight in weights.values())):
+            raise TrtkitError(f"The CPU kernels cannot compute a model with {feature}.")
         check_packed(spec, weights)
-        magnitudes = packed_magnitudes(spec, weights)
-        own_dtypes = ("float32",) if needs_float32(spec) and not kv_format.quantized else ("int16", "float32")
+        magnitudes, only_float32 = packed_magnitudes(spec, weights), _needs_float32(spec)
+        own_dtypes = ("float32",) if only_float32 and not kv_format.quantized else ("int16", "float32")
         plan = plan_kv_cache(magnitudes, kv_format, own_dtypes, adds_bias=True)
-        self.caches = [CacheFormat(spec, held) for held in plan]
-        products = _products(magnitudes)
-        self.products = {
-            name: product_arithmetic(spec, *(weights[part] for part in parts)) for name, parts in products.items()
+        self.caches = [PageFormat(cache, held) for cache, held in zip(spec.caches, plan, strict=True)]
+        matrices = _matrices_by_gemm(magnitudes.inventory)
+        self.gemms = {
+            name: float32_mode(weights[name]) if only_float32 else fastest_mode([weights[part] for part in parts])
+            for name, parts in matrices.items()
         }
-        for name in self._too_noisy(magnitudes, weights, products):
-            self.products[name] = float_arithmetic(weights[name])
+        for name in self._too_noisy(magnitudes, weights, matrices):
+            self.gemms[name] = float32_mode(weights[name])
 
     def block_bytes(self, layers: Iterable[int] | None = None) -> int:
         """The memory of one KV block, over some layers or all."""
         return sum(self.caches[layer].block_bytes for layer in (range(len(self.caches)) if layers is None else layers))
 
     def _too_noisy(
-        self, magnitudes: Magnitudes, weights: Mapping[str, Weight], products: Mapping[str, list[str]]
+        self, magnitudes: Magnitudes, weights: Mapping[str, Weight], matrices: Mapping[str, list[str]]
     ) -> list[str]:
-        integers = [name for name, arithmetic in self.products.items() if arithmetic.tile.takes_codes]
-        fp8_integers = [name for name in integers if weights[name].values.dtype == FLOAT8]
+        infos = magnitudes.inventory
+        in_int16 = [name for name, mode in self.gemms.items() if mode.microkernel.takes_codes]
+        per_tensor = [name for name in in_int16 if weights[name].format.granularity == "tensor"]
         with np.errstate(all="ignore"):
             noises = {
-                name: _noise(magnitudes, products[name][-1], self.products[name])
-                for name in (products if fp8_integers else integers)
+                name: _noise(magnitudes, matrices[name][-1], self.gemms[name])
+                for name in (matrices if per_tensor else in_int16)
             }
-            for name in fp8_integers:
-                if name.endswith(".qkv"):
+            for name in per_tensor:
+                if infos[name].kind == "qkv":
                     noises[name] += _noise_of_small_fp8_rows(magnitudes, name, weights[name])
         noisy = [] if noises.pop("head", 0) <= LOGIT_NOISE else ["head"]
         names = list(noises)
         noisy += [names[index] for index in over_budget(list(noises.values()), MEAN_NOISE, MOST_NOISE)]
         # FP8 has one scale for a whole matrix, so a row that was scaled down spans few integers. The sample may miss
         # that row, but it shows in what reads it, in integers or not, which is in the same attention or FFN.
-        unusual = [f"layers.{layer}.qkv" for layer, cache in enumerate(self.caches) if cache.is_unusual]
-        blocks = {_block_of(name) for name in noisy + unusual}
-        return noisy + [name for name in fp8_integers if _block_of(name) in blocks]
+        suspects = {(infos[name].layer, infos[name].role) for name in noisy}
+        suspects |= {(layer, "attention") for layer, cache in enumerate(self.caches) if cache.is_unusual}
+        return noisy + [name for name in per_tensor if (infos[name].layer, infos[name].role) in suspects]
 
 
-def _block_of(matrix: str) -> str:
-    return matrix.rpartition(".")[0]
+def _needs_float32(spec: ModelSpec) -> bool:
+    """Rounding to 16 bits tips a router's near ties, and another expert moves the logits far more than the rounding.
+
+    MLA comes with experts in every trained model, so its GEMMs are not judged apart.
+    """
+    return any(layer.ffn.experts or layer.mixer.mla for layer in spec.layer_specs)
 
 
-def _products(magnitudes: Magnitudes) -> dict[str, list[str]]:
-    """The matrices that share their inputs, by the name of the first."""
-    spec, tables = magnitudes.spec, ("embedding", "positions")
-    names = [name for name, info in magnitudes.inventory.items() if len(info.shape) > 1 and name not in tables]
-    return {
-        name: [name, name.removesuffix("gate") + "up"] if name.endswith(".gate") else [name]
-        for name in names
-        if not (spec.gated and name.endswith(".up"))
-    }
+def _matrices_by_gemm(inventory: Mapping[str, WeightInfo]) -> dict[str, list[str]]:
+    """By the name of the first. Only an FFN's gate and up share a GEMM."""
+    fused: dict[str, list[str]] = {}
+    for name, info in inventory.items():
+        if len(info.shape) > 1 and info.role != "embedding":
+            fused.setdefault(info.input_group if info.role == "ffn" else name, []).append(name)
+    return {names[0]: names for names in fused.values()}
 
 
-def _noise(magnitudes: Magnitudes, matrix: str, arithmetic: Arithmetic) -> float:
+def _noise(magnitudes: Magnitudes, matrix: str, mode: GemmMode) -> float:
     """The variance that integers add to a matrix's outputs: relative to their own, but absolute for the head."""
     inputs, sample = magnitudes.input_of(matrix), magnitudes.rows_of(matrix)
     rows = sample.dequantized()
@@ -104,25 +103,28 @@ def _noise(magnitudes: Magnitudes, matrix: str, arithmetic: Arithmetic) -> float
         return np.inf
     # A weighted mean over the rows that are not all zeros gives the mean square of each column, and of its error.
     units = np.float32(magnitudes.spec.logit_scale**2) if matrix == "head" else 1 / outputs
-    shares = np.where(outputs > 0, units / np.float32(np.count_nonzero(outputs)), 0)
-    columns, errors = shares @ squares, np.zeros(width, np.float32)
-    if arithmetic.tile.takes_codes and (steps := weight_steps(sample, squares)) is not None:
-        errors = shares @ np.square(rows - np.rint(rows / steps) * steps)
+    row_weights = np.where(outputs > 0, units / np.float32(np.count_nonzero(outputs)), 0)
+    columns, errors = row_weights @ squares, np.zeros(width, np.float32)
+    if mode.microkernel.takes_codes and (steps := weight_steps(sample, squares)) is not None:
+        errors = row_weights @ np.square(rows - np.rint(rows / steps) * steps)
 
-    # Text can put all of an input's energy into any one channel, which then sets the scale of its stretch.
+    # Text can put all of an input's energy into any one channel, which then sets the scale of its K tile.
     outliers = width * inputs.mean_square
     if matrix != "head":
         outliers /= 1 + outliers * columns  # it also adds to the output, unless its column is small
-    levels = min(arithmetic.coding.peak, arithmetic.coding.size, LARGEST_SHORT)
-    stretch = float(columns.sum()) * min(1, STRETCH / width)
-    worst = (outliers * (errors + stretch / (12 * levels**2))).max()
-    return float(errors @ inputs.mean_square + worst / (NEURON_DISCOUNT if matrix.endswith(".down") else 1))
+    levels = min(mode.input_quant.max_code, mode.input_quant.max_norm, MAX_INT16)
+    tile_columns = float(columns.sum()) * min(1, K_TILE / width)
+    worst = (outliers * (errors + tile_columns / (12 * levels**2))).max()
+    return float(
+        errors @ inputs.mean_square
+        + worst / (NEURON_DISCOUNT if magnitudes.inventory[matrix].kind == "ffn.down" else 1)
+    )
 
 
 def _noise_of_small_fp8_rows(magnitudes: Magnitudes, matrix: str, weight: Weight) -> float:
-    """The mean over all rows. No product reads queries and keys, so nothing else would show that they are small."""
+    """The mean over all rows. No GEMM reads queries and keys, so nothing else would show that they are small."""
     assert weight.scales is not None
     mean_squares = magnitudes.output_of(matrix).variance / magnitudes.input_of(matrix).mean_square.sum()
     steps = np.sqrt(mean_squares) / (weight.scales * FP8_STEP)  # in each row's RMS
-    inexact = np.minimum(1, 8 / steps)  # about the share of its values under 8 steps, above which FP8 is exact
+    inexact = np.minimum(1, 8 / steps)  # about the fraction of its values under 8 steps, above which FP8 is exact
     return float(np.where(steps > 0, np.minimum(1, inexact / (12 * steps**2)), 0).mean())

@@ -1,18 +1,30 @@
-"""Chooses each token's experts."""
+"""Chooses each token's experts: top-k by softmax or sigmoid, within the best groups if there are groups."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from trtkit.kernels.cpu.elementwise import sigmoid
-from trtkit.kernels.cpu.jit.vectors import exp, kernel, load, store
-from trtkit.kernels.cpu.records import LANES, Floats, Ints, Router
+from trtkit.kernels.cpu.jit.language import LANES, Floats, Ints, exp, kernel, load, store
 
 LOWEST = -3e38
 
 
+class RouterParams(NamedTuple):
+    choice_bias: Floats
+    experts: int
+    top_k: int
+    groups: int
+    top_groups: int
+    by_sigmoid: bool
+    normalize: bool
+    scale: float
+    scratch_stride: int  # a thread's scratch holds the scores, the experts' ranks and the groups' ranks
+
+
 @kernel
-def _best(values: Floats, count: int) -> int:
+def _argmax(values: Floats, count: int) -> int:
     """Always below `count`, whatever the values are."""
     best = 0
     for index in range(1, count):
@@ -23,14 +35,25 @@ def _best(values: Floats, count: int) -> int:
 
 @kernel
 def route(
-    row: int, thread: int, choices: Ints, shares: Floats, logits: Floats, router: Router, scratch: Floats
+    row: int,
+    thread: int,
+    expert_ids: Ints,
+    routing_weights: Floats,
+    logits: Floats,
+    router: RouterParams,
+    scratch: Floats,
 ) -> None:
     count, size = router.experts, router.experts // router.groups
-    logits, choices, shares = logits + row * count, choices + row * router.top_k, shares + row * router.top_k
+    logits, expert_ids, routing_weights = (
+        logits + row * count,
+        expert_ids + row * router.top_k,
+        routing_weights + row * router.top_k,
+    )
     scores = scratch + thread * router.scratch_stride
     ranks, group_ranks = scores + count, scores + 2 * count
 
-    highest = logits[_best(logits, count)]
+    # Score the experts. A softmax is divided by its total only at the end.
+    highest = logits[_argmax(logits, count)]
     for at in range(0, count, LANES):
         values = load(logits + at, count - at)
         store(scores + at, sigmoid(values) if router.by_sigmoid else exp(values - highest), count - at)
@@ -39,6 +62,7 @@ def route(
         total += scores[expert]
         ranks[expert] = scores[expert] + router.choice_bias[expert] if router.by_sigmoid else logits[expert]
 
+    # Rule out the experts outside the best groups. A chosen group is marked by a rank of minus infinity.
     if router.top_groups < router.groups:
         for group in range(router.groups):
             best = second = LOWEST
@@ -46,16 +70,17 @@ def route(
                 best, second = max(best, ranks[expert]), max(second, min(best, ranks[expert]))
             group_ranks[group] = best + second if router.by_sigmoid and size > 1 else best
         for _ in range(router.top_groups):
-            group_ranks[_best(group_ranks, router.groups)] = -math.inf
+            group_ranks[_argmax(group_ranks, router.groups)] = -math.inf
         for expert in range(count):
             if group_ranks[expert // size] != -math.inf:
                 ranks[expert] = LOWEST
 
+    # Take the top k, and weigh them.
     chosen_total = 0.0
     for choice in range(router.top_k):
-        choices[choice] = expert = _best(ranks, count)
+        expert_ids[choice] = expert = _argmax(ranks, count)
         ranks[expert] = -math.inf
         chosen_total += scores[expert]
     factor = router.scale / (chosen_total if router.normalize else 1.0 if router.by_sigmoid else total)
     for choice in range(router.top_k):
-        shares[choice] = scores[choices[choice]] * factor
+        routing_weights[choice] = scores[expert_ids[choice]] * factor

@@ -5,55 +5,45 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
-from trtkit.kernels.cpu.formats import CacheFormat
-from trtkit.kernels.cpu.records import (
-    LANES,
-    QUERY_ROWS,
-    ROW_STRIDE,
-    SPAN,
-    STRETCH,
-    Cache,
-    Workspace,
-    reserve,
-    rounded_up,
-)
+from trtkit.kernels.cpu.attention.formats import PageFormat
+from trtkit.kernels.cpu.attention.layout import PARTITION, QUERY_ROWS, STATE_VALUES, AttentionScratch, PagedKv
+from trtkit.kernels.cpu.gemm.layout import K_TILE, ROW_STRIDE
+from trtkit.kernels.cpu.jit.language import LANES
+from trtkit.kernels.cpu.memory import reserve, rounded_up
 from trtkit.kernels.panels import PANEL
 
 
-def reserve_pool(formats: Sequence[CacheFormat], layers: Sequence[int], blocks: int) -> dict[int, Cache]:
-    """Each layer's view of a pool. Layers of one type share their memory, in which a block holds them all."""
-    caches: dict[int, Cache] = {}
+def reserve_pool(formats: Sequence[PageFormat], layers: Sequence[int], blocks: int) -> dict[int, PagedKv]:
+    """Each layer's view of a pool. Layers of one dtype share an array, in which a block holds the pages of them all."""
+    caches: dict[int, PagedKv] = {}
     for dtype in {formats[layer].dtype for layer in layers}:
         alike = [layer for layer in layers if formats[layer].dtype == dtype]
-        caches |= _reserve_pages(formats[alike[0]], alike, blocks)
+        *starts, block_stride = accumulate((formats[layer].block_bytes // dtype.itemsize for layer in alike), initial=0)
+        # MLA transposes whole squares, of which the last may end past its page.
+        pages = reserve(blocks * block_stride + PANEL * PANEL, dtype, huge_pages=True)
+        for layer, start in zip(alike, starts, strict=True):
+            caches[layer] = formats[layer].view(pages[start:], block_stride)
     return caches
 
 
-def _reserve_pages(cache_format: CacheFormat, layers: Sequence[int], blocks: int) -> dict[int, Cache]:
-    cache = cache_format.layout(len(layers))
-    # Latent attention reads whole squares, of which the last may end past its page.
-    pages = reserve(blocks * cache.block_stride + PANEL * PANEL, cache_format.dtype, huge_pages=True)
-    starts = range(0, cache.block_stride, cache.heads * cache.page_stride)
-    return {layer: cache._replace(pages=pages[start:]) for layer, start in zip(layers, starts, strict=True)}
-
-
-def reserve_workspace(cache: Cache, threads: int) -> Workspace:
-    value_dims = rounded_up(cache.value_dims, PANEL)
+def reserve_scratch(key_size: int, value_size: int, threads: int) -> AttentionScratch:
+    padded_values = rounded_up(value_size, PANEL)
+    state_size = STATE_VALUES + padded_values
     sizes = {
-        "queries": (cache.key_dims // STRETCH + 2) * QUERY_ROWS * ROW_STRIDE,
-        "shares": QUERY_ROWS * ROW_STRIDE,
+        "queries": (key_size // K_TILE + 2) * QUERY_ROWS * ROW_STRIDE,
+        "probabilities": QUERY_ROWS * ROW_STRIDE,
         "bias_inputs": QUERY_ROWS * ROW_STRIDE,
-        "scores": QUERY_ROWS * SPAN,
-        "row": 2 * rounded_up(cache.key_dims + LANES, PANEL),
-        "scales": 2 * SPAN,
+        "scores": QUERY_ROWS * PARTITION,
+        "key": 2 * rounded_up(key_size + LANES, PANEL),
+        "kv_scales": 2 * PARTITION,
         "places": 2 * QUERY_ROWS,
-        "peaks": QUERY_ROWS,
-        "totals": QUERY_ROWS,
-        "sums": QUERY_ROWS * value_dims,
-        "states": QUERY_ROWS * (LANES + value_dims),
+        "maxima": QUERY_ROWS,
+        "denominators": QUERY_ROWS,
+        "sums": QUERY_ROWS * padded_values,
+        "states": QUERY_ROWS * state_size,
         "square": PANEL * PANEL,
     }
     *starts, stride = accumulate(sizes.values(), initial=0)
     memory = reserve(threads * stride)
     parts = {name: memory[start:] for name, start in zip(sizes, starts, strict=True)}
-    return Workspace(**parts, zeros=reserve(QUERY_ROWS * PANEL), stride=stride, state_size=LANES + value_dims)
+    return AttentionScratch(**parts, zeros=reserve(QUERY_ROWS * PANEL), stride=stride, state_size=state_size)

@@ -1,15 +1,22 @@
-"""The softmax of a tile of queries over one span, and the folding of spans. Scores are in powers of two.
+"""The online softmax of a tile of queries, a partition at a time. Scores are logarithms to base 2.
 
-Each pass takes all the rows before the next begins, so that one row's reductions overlap with the next row's work.
+A partition's scores lie as [pages, rows, BLOCK_SIZE], as the microkernel leaves them. Each pass takes all the rows
+before the next begins, so that one row's reductions overlap with the next row's work.
 """
 
 from __future__ import annotations
 
-from trtkit.kernels.cpu.elementwise import capped
+from trtkit.kernels.cpu.attention.layout import STATE_DENOMINATOR, STATE_MAX, STATE_VALUES
+from trtkit.kernels.cpu.elementwise import softcapped
+from trtkit.kernels.cpu.gemm.layout import K_TILE, MIN_AMAX, ROW_STRIDE, QuantParams
 from trtkit.kernels.cpu.gemm.quantize import scale_for
-from trtkit.kernels.cpu.jit.vectors import (
+from trtkit.kernels.cpu.jit.language import (
+    LANES,
+    Codes,
+    Float32,
+    Floats,
     as_floats,
-    decay,
+    exp2,
     first_lane,
     fma,
     full,
@@ -23,81 +30,103 @@ from trtkit.kernels.cpu.jit.vectors import (
     store_codes,
     where_less,
 )
-from trtkit.kernels.cpu.records import LANES, ROW_STRIDE, SMALLEST_PEAK, STRETCH, Coding, Floats, Stored
 from trtkit.kernels.panels import PANEL
 from trtkit.model.limits import BLOCK_SIZE
 
-HIDDEN = -3e38  # the score of a position that a query may not see
+MASKED = -3e38  # the score of a position that a query may not see
 
 
 @kernel
-def settle(
-    scores: Floats, rows: int, scales: Floats, count: int, low: int, high: int, cap: float, slope: float
-) -> float:
-    """Turns one row's sums into scores, of which it sees `low` to `high`. Returns their peak.
+def scale_and_mask(
+    scores: Floats, rows: int, key_scales: Floats, count: int, low: int, high: int, softcap: float, slope: Float32
+) -> Float32:
+    """Applies the keys' scales, the softcap, ALiBi and the mask to one row's `count` scores. Returns the highest.
 
-    The row lies in [pages, rows, BLOCK_SIZE], over `count` positions. `scales` are the keys'.
+    The row sees the columns from `low` up to `high`.
     """
-    peaks = full(HIDDEN / 2)
+    maxima = full(MASKED / 2)  # above a masked score, so that a row which sees nothing gets only zeros
     for first in range(0, count, BLOCK_SIZE):
-        place = scores + first * rows
-        left = load(place, LANES) * load(scales + first, LANES)
-        right = load(place + LANES, LANES) * load(scales + (first + LANES), LANES)
-        store(place, left, LANES)
-        store(place + LANES, right, LANES)
-        if cap or slope or first < low or first + BLOCK_SIZE > high:
+        page = scores + first * rows
+        left = load(page, LANES) * load(key_scales + first, LANES)
+        right = load(page + LANES, LANES) * load(key_scales + (first + LANES), LANES)
+        store(page, left, LANES)
+        store(page + LANES, right, LANES)
+        # Most pages are wholly visible, and need no more than that.
+        if softcap or slope or first < low or first + BLOCK_SIZE > high:
             for at in range(0, BLOCK_SIZE, LANES):
-                score, positions = load(place + at, LANES), lane_numbers() + (first + at)
-                score = fma(positions - (high - 1), slope, capped(score, cap) if cap else score)
-                store(place + at, where_less(positions, low, HIDDEN, where_less(positions, high, score, HIDDEN)), LANES)
-            left, right = load(place, LANES), load(place + LANES, LANES)
-        peaks = maximum(peaks, maximum(left, right))
-    peak: float = lane_maximum(peaks)
-    return peak
+                score, columns = load(page + at, LANES), lane_numbers() + (first + at)
+                score = fma(columns - (high - 1), slope, softcapped(score, softcap) if softcap else score)
+                store(page + at, where_less(columns, low, MASKED, where_less(columns, high, score, MASKED)), LANES)
+            left, right = load(page, LANES), load(page + LANES, LANES)
+        maxima = maximum(maxima, maximum(left, right))
+    return lane_maximum(maxima)
 
 
 @kernel
-def share(
-    staged: Stored, coding: Coding, totals: Floats, scores: Floats, rows: int, peaks: Floats, scales: Floats, count: int
+def pack_probabilities(
+    packed: Codes,
+    quant: QuantParams,
+    denominators: Floats,
+    scores: Floats,
+    rows: int,
+    maxima: Floats,
+    value_scales: Floats,
+    count: int,
 ) -> None:
-    """Stages each row's shares times the values' `scales`, and notes their sum without those in `totals`."""
+    """Packs `2 ** (score - maximum)` as the second GEMM's inputs, and writes each row's sum to `denominators`.
+
+    Each token's value has a scale of its own, which cannot be applied after the sum. So it goes into the probability.
+    """
+    # Exponentiate in place, and find each row's quantization scale.
     for row in range(rows):
-        peak, total, scaled_peak, scaled_total = full(peaks[row]), full(0.0), full(SMALLEST_PEAK), full(0.0)
+        highest, denominator = full(maxima[row]), full(0.0)
+        amax, l1_norm = full(MIN_AMAX), full(0.0)
         for first in range(0, count, BLOCK_SIZE):
             for at in range(0, BLOCK_SIZE, LANES):
                 place = scores + (first * rows + row * BLOCK_SIZE + at)
-                shares = decay(load(place, LANES) - peak)
-                scaled = shares * load(scales + (first + at), LANES)
+                probabilities = exp2(load(place, LANES) - highest)
+                scaled = probabilities * load(value_scales + (first + at), LANES)
                 store(place, scaled, LANES)
-                total, scaled_peak, scaled_total = total + shares, maximum(scaled_peak, scaled), scaled_total + scaled
-        totals[row] = lane_sum(total)
-        scale = scale_for(lane_maximum(scaled_peak), lane_sum(scaled_total), coding)
-        as_floats(staged + (row * ROW_STRIDE + STRETCH))[0] = scale
+                denominator += probabilities
+                amax = maximum(amax, scaled)
+                l1_norm += scaled
+        denominators[row] = lane_sum(denominator)
+        scale = scale_for(lane_maximum(amax), lane_sum(l1_norm), quant)
+        as_floats(packed + (row * ROW_STRIDE + K_TILE))[0] = scale
+
+    # Quantize.
     for row in range(rows):
-        codes = staged + row * ROW_STRIDE
-        factor = 1.0 / full(as_floats(codes + STRETCH)[0])
+        codes = packed + row * ROW_STRIDE
+        inverse_scale = 1.0 / full(as_floats(codes + K_TILE)[0])
         for first in range(0, count, BLOCK_SIZE):
             for at in range(0, BLOCK_SIZE, LANES):
-                store_codes(codes + (first + at), load(scores + (first * rows + row * BLOCK_SIZE + at), LANES) * factor)
+                scaled = load(scores + (first * rows + row * BLOCK_SIZE + at), LANES)
+                store_codes(codes + (first + at), scaled * inverse_scale)
 
 
 @kernel
-def fold(state: Floats, peak: float, total: float, sums: Floats, panel_stride: int, dims: int) -> None:
-    """Adds a span to a running softmax. A divisor of zero marks either as empty."""
-    if total == 0:
+def merge_state(
+    state: Floats, highest: float, denominator: float, sums: Floats, panel_stride: int, value_size: int
+) -> None:
+    """The online softmax's update: adds a partition to a row's state. A denominator of zero marks either as empty."""
+    if denominator == 0:
         return
-    fresh, gap = state[1] == 0, state[0] - peak
-    lesser = decay(-abs(gap))
-    old, new = where_less(gap, 0.0, lesser, 1.0), where_less(gap, 0.0, 1.0, lesser)
-    for at in range(0, dims, LANES):
-        values, place = load(sums + (at // PANEL * panel_stride + at % PANEL), LANES), state + (LANES + at)
-        store(place, values if fresh else fma(load(place, LANES), old, values * new), LANES)
-    state[1] = total if fresh else first_lane(fma(state[1], old, total * new))
-    state[0] = peak if fresh else max(state[0], peak)
+    is_first = state[STATE_DENOMINATOR] == 0
+    # Whichever has the lower maximum is rescaled to the other's.
+    gap = state[STATE_MAX] - highest
+    rescale = exp2(-abs(gap))
+    old_factor, new_factor = where_less(gap, 0.0, rescale, 1.0), where_less(gap, 0.0, 1.0, rescale)
+    for at in range(0, value_size, LANES):
+        values, place = load(sums + (at // PANEL * panel_stride + at % PANEL), LANES), state + (STATE_VALUES + at)
+        store(place, values if is_first else fma(load(place, LANES), old_factor, values * new_factor), LANES)
+    state[STATE_DENOMINATOR] = (
+        denominator if is_first else first_lane(fma(state[STATE_DENOMINATOR], old_factor, denominator * new_factor))
+    )
+    state[STATE_MAX] = highest if is_first else max(state[STATE_MAX], highest)
 
 
 @kernel
-def finish(target: Floats, state: Floats, dims: int) -> None:
-    factor = 1.0 / full(state[1])
-    for at in range(0, dims, LANES):
-        store(target + at, load(state + (LANES + at), LANES) * factor, dims - at)
+def write_output(target: Floats, state: Floats, value_size: int) -> None:
+    inverse = 1.0 / full(state[STATE_DENOMINATOR])
+    for at in range(0, value_size, LANES):
+        store(target + at, load(state + (STATE_VALUES + at), LANES) * inverse, value_size - at)

@@ -1,4 +1,4 @@
-"""LLVM IR that turns a panel's stored pairs into what a tile multiplies: float32 values, or 16-bit codes."""
+"""LLVM IR that turns a panel's stored pairs into what the microkernel multiplies: float32, or int16 codes."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ def half_as_floats(builder: Any, pairs: Any, dtype: str, half: int) -> Any:
         on_top, shift = (both, bits) if half else (builder.shl(both, emit.constant(words, 32 - bits)), 32 - bits)
         return builder.sitofp(builder.ashr(on_top, emit.constant(words, shift)), floats)
     if dtype == "float8_e4m3fn":
-        return emit.widen(builder, fp8_half_as_float16(builder, pairs, half), "float16")
+        return emit.to_float32(builder, fp8_half_as_float16(builder, pairs, half), "float16")
     if dtype == "bfloat16":
         both = builder.bitcast(pairs, words)
         alone = (
             builder.and_(both, emit.constant(words, -65536)) if half else builder.shl(both, emit.constant(words, 16))
         )
         return builder.bitcast(alone, floats)
-    return emit.widen(builder, emit.shuffle(builder, pairs, range(half, pairs.type.count, 2)), dtype)
+    return emit.to_float32(builder, emit.shuffle(builder, pairs, range(half, pairs.type.count, 2)), dtype)
 
 
 def fp8_half_as_float16(builder: Any, pairs: Any, half: int) -> Any:
@@ -57,7 +57,7 @@ def as_codes(builder: Any, pairs: Any, dtype: str, rounders: Any) -> Any:
         spans = range(lanes), range(lanes, 2 * lanes)
         parts = [
             (
-                emit.widen(builder, emit.shuffle(builder, pairs, span), dtype),
+                emit.to_float32(builder, emit.shuffle(builder, pairs, span), dtype),
                 emit.shuffle(builder, rounders, (lane // 2 for lane in span)),
             )
             for span in spans

@@ -1,4 +1,7 @@
-"""The inner loop of every product: rows times one panel, with the sums held in registers.
+"""The GEMM microkernel: packed rows times one K tile of one panel, with the accumulators held in registers.
+
+Up to 8 rows make a register tile. Each step dequantizes one pair of weights for a strip of output channels, broadcasts
+each row's pair of inputs, and accumulates: with `pmaddwd` or VNNI for int16 codes, and with FMA for float32.
 
 It is written as LLVM IR because its shape depends on the host's registers and on the number of rows. Integer sums are
 exact, and every shape adds a row's float terms in the same order, so a row's result does not depend on its neighbours.
@@ -14,24 +17,26 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from trtkit.kernels.cpu.gemm import dequantize
+from trtkit.kernels.cpu.gemm.layout import K_TILE, ROW_STRIDE
 from trtkit.kernels.cpu.jit import emit
 from trtkit.kernels.cpu.jit.emit import ADDRESS, F32, I8, I16, I32, I64, ITEMS, VOID
-from trtkit.kernels.cpu.jit.routines import Tile
+from trtkit.kernels.cpu.jit.language import CACHE_LINE
+from trtkit.kernels.cpu.jit.routines import Microkernel
 from trtkit.kernels.cpu.jit.target import host
-from trtkit.kernels.cpu.records import CACHE_LINE, ROW_STRIDE, STRETCH
 from trtkit.kernels.panels import PANEL
 
-WHOLE_VECTORS = 2  # the width of a tile that is full
+WHOLE_VECTORS = 2  # the width of a register tile that has all its rows
 
 
-def tile_module(symbol: str, tile: Tile) -> ir.Module:
+def microkernel_module(microkernel: Microkernel) -> ir.Module:
     """Defines `symbol(sums, earlier, inputs, trailers, weights, rounders, ahead, rows, steps)`.
 
-    It writes `earlier` plus the product to `sums`, both [rows, PANEL]. `inputs` and their `trailers` are staged rows,
-    and a step is a pair of inputs. As much memory as the panel's is prefetched from `ahead`.
+    It writes `earlier + inputs x weights` to `sums`, both [rows, PANEL]. `inputs` and their `trailers` are packed rows
+    of one K tile, and a step is one pair of inputs. As many bytes as it reads of `weights` are prefetched from `ahead`.
     """
     module = ir.Module()
-    _Tile(ir.Function(module, ir.FunctionType(VOID, [ADDRESS] * 7 + [I64] * 2), symbol), tile).emit()
+    function = ir.Function(module, ir.FunctionType(VOID, [ADDRESS] * 7 + [I64] * 2), microkernel.symbol)
+    _MicrokernelEmitter(function, microkernel).emit()
     return module
 
 
@@ -39,45 +44,46 @@ def _divided_up(builder: Any, value: Any, divisor: Any) -> Any:
     return builder.udiv(builder.add(value, builder.sub(divisor, I64(1))), divisor)
 
 
-class _Tile:
-    def __init__(self, function: ir.Function, tile: Tile) -> None:
-        self.function, self.tile = function, tile
+class _MicrokernelEmitter:
+    def __init__(self, function: ir.Function, microkernel: Microkernel) -> None:
+        self.function, self.microkernel = function, microkernel
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.sums, self.earlier, self.inputs, self.trailers, self.weights, self.rounders = function.args[:6]
         self.ahead, self.rows, self.steps = function.args[6:]
-        self.step_bytes = 2 * PANEL * np.dtype(tile.dtype).itemsize
+        self.step_bytes = 2 * PANEL * np.dtype(microkernel.dtype).itemsize
         self.lanes = host().lanes
         self.registers = 32 if self.lanes == 16 or not host().is_x86 else 16
         self.most_rows = 8 if self.registers == 32 else 6
-        self.item, self.word = (I16, I32) if tile.takes_codes else (F32, F32)
+        self.item, self.word = (I16, I32) if microkernel.takes_codes else (F32, F32)
         self.floats, self.words = ir.VectorType(F32, self.lanes), ir.VectorType(self.word, self.lanes)
         self.shorts = ir.VectorType(I16, 2 * self.lanes)
         self.prefetched = cgutils.alloca_once(self.builder, ADDRESS)
 
     def emit(self) -> None:
         builder, most = self.builder, self.most_rows
-        # Each tile prefetches its share, so that memory is busy all the time instead of during the first.
+        # Each register tile prefetches its part, so that memory is busy all the time instead of during the first.
+        # `pace` is the bytes that it prefetches in each step.
         tiles = _divided_up(builder, self.rows, I64(most))
         self.pace = _divided_up(builder, I64(self.step_bytes), tiles)
         finished = cgutils.alloca_once_value(builder, I64(0))
-        if self.tile.widens_once:
+        if self.microkernel.reuses_codes:
             with builder.if_then(builder.icmp_signed(">=", self.rows, I64(2 * most))):
                 builder.store(self._whole_tiles(), finished)
         with cgutils.for_range(builder, tiles, start=builder.load(finished)) as tile:
             first_row = builder.mul(tile.index, I64(most))
-            self._begin(builder.mul(tile.index, self.pace))
+            self._seek_prefetch(builder.mul(tile.index, self.pace))
             full, done = self.function.append_basic_block(), self.function.append_basic_block()
             switch = builder.switch(builder.sub(self.rows, first_row), full)
             for rows in range(1, most + 1):
                 block = full if rows == most else self.function.append_basic_block()
                 switch.add_case(I64(rows), block)
                 builder.position_at_end(block)
-                self._tile(first_row, rows)
+                self._register_tile(first_row, rows)
                 builder.branch(done)
             builder.position_at_end(done)
         builder.ret_void()
 
-    def _begin(self, done: Any) -> None:
+    def _seek_prefetch(self, done: Any) -> None:
         """Prefetching goes on after `done` bytes for each step."""
         start = emit.offset(self.builder, self.ahead, I8, self.builder.mul(done, self.steps))
         self.builder.store(start, self.prefetched)
@@ -89,8 +95,8 @@ class _Tile:
             emit.prefetch(builder, emit.offset(builder, ahead, I8, line))
         builder.store(emit.offset(builder, ahead, I8, pace), self.prefetched)
 
-    def _tile(self, first_row: Any, rows: int) -> None:
-        """Crosses the panel in strips, each as wide as half the registers allow and at least two of them.
+    def _register_tile(self, first_row: Any, rows: int) -> None:
+        """A register tile of `rows` rows. It takes the panel in strips, as wide as half the registers allow.
 
         In floating point the halves of the pairs have sums of their own. Few rows take both at once, since one chain
         of additions could not keep up with memory.
@@ -98,36 +104,36 @@ class _Tile:
         builder, vectors = self.builder, PANEL // self.lanes
         while vectors > 2 and vectors * rows > self.registers // 2:
             vectors //= 2
-        halves = range(1 if self.tile.takes_codes else 2)
+        halves = range(1 if self.microkernel.takes_codes else 2)
         passes = [halves] if 2 * vectors * rows <= self.registers // 2 else [range(half, half + 1) for half in halves]
         width = vectors * self.lanes
         pace = _divided_up(builder, self.pace, I64(len(passes) * PANEL // width))
         with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
             rounders = self._rounders(column, vectors)
             for taken in passes:
-                totals = {half: self._totals(rows, vectors) for half in taken}
+                totals = {half: self._accumulators(rows, vectors) for half in taken}
                 with cgutils.for_range(builder, self.steps) as step:
                     self._prefetch(pace, self.step_bytes)
                     for half in taken:
-                        weights = self._stored(step.index, column, rounders, half)
+                        weights = self._load_weights(step.index, column, rounders, half)
                         self._step(totals[half], first_row, step.index, weights, half)
                 for half in taken:
                     self._write(totals[half], first_row, column, self.sums if half else self.earlier)
 
     def _whole_tiles(self) -> Any:
-        """Runs the tiles that are full, of which the first leaves its codes for the others. Returns their number."""
+        """Runs the full register tiles, and returns their number. The first keeps the weights' codes for the rest."""
         builder, width = self.builder, WHOLE_VECTORS * self.lanes
         tiles = builder.udiv(self.rows, I64(self.most_rows))
         with builder.goto_entry_block():
-            codes = builder.alloca(ir.ArrayType(self.shorts, STRETCH // 2 * WHOLE_VECTORS))
+            codes = builder.alloca(ir.ArrayType(self.shorts, K_TILE // 2 * WHOLE_VECTORS))
         codes.align = CACHE_LINE
 
         def places(step: Any) -> list[Any]:
             first = emit.offset(builder, codes, self.shorts, builder.mul(step, I64(WHOLE_VECTORS)))
             return [emit.offset(builder, first, self.shorts, vector) for vector in range(WHOLE_VECTORS)]
 
-        def widen(step: Any) -> list[Any]:
-            weights = self._stored(step, column, rounders)
+        def convert(step: Any) -> list[Any]:
+            weights = self._load_weights(step, column, rounders)
             for place, weight in zip(places(step), weights, strict=True):
                 emit.write(builder, place, weight)
             return weights
@@ -138,13 +144,13 @@ class _Tile:
         pace = _divided_up(builder, self.pace, I64(PANEL // width))
         with cgutils.for_range(builder, I64(PANEL // width)) as strip:
             column = builder.mul(strip.index, I64(width))
-            rounders, (excess,) = self._rounders(column, WHOLE_VECTORS), self._totals(1, WHOLE_VECTORS)
+            rounders, (correction,) = self._rounders(column, WHOLE_VECTORS), self._accumulators(1, WHOLE_VECTORS)
             passes = builder.mul(strip.index, tiles)
-            self._begin(builder.mul(passes, pace))
-            self._whole_tile(I64(0), column, pace, widen, excess, finds_excess=True)
+            self._seek_prefetch(builder.mul(passes, pace))
+            self._whole_tile(I64(0), column, pace, convert, correction, finds_correction=True)
             with cgutils.for_range(builder, tiles, start=I64(1)) as tile:
-                self._begin(builder.mul(builder.add(passes, tile.index), pace))
-                self._whole_tile(builder.mul(tile.index, I64(self.most_rows)), column, pace, reuse, excess)
+                self._seek_prefetch(builder.mul(builder.add(passes, tile.index), pace))
+                self._whole_tile(builder.mul(tile.index, I64(self.most_rows)), column, pace, reuse, correction)
         return tiles
 
     def _whole_tile(
@@ -153,49 +159,62 @@ class _Tile:
         column: Any,
         pace: Any,
         fetch: Callable[[Any], list[Any]],
-        excess: list[Any],
-        finds_excess: bool = False,
+        correction: list[Any],
+        finds_correction: bool = False,
     ) -> None:
-        """Where the host gains by it, two thirds of the steps are crossed, which keeps all its vector units busy.
-
-        Crossing is Winograd's inner product: (x + v)(y + w) is xw + yv in one multiplication, with an excess of
-        xy + vw. The row's part of that is in its trailer, and the columns' part is the same for every row.
-        """
-        builder, totals, done = self.builder, self._totals(self.most_rows, WHOLE_VECTORS), I64(0)
-        if host().crosses:
-            third = builder.udiv(self.steps, I64(3))
-            with cgutils.for_range(builder, third) as step:
-                self._prefetch(builder.mul(pace, I64(3)), (6 if finds_excess else 3) * self.step_bytes // 2)
-                self._prefetch_inputs(first_row, step.index)
-                steps = [builder.add(step.index, builder.mul(third, I64(part))) for part in range(3)]
-                weights = list(zip(*map(fetch, steps), strict=True))
-                if finds_excess:
-                    for total, (w, v, _) in zip(excess, weights, strict=True):
-                        self._accumulate(total, w, v)
-                for row, row_totals in enumerate(totals):
-                    x, y = (self._input(first_row, row, at) for at in steps[:2])
-                    for total, (w, v, _) in zip(row_totals, weights, strict=True):
-                        self._accumulate(total, builder.add(x, v), builder.add(y, w))
-                    z = self._input(first_row, row, steps[2])
-                    for total, (_, _, u) in zip(row_totals, weights, strict=True):
-                        self._accumulate(total, z, u)
-            done = builder.mul(third, I64(3))
+        """A full register tile. `fetch` gives a step's weights, and `correction` is the columns' Winograd term."""
+        builder, totals, done = self.builder, self._accumulators(self.most_rows, WHOLE_VECTORS), I64(0)
+        if host().gains_from_winograd:
+            done = self._winograd_steps(totals, first_row, pace, fetch, correction if finds_correction else None)
         with cgutils.for_range(builder, self.steps, start=done) as step:
             self._prefetch(pace, self.step_bytes)
             self._step(totals, first_row, step.index, fetch(step.index))
-        if host().crosses:
-            self._subtract_excess(totals, first_row, excess)
+        if host().gains_from_winograd:
+            self._subtract_corrections(totals, first_row, correction)
         self._write(totals, first_row, column, self.earlier)
 
+    def _winograd_steps(
+        self,
+        totals: list[Any],
+        first_row: Any,
+        pace: Any,
+        fetch: Callable[[Any], list[Any]],
+        correction: list[Any] | None,
+    ) -> Any:
+        """Takes three steps at a time, one from each third, and returns how many. Sums `correction` if it is given.
+
+        Two of the three use Winograd's inner product: for inputs x, y and weights w, v, (x + v)(y + w) is xw + yv in
+        one multiplication, but for the correction terms xy and vw. The row's term is in its trailer, and the columns'
+        is the same for every row. The third step is a plain one, so that adders and multipliers are equally busy.
+        """
+        builder = self.builder
+        third = builder.udiv(self.steps, I64(3))
+        with cgutils.for_range(builder, third) as step:
+            self._prefetch(builder.mul(pace, I64(3)), (6 if correction else 3) * self.step_bytes // 2)
+            self._prefetch_inputs(first_row, step.index)
+            steps = [builder.add(step.index, builder.mul(third, I64(part))) for part in range(3)]
+            weights = list(zip(*map(fetch, steps), strict=True))
+            if correction:
+                for total, (w, v, _) in zip(correction, weights, strict=True):
+                    self._accumulate(total, w, v)
+            for row, row_totals in enumerate(totals):
+                x, y = (self._input(first_row, row, at) for at in steps[:2])
+                for total, (w, v, _) in zip(row_totals, weights, strict=True):
+                    self._accumulate(total, builder.add(x, v), builder.add(y, w))
+                z = self._input(first_row, row, steps[2])
+                for total, (_, _, u) in zip(row_totals, weights, strict=True):
+                    self._accumulate(total, z, u)
+        return builder.mul(third, I64(3))
+
     def _prefetch_inputs(self, first_row: Any, step: Any) -> None:
-        """The next tile's, which lie in the second-level cache at best."""
+        """The next register tile's, which lie in the second-level cache at best."""
         builder = self.builder
         following = self._row(self.inputs, first_row, self.most_rows)
         start = emit.offset(builder, following, I8, builder.mul(step, I64(2 * CACHE_LINE)))
         for line in 0, CACHE_LINE:
             emit.prefetch(builder, emit.offset(builder, start, I8, line))
 
-    def _subtract_excess(self, totals: list[Any], first_row: Any, of_columns: list[Any]) -> None:
+    def _subtract_corrections(self, totals: list[Any], first_row: Any, of_columns: list[Any]) -> None:
         builder = self.builder
         for row, row_totals in enumerate(totals):
             source = emit.offset(builder, self._row(self.trailers, first_row, row), I32, 1)
@@ -203,12 +222,13 @@ class _Tile:
             for total, of_column in zip(row_totals, of_columns, strict=True):
                 builder.store(builder.sub(builder.load(total), builder.add(builder.load(of_column), of_row)), total)
 
-    def _totals(self, rows: int, vectors: int) -> list[list[Any]]:
+    def _accumulators(self, rows: int, vectors: int) -> list[list[Any]]:
+        """A register tile's accumulators, at zero."""
         zero = self.words(None)
         return [[cgutils.alloca_once_value(self.builder, zero) for _ in range(vectors)] for _ in range(rows)]
 
-    def _row(self, staged: Any, first_row: Any, row: int) -> Any:
-        first = emit.offset(self.builder, staged, self.item, self.builder.mul(first_row, I64(ROW_STRIDE)))
+    def _row(self, packed: Any, first_row: Any, row: int) -> Any:
+        first = emit.offset(self.builder, packed, self.item, self.builder.mul(first_row, I64(ROW_STRIDE)))
         return emit.offset(self.builder, first, self.item, row * ROW_STRIDE)
 
     def _input(self, first_row: Any, row: int, step: Any, half: int = 0) -> Any:
@@ -217,7 +237,7 @@ class _Tile:
         pair = emit.offset(builder, self.inputs, self.item, builder.mul(step, I64(2)))
         source = emit.offset(builder, self._row(pair, first_row, row), self.item, half)
         value = emit.broadcast(builder, emit.read(builder, source, self.word), self.lanes)
-        return builder.bitcast(value, self.shorts) if self.tile.takes_codes else value
+        return builder.bitcast(value, self.shorts) if self.microkernel.takes_codes else value
 
     def _step(self, totals: list[Any], first_row: Any, step: Any, weights: list[Any], half: int = 0) -> None:
         for row, row_totals in enumerate(totals):
@@ -227,7 +247,7 @@ class _Tile:
 
     def _accumulate(self, total: Any, first: Any, second: Any) -> None:
         builder, before = self.builder, self.builder.load(total)
-        if not self.tile.takes_codes:
+        if not self.microkernel.takes_codes:
             after = emit.multiply_add(builder, first, second, before)
         else:
             # LLVM joins the multiply and the add where the host has VNNI.
@@ -236,6 +256,7 @@ class _Tile:
         builder.store(after, total)
 
     def _write(self, totals: list[Any], first_row: Any, column: Any, earlier: Any) -> None:
+        """Writes `earlier` plus the accumulators, each row's times the scale of its inputs."""
         builder = self.builder
         corner = builder.add(builder.mul(first_row, I64(PANEL)), column)
         source, target = (emit.offset(builder, sums, F32, corner) for sums in (earlier, self.sums))
@@ -244,7 +265,7 @@ class _Tile:
             scale = emit.broadcast(builder, scale, self.lanes)
             for vector, variable in enumerate(row_totals):
                 at, total = row * PANEL + vector * self.lanes, builder.load(variable)
-                total = builder.sitofp(total, self.floats) if self.tile.takes_codes else total
+                total = builder.sitofp(total, self.floats) if self.microkernel.takes_codes else total
                 before = emit.read(builder, emit.offset(builder, source, F32, at), self.floats)
                 emit.write(
                     builder, emit.offset(builder, target, F32, at), emit.multiply_add(builder, total, scale, before)
@@ -252,14 +273,14 @@ class _Tile:
 
     def _rounders(self, column: Any, vectors: int) -> list[Any]:
         """One for each vector of a strip, or None where the weights need none."""
-        if not self.tile.needs_rounders:
+        if not self.microkernel.needs_rounders:
             return [None] * vectors
         builder, first = self.builder, emit.offset(self.builder, self.rounders, F32, column)
         return [emit.read(builder, emit.offset(builder, first, self.floats, v), self.floats) for v in range(vectors)]
 
-    def _stored(self, step: Any, column: Any, rounders: list[Any], half: int = 0) -> list[Any]:
+    def _load_weights(self, step: Any, column: Any, rounders: list[Any], half: int = 0) -> list[Any]:
         """A strip's weights for one half of a pair as float32, or for both as codes."""
-        builder, dtype, lanes = self.builder, self.tile.dtype, self.lanes
+        builder, dtype, lanes = self.builder, self.microkernel.dtype, self.lanes
         at = builder.mul(builder.add(builder.mul(step, I64(PANEL)), column), I64(2))
         strip = emit.offset(builder, self.weights, ITEMS[dtype], at)
 
@@ -267,7 +288,7 @@ class _Tile:
             kind = ir.VectorType(ITEMS[dtype], 2 * count)
             return [emit.read(builder, emit.offset(builder, strip, kind, v), kind) for v in range(vectors)]
 
-        if self.tile.takes_codes:
+        if self.microkernel.takes_codes:
             loaded = zip(read(lanes, len(rounders)), rounders, strict=True)
             return [dequantize.as_codes(builder, pairs, dtype, rounder) for pairs, rounder in loaded]
         if dtype == "float8_e4m3fn":
@@ -276,5 +297,5 @@ class _Tile:
                 dequantize.fp8_half_as_float16(builder, pairs, half) for pairs in read(2 * lanes, len(rounders) // 2)
             ]
             parts = [emit.shuffle(builder, both, range(at, at + lanes)) for both in wide for at in (0, lanes)]
-            return [emit.widen(builder, part, "float16") for part in parts]
+            return [emit.to_float32(builder, part, "float16") for part in parts]
         return [dequantize.half_as_floats(builder, pairs, dtype, half) for pairs in read(lanes, len(rounders))]

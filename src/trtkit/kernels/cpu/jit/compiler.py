@@ -1,30 +1,38 @@
-"""Turns a routine into an object file that stands alone."""
+"""Turns a routine into an object file that stands alone. Importing this module imports numba."""
 
 from __future__ import annotations
 
-import importlib
+import dis
 import inspect
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import types
 
-from trtkit.kernels.cpu.gemm.microkernel import tile_module
-from trtkit.kernels.cpu.jit import emit
+from trtkit.kernels.cpu.gemm.microkernel import microkernel_module
+from trtkit.kernels.cpu.jit import emit, math_intrinsics, memory_intrinsics, thread_intrinsics
 from trtkit.kernels.cpu.jit.emit import ADDRESS, I64, VOID
-from trtkit.kernels.cpu.jit.routines import Kernel, Routine
+from trtkit.kernels.cpu.jit.language import is_kernel
+from trtkit.kernels.cpu.jit.numba_types import PointerType, njit, types
+from trtkit.kernels.cpu.jit.routines import Routine, SpecializedKernel
 from trtkit.kernels.cpu.jit.target import host
-from trtkit.kernels.cpu.jit.vectors import PointerType
+
+INTRINSICS = math_intrinsics.INTRINSICS | memory_intrinsics.INTRINSICS | thread_intrinsics.INTRINSICS
+
+# Compiled kernels use nothing of numba's or Python's at run time, so they load without either.
+_jit = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 
 
-def compile_routine(routine: Routine, symbol: str) -> bytes:
-    machine = host().machine()
-    if isinstance(routine, Kernel):
+def compile_routine(routine: Routine) -> bytes:
+    machine, symbol = host().machine(), routine.symbol
+    if isinstance(routine, SpecializedKernel):
         # numba has optimized the kernel, which only has to move into its entry.
-        module, level = _kernel_module(routine, symbol), 0
+        module, level = kernel_module(routine), 0
     else:
-        module, level = _parsed(tile_module(symbol, routine)), 2
+        module, level = _parsed(microkernel_module(routine)), 2
     # Objects share one linker, so each shows only its entry.
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:
@@ -36,42 +44,53 @@ def compile_routine(routine: Routine, symbol: str) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-def _parsed(module: ir.Module) -> Any:
-    module.triple, module.data_layout = host().triple, str(host().machine().target_data)
-    return llvm.parse_assembly(str(module))
+def kernel_module(routine: SpecializedKernel) -> Any:
+    """numba's code for the kernel, and a C entry that reads each argument from a 64-bit word.
 
+    This rests on a convention that numba keeps private: a function has a mangled name, and takes a place for its
+    result, a place for an error, and then its arguments, with each tuple spread out into its fields.
+    """
+    dispatcher = dispatcher_of(routine.function)
+    signature = (types.int64, types.int64, *map(_numba_type, routine.argument_types))
+    dispatcher.compile(signature)
+    compiled = dispatcher.overloads[signature]
 
-def _kernel_module(routine: Kernel, symbol: str) -> Any:
-    module_name, name = routine.name.rsplit(".", 1)
-    function = getattr(importlib.import_module(f"trtkit.kernels.cpu.{module_name}"), name)
-    given = [key for key, _ in routine.parameters]
-    if given != list(inspect.signature(function.py_func).parameters)[2:]:
-        raise TypeError(f"{routine.name} does not take {given}")
-    signature = (types.int64, types.int64, *(_numba_type(kind) for _, kind in routine.parameters))
-    function.compile(signature)
-    compiled = function.overloads[signature]
-
-    # The entry reads each argument from a 64-bit word. numba's functions begin with places for a result and an error.
     entry_module = ir.Module()
     callee_type = compiled.target_context.call_conv.get_function_type(types.none, signature)
     callee = ir.Function(entry_module, callee_type, compiled.fndesc.mangled_name)
-    entry = ir.Function(entry_module, ir.FunctionType(VOID, [ADDRESS, I64, I64]), symbol)
+    result_type, error_type, _task_type, _thread_type, *leaf_types = callee_type.args
+    entry = ir.Function(entry_module, ir.FunctionType(VOID, [ADDRESS, I64, I64]), routine.symbol)
     builder = ir.IRBuilder(entry.append_basic_block())
     words, task, thread = entry.args
-    places = [builder.bitcast(builder.alloca(ADDRESS), kind) for kind in callee_type.args[:2]]
-    values = [
-        emit.read(builder, emit.offset(builder, words, I64, i), kind) for i, kind in enumerate(callee_type.args[4:])
-    ]
-    builder.call(callee, [*places, task, thread, *values])
+    unused = [builder.bitcast(builder.alloca(ADDRESS), kind) for kind in (result_type, error_type)]
+    leaves = [emit.read(builder, emit.offset(builder, words, I64, i), kind) for i, kind in enumerate(leaf_types)]
+    builder.call(callee, [*unused, task, thread, *leaves])
     builder.ret_void()
 
-    module = llvm.parse_assembly(function.inspect_llvm(signature))
+    module = llvm.parse_assembly(dispatcher.inspect_llvm(signature))
     module.link_in(_parsed(entry_module))
     return module
+
+
+@cache
+def dispatcher_of(function: Callable[..., Any]) -> Any:
+    """numba's form of a kernel: a copy whose globals name intrinsics and other dispatchers, not plain functions."""
+    scope = dict(function.__globals__)
+    for name in {line.argval for line in dis.get_instructions(function) if line.opname == "LOAD_GLOBAL"}:
+        if inspect.isfunction(callee := scope.get(name)):
+            scope[name] = dispatcher_of(callee) if is_kernel(callee) else INTRINSICS.get(callee, callee)
+    return _jit(FunctionType(function.__code__, scope, argdefs=function.__defaults__))
+
+
+def _parsed(module: ir.Module) -> Any:
+    module.triple, module.data_layout = host().triple, str(host().machine().target_data)
+    return llvm.parse_assembly(str(module))
 
 
 def _numba_type(kind: Any) -> Any:
     if isinstance(kind, tuple):
         record, *fields = kind
         return types.BaseTuple.from_types([_numba_type(field) for field in fields], record)
-    return PointerType(kind) if isinstance(kind, str) else types.float32 if kind is float else types.int64
+    if isinstance(kind, str):
+        return PointerType(kind)
+    return types.float32 if kind is float else types.int64

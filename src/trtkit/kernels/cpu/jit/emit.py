@@ -1,4 +1,4 @@
-"""Small pieces of LLVM IR that the intrinsics and the register tiles share."""
+"""Small pieces of LLVM IR that the intrinsics and the microkernel share."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from trtkit.kernels.cpu.jit.language import ROUNDER
 from trtkit.kernels.cpu.jit.target import host
-from trtkit.kernels.cpu.records import ROUNDER
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, VOID = ir.FloatType(), ir.VoidType()
@@ -84,7 +84,7 @@ def fp8_bits(builder: Any, values: Any) -> Any:
     return builder.or_(code, builder.and_(builder.lshr(bits, constant(words, 24)), constant(words, 128)))
 
 
-def widen(builder: Any, values: Any, dtype: str) -> Any:
+def to_float32(builder: Any, values: Any, dtype: str) -> Any:
     """Items of `dtype`, or a vector of them, as float32."""
     floats, words = like(values, F32), like(values, I32)
     match dtype:

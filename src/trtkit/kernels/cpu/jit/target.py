@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 
 @dataclass(frozen=True)
-class Target:
+class HostCpu:
     triple: str
     cpu: str
     features: str
@@ -34,8 +34,8 @@ class Target:
         return self.has("avx2")
 
     @property
-    def crosses(self) -> bool:
-        """Whether vector adders stand idle beside the multipliers, so that it pays to trade products for sums."""
+    def gains_from_winograd(self) -> bool:
+        """Whether vector adders stand idle beside the multipliers, so that it pays to multiply less and add more."""
         return self.cpu == "znver5" and self.lanes == 16
 
     def machine(self) -> llvm.TargetMachine:
@@ -47,11 +47,11 @@ class Target:
 
 
 @cache
-def host() -> Target:
+def host() -> HostCpu:
     """This machine, or the lesser one that numba's own environment variables name."""
     cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     features = ""
     if cpu != "generic":
         with suppress(RuntimeError):  # LLVM cannot list the features of every processor
             features = llvm.get_host_cpu_features().flatten()
-    return Target(llvm.get_process_triple(), cpu, os.environ.get("NUMBA_CPU_FEATURES", features))
+    return HostCpu(llvm.get_process_triple(), cpu, os.environ.get("NUMBA_CPU_FEATURES", features))

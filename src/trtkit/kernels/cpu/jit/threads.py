@@ -1,90 +1,35 @@
-"""A flat program of kernel calls, and the threads that run it with one foreign call each."""
+"""The threads that run a program, each in one foreign call without the GIL."""
 
 from __future__ import annotations
 
 import ctypes
-import os
 import sys
 import threading
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from trtkit.kernels.cpu.jit import routines
-from trtkit.kernels.cpu.jit.routines import Kernel, Routine, as_word, leaves
-from trtkit.kernels.cpu.records import Longs, reserve
-
-# Places on the board that threads share, in words. What one thread writes has cache lines of its own.
-LINE = 16
-IN_STEP, CURRENT, DONE, RUNS = range(0, 4 * LINE, LINE)
-STAGE_WORDS = 4  # code, arguments, which counter, tasks for each unit of it
-COUNTERS = 1024
-
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+from trtkit.kernels.cpu.jit import worker_loop
+from trtkit.kernels.cpu.jit.loader import address_of
+from trtkit.kernels.cpu.jit.program import KernelCall, Program, load_calls
+from trtkit.kernels.cpu.jit.worker_loop import IN_STEP, LAUNCH_WORDS, LINE, QUEUES, ThreadTeam
+from trtkit.kernels.cpu.memory import reserve
 
 
-class Team(NamedTuple):
-    board: Longs
-    stages: Longs
-    threads: int
-    yield_core: int
+class KernelThreads:
+    """The thread that calls `run` leads, and the others follow. A follower sleeps on its alarm between steps."""
 
-
-class Call:
-    """A kernel with its arguments, which it keeps alive."""
-
-    def __init__(self, name: str, **arguments: Any) -> None:
-        self.kernel = Kernel.taking(name, arguments)
-        self.values = list(leaves(arguments.values()))
-        self.words = np.zeros(len(self.values), np.int64)
-
-    def routines(self) -> list[Routine]:
-        return [self.kernel, *(value for value in self.values if isinstance(value, Routine))]
-
-    def bind(self) -> None:
-        self.words[:] = [as_word(value) for value in self.values]
-
-    def __call__(self, task: int, thread: int) -> None:
-        _Entry(as_word(self.kernel))(self.words.ctypes.data, task, thread)
-
-
-class Program:
-    """Stages, each a number of independent tasks that is read from a counter when the stage begins."""
-
-    def __init__(self) -> None:
-        self.stages: list[tuple[Call, int, int]] = []
-        self.counts = reserve(COUNTERS, np.int64)
-        self._unused = iter(self.counts.reshape(-1, 1))
-        self.once = self.counter()
-        self.at_start = self.counter()  # 1 in the first step, and then 0
-        self.once[0] = self.at_start[0] = 1
-
-    def counter(self) -> NDArray[np.int64]:
-        counter: NDArray[np.int64] = next(self._unused)
-        return counter
-
-    def add(self, call: Call, counter: NDArray[np.int64], times: int = 1) -> None:
-        self.stages.append((call, (as_word(counter) - as_word(self.counts)) // counter.itemsize, times))
-
-
-class Pool:
     def __init__(self, program: Program, threads: int) -> None:
         self._program = program
-        self._board = reserve(RUNS + LINE * threads, np.int64)
-        table = np.zeros((len(program.stages), STAGE_WORDS), np.int64)
-        team = Team(self._board, table, threads, _yield_address())
-        self._lead, self._follow = (
-            Call("jit.worker_loop.lead", team=team, counts=program.counts),
-            Call("jit.worker_loop.follow", team=team),
-        )
-        calls = [self._lead, self._follow, *(call for call, _, _ in program.stages)]
-        routines.load(routine for call in calls for routine in call.routines())
-        for call in calls:
-            call.bind()
-        table[:] = [(as_word(call.kernel), as_word(call.words), *tasks) for call, *tasks in program.stages]
+        self._board = reserve(QUEUES + LINE * threads, np.int64)
+        table = np.zeros((len(program.launches), LAUNCH_WORDS), np.int64)
+        team = ThreadTeam(self._board, table, threads, _yield_address())
+        self._lead = KernelCall(worker_loop.lead, team=team, counts=program.counts, launch_count=len(table))
+        self._follow = KernelCall(worker_loop.follow, team=team)
+        load_calls([self._lead, self._follow, *(launch.call for launch in program.launches)])
+        table[:] = [
+            (address_of(call.kernel), call.words.ctypes.data, counter, times)
+            for call, counter, times in program.launches
+        ]
 
         self._closed = False
         self._alarms = [threading.Event() for _ in range(1, threads)]
@@ -95,7 +40,7 @@ class Pool:
         try:
             self._board[IN_STEP] = 1
             self._wake()
-            self._lead(len(self._program.stages), 0)
+            self._lead(0, 0)
             self._program.at_start[0] = 0
         finally:
             self._board[IN_STEP] = 0
@@ -124,23 +69,21 @@ def _yield_address() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def default_threads(root: Path = Path("/")) -> int:
-    """A thread for each core that this process may use, and no more than its container's quota pays for."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    # Hardware threads of one core share its vector units, so a second one only gets in the way.
-    cores = {_words(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings") or cpu for cpu in cpus}
-    return max(1, min([len(cores), *_quotas(root)]))
+# TRANSITIONAL: begin
+__all__ = ["Call", "KernelThreads", "Program"]
 
 
-def _quotas(root: Path) -> list[int]:
-    groups = root / "sys/fs/cgroup"
-    own = next((Path(line[4:]) for line in _words(root / "proc/self/cgroup") if line.startswith("0::/")), Path())
-    limits = [_words(groups / folder / "cpu.max") for folder in (own, *own.parents)]
-    limits.append(_words(groups / "cpu/cpu.cfs_quota_us") + _words(groups / "cpu/cpu.cfs_period_us"))
-    return [round(int(limit[0]) / int(limit[1])) for limit in limits if len(limit) == 2 and limit[0].isdigit()]
+class Call(KernelCall):
+    def __init__(self, name: str, **arguments: object) -> None:
+        from trtkit.kernels.cpu import sampling
+
+        super().__init__(getattr(sampling, name.removeprefix("sampling.")), **arguments)
+
+    def routines(self) -> KernelCall:
+        return self
+
+    def bind(self) -> None:
+        pass
 
 
-def _words(path: Path) -> tuple[str, ...]:
-    with suppress(OSError):
-        return tuple(path.read_text().split())
-    return ()
+# TRANSITIONAL: end

@@ -1,13 +1,17 @@
-"""Runs a program's stages in order, each spread over the threads that happen to be awake.
+"""Runs a program's launches in order, each spread by work stealing over the threads that happen to be awake.
 
-The leader deals each stage's tasks out as a run for each thread, so that each reads one stream of weights. A thread
-takes tasks from the front of its own run, then from the back of others'. Only a thread that holds a task is waited for.
+The leader gives each thread a queue of consecutive tasks, so that each reads one stream of weights. A thread takes
+tasks from the front of its own queue, then from the back of others'. Only a thread that holds a task is waited for.
+A queue is one word: its front task in the high half, and its end in the low half.
 """
 
 from __future__ import annotations
 
-from trtkit.kernels.cpu.jit.threads import CURRENT, DONE, IN_STEP, LINE, RUNS, STAGE_WORDS, Team
-from trtkit.kernels.cpu.jit.vectors import (
+from typing import NamedTuple
+
+from trtkit.kernels.cpu.jit.language import (
+    Address,
+    Longs,
     atomic_add,
     atomic_read,
     atomic_write,
@@ -16,34 +20,47 @@ from trtkit.kernels.cpu.jit.vectors import (
     kernel,
     pause,
 )
-from trtkit.kernels.cpu.records import Longs
+
+# Places on the board that threads share, in words. What one thread writes has cache lines of its own.
+LINE = 16
+IN_STEP, CURRENT, DONE, QUEUES = range(0, 4 * LINE, LINE)
+# The words of a launch: its machine code, its arguments, which counter, and the tasks for each unit of that.
+CODE, ARGUMENTS, COUNTER, TIMES = range(4)
+LAUNCH_WORDS = 4
 
 SPINS = 2000  # some tens of microseconds, after which a waiting thread offers its core to others
 LINGER = SPINS + 4000  # a millisecond or two, which bridges the Python between steps
-NEIGHBOURS = 4  # runs that a worker looks at; if all looked at all, many cores would fight over them
+NEIGHBOURS = 4  # queues that a worker looks at; if all looked at all, many cores would fight over them
+
+
+class ThreadTeam(NamedTuple):
+    board: Longs
+    launches: Longs  # [launches, LAUNCH_WORDS]
+    threads: int
+    yield_core: Address  # the system's call that lets another thread run
 
 
 @kernel
-def _work(team: Team, thread: int, reach: int) -> None:
+def _work(team: ThreadTeam, thread: int, reach: int) -> None:
     finished = 0
     for distance in range(min(reach, team.threads)):
-        run = team.board + (RUNS + LINE * ((thread + distance) % team.threads))
+        queue = team.board + (QUEUES + LINE * ((thread + distance) % team.threads))
         while True:
-            bounds = atomic_read(run)
+            bounds = atomic_read(queue)
             front, back = bounds >> 32, bounds & 0xFFFFFFFF
             if front == back:
                 break
-            if compare_and_swap(run, bounds, bounds - 1 if distance else bounds + (1 << 32)):
-                # The stage cannot change while this thread has tasks to report.
-                stage = team.stages + team.board[CURRENT] * STAGE_WORDS
-                invoke(stage[0], (stage[1], back - 1 if distance else front, thread))
+            if compare_and_swap(queue, bounds, bounds - 1 if distance else bounds + (1 << 32)):
+                # The launch cannot change while this thread has tasks to report.
+                launch = team.launches + team.board[CURRENT] * LAUNCH_WORDS
+                invoke(launch[CODE], (launch[ARGUMENTS], back - 1 if distance else front, thread))
                 finished += 1
     if finished:
         atomic_add(team.board + DONE, finished)
 
 
 @kernel
-def _wait(team: Team, waited: int) -> None:
+def _wait(team: ThreadTeam, waited: int) -> None:
     if waited < SPINS:
         pause()
     else:
@@ -51,18 +68,18 @@ def _wait(team: Team, waited: int) -> None:
 
 
 @kernel
-def lead(stage_count: int, thread: int, team: Team, counts: Longs) -> None:
-    for index in range(stage_count):
-        stage = team.stages + index * STAGE_WORDS
-        tasks = counts[stage[2]] * stage[3]
+def lead(_: int, thread: int, team: ThreadTeam, counts: Longs, launch_count: int) -> None:
+    for index in range(launch_count):
+        launch = team.launches + index * LAUNCH_WORDS
+        tasks = counts[launch[COUNTER]] * launch[TIMES]
         if tasks <= 1 or team.threads == 1:
             for task in range(tasks):
-                invoke(stage[0], (stage[1], task, thread))
+                invoke(launch[CODE], (launch[ARGUMENTS], task, thread))
             continue
         team.board[CURRENT], team.board[DONE] = index, 0
         for member in range(team.threads):
             front, back = tasks * member // team.threads, tasks * (member + 1) // team.threads
-            atomic_write(team.board + (RUNS + LINE * member), front << 32 | back)
+            atomic_write(team.board + (QUEUES + LINE * member), front << 32 | back)
         _work(team, thread, team.threads)
         waited = 0
         while atomic_read(team.board + DONE) < tasks:
@@ -71,11 +88,11 @@ def lead(stage_count: int, thread: int, team: Team, counts: Longs) -> None:
 
 
 @kernel
-def follow(_: int, thread: int, team: Team) -> None:
+def follow(_: int, thread: int, team: ThreadTeam) -> None:
     """Works until no step has run for a while."""
     waited = 0
     while waited < LINGER or atomic_read(team.board + IN_STEP):
-        bounds = atomic_read(team.board + (RUNS + LINE * thread))
+        bounds = atomic_read(team.board + (QUEUES + LINE * thread))
         if bounds >> 32 != bounds & 0xFFFFFFFF:
             _work(team, thread, NEIGHBOURS)
             waited = 0

@@ -1,0 +1,149 @@
+"""Which microkernel multiplies each weight format, and how its inputs are quantized.
+
+A microkernel multiplies int16 codes at twice the rate of float32 or more, but its sums are int32. Each format pairs a
+bound on its weights' codes with a bound on the inputs' codes, so that no values can overflow a sum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.kernels.cpu.gemm import weight_scan
+from trtkit.kernels.cpu.gemm.layout import K_TILE, MAX_WEIGHT_CODE, MAX_WEIGHT_NORM, MIN_AMAX, QuantParams
+from trtkit.kernels.cpu.jit.program import KernelCall
+from trtkit.kernels.cpu.jit.routines import Microkernel
+from trtkit.kernels.cpu.jit.target import host
+from trtkit.model.formats import BF16, FP8, FP8_W8A8, FP16, FP32, INT8, WeightFormat, float8_table
+from trtkit.model.kv_format import LARGEST_CODE
+from trtkit.model.weights import Weight
+
+MAX_INT16 = 2**15 - 1
+MAX_SUM = 0.995 * 2**31  # the rest is room for what rounding adds to either side
+MAX_INT8_CODE = 128
+MAX_FP8_CODE = 480 * 32  # the byte for NaN, which a microkernel takes for 480
+FP8_STEP = Microkernel("float8_e4m3fn", takes_codes=True).unit
+MIN_FP8_AMAX = 16  # in a channel that reaches this, steps of 1/32 err far less than FP8 itself
+UNQUANTIZED = QuantParams(float(np.finfo(np.float32).max), static_scale=1.0)
+
+
+class GemmMode(NamedTuple):
+    microkernel: Microkernel
+    input_quant: QuantParams
+
+    @property
+    def input_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int16 if self.microkernel.takes_codes else np.float32)
+
+
+class IntegerPath(NamedTuple):
+    """How a format is multiplied in int16."""
+
+    microkernel: Microkernel
+    # For matrices that share their inputs. None if their values do not suit the microkernel.
+    input_quant: Callable[[Sequence[Weight]], QuantParams | None]
+    # For some unpacked rows and their squares: the step in which each row is read, or None if that is exact.
+    weight_steps: Callable[[Weight, NDArray[np.float32]], NDArray[np.float32] | None]
+
+
+class FormatKernels(NamedTuple):
+    in_float32: Microkernel
+    in_int16: IntegerPath | None = None
+
+
+def _bounded_inputs(max_weight_code: int, max_weight_norm: float, is_l2: bool) -> QuantParams:
+    """By Hölder's inequality: the inputs' L1 norm goes with the weights' amax, and L2 with L2."""
+    # Winograd's inner product adds an input to a weight in 16 bits.
+    return QuantParams(float(MAX_INT16 - max_weight_code), MAX_SUM / max_weight_norm, is_l2)
+
+
+def _int8_inputs(weights: Sequence[Weight]) -> QuantParams:
+    return _bounded_inputs(MAX_INT8_CODE, MAX_INT8_CODE, is_l2=False)
+
+
+def _half_inputs(weights: Sequence[Weight]) -> QuantParams:
+    return _bounded_inputs(MAX_WEIGHT_CODE, MAX_WEIGHT_NORM, is_l2=True)
+
+
+def _half_steps(sample: Weight, squares: NDArray[np.float32]) -> NDArray[np.float32]:
+    """As `weight_scan.find_scales` finds them."""
+    squared_norms = np.add.reduceat(squares, np.arange(0, squares.shape[1], K_TILE), axis=1)
+    squared_amax = np.maximum(squares.max(1), MIN_AMAX**2)
+    least = np.maximum(squared_amax / MAX_WEIGHT_CODE**2, squared_norms.max(1) / MAX_WEIGHT_NORM**2)
+    return np.asarray(np.exp2(np.ceil(np.log2(least) / 2))[:, None])
+
+
+def _fp8_inputs(weights: Sequence[Weight]) -> QuantParams | None:
+    if not all(map(_fills_fp8, weights)):
+        return None
+    return _bounded_inputs(MAX_FP8_CODE, max(map(_fp8_code_norm, weights)), is_l2=True)
+
+
+def _fp8_steps(sample: Weight, squares: NDArray[np.float32]) -> NDArray[np.float32]:
+    assert sample.scales is not None
+    return sample.scales[:, None] * FP8_STEP
+
+
+def _fills_fp8(weight: Weight) -> bool:
+    """Whether steps of 1/32 are fine enough. One scale for a whole matrix can leave most channels' values small."""
+    panels = weight.values.reshape(-1, *weight.values.shape[-3:])
+    sample = panels[:: -(-len(panels) // 4), :K_TILE]
+    amax_bytes = (sample.view(np.uint8) & 127).max(axis=1).max(axis=-1)
+    return bool(np.mean(float8_table()[amax_bytes] >= MIN_FP8_AMAX) >= 0.5)
+
+
+def _fp8_code_norm(weight: Weight) -> float:
+    """Measured, since the worst that FP8 allows would cost the inputs two or three bits."""
+    values, result = weight.values, np.zeros(1, np.float32)
+    panels, pairs = math.prod(values.shape[:-3]), values.shape[-3]
+    call = KernelCall(weight_scan.largest_norm, result=result, weights=values, panels=panels, pairs=pairs)
+    call.load()
+    call(0, 0)
+    rounding = math.sqrt(K_TILE) / 2
+    return float(result[0]) * Microkernel("float8_e4m3fn").unit / FP8_STEP + rounding
+
+
+def _int16(dtype: str) -> Microkernel:
+    return Microkernel(dtype, takes_codes=True, reuses_codes=True)
+
+
+MICROKERNELS: dict[WeightFormat, FormatKernels] = {
+    FP32: FormatKernels(Microkernel("float32")),
+    BF16: FormatKernels(Microkernel("bfloat16"), IntegerPath(_int16("bfloat16"), _half_inputs, _half_steps)),
+    FP16: FormatKernels(Microkernel("float16"), IntegerPath(_int16("float16"), _half_inputs, _half_steps)),
+    INT8: FormatKernels(Microkernel("int8"), IntegerPath(_int16("int8"), _int8_inputs, lambda *_: None)),
+    FP8: FormatKernels(Microkernel("float8_e4m3fn"), IntegerPath(_int16("float8_e4m3fn"), _fp8_inputs, _fp8_steps)),
+    FP8_W8A8: FormatKernels(Microkernel("float8_e4m3fn")),
+}
+
+
+def runs_here(integer_microkernel: Microkernel) -> bool:
+    """FP8 becomes codes through tables that only AVX-512 can hold in a register."""
+    return host().lanes == 16 if integer_microkernel.dtype == "float8_e4m3fn" else host().multiplies_pairs
+
+
+def float32_mode(weight: Weight) -> GemmMode:
+    microkernel = MICROKERNELS[weight.format].in_float32
+    if weight.format.activations == "float":
+        return GemmMode(microkernel, UNQUANTIZED)
+    assert weight.input_scale is not None
+    return GemmMode(microkernel, QuantParams(LARGEST_CODE["fp8"], static_scale=float(weight.input_scale), to_fp8=True))
+
+
+def fastest_mode(weights: Sequence[Weight]) -> GemmMode:
+    """For matrices that share their inputs. Those of unlike formats are multiplied in float32."""
+    path = MICROKERNELS[weights[0].format].in_int16
+    alike = all(weight.format == weights[0].format for weight in weights)
+    if path and alike and runs_here(path.microkernel) and (input_quant := path.input_quant(weights)):
+        return GemmMode(path.microkernel, input_quant)
+    return float32_mode(weights[0])
+
+
+def weight_steps(sample: Weight, squares: NDArray[np.float32]) -> NDArray[np.float32] | None:
+    """See `IntegerPath`."""
+    path = MICROKERNELS[sample.format].in_int16
+    return path.weight_steps(sample, squares) if path else None

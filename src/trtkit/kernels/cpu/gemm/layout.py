@@ -1,0 +1,63 @@
+"""How a GEMM's operands lie in memory.
+
+Weights are in panels of PANEL output channels (see `trtkit.kernels.panels`). Inputs are packed for the microkernel, as
+in BLIS: the K dimension is cut into K tiles, and each row of a K tile is quantized with a scale of its own.
+
+    packed row: | K_TILE codes | float32 scale | int32 Winograd correction | padding to ROW_STRIDE |
+
+The scale and the correction are the row's trailer.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from trtkit.kernels.cpu.jit.language import Address, Bytes, Codes, Floats, Ints, Longs
+
+K_TILE = 256
+ROW_STRIDE = K_TILE + 32
+GROUP_ROWS = 64  # rows that pass over a panel while it is in the processor's cache
+
+MIN_AMAX = 1e-16  # keeps the inverse of a scale finite, and the squares that matter above zero
+MAX_WEIGHT_CODE = 2**13  # of a quantized 16-bit weight, or of a value in a 16-bit KV cache
+MAX_WEIGHT_NORM = 2**15  # the L2 norm of such a weight's codes, over one K tile of one output channel
+
+
+class QuantParams(NamedTuple):
+    """How values become codes. A dynamic scale is the least that keeps the codes within both bounds."""
+
+    max_code: float
+    max_norm: float = math.inf  # keeps the microkernel's int32 sums from overflowing
+    is_l2: bool = False  # the norm is L2, and not L1
+    static_scale: float = 0.0  # unless 0, this is the scale, and codes saturate at `max_code`
+    to_fp8: bool = False
+
+
+class RowGroups(NamedTuple):
+    """The rows of a grouped GEMM, sorted by the matrix of a stack that they meet, in groups of at most GROUP_ROWS."""
+
+    order: Ints  # the row at each sorted place
+    owners: Ints  # the group at each sorted place
+    starts: Ints  # each group's first place, then the number of rows
+    matrices: Ints  # each group's matrix
+    row_count: Longs
+    group_count: Longs
+    rows_per_token: int
+
+
+class PackedInputs(NamedTuple):
+    rows: Codes  # [group, K tile, row of the group, ROW_STRIDE]
+    width: int  # K
+
+
+class PanelMatrix(NamedTuple):
+    """A matrix, or a stack of them, in panels."""
+
+    values: Bytes
+    scales: Floats  # for each output channel, or null
+    factor: float  # multiplies the scales
+    bias: Floats
+    item_size: int
+    microkernel: Address
+    rounders: Floats  # [panels, PANEL]: ROUNDER times the scales, for a microkernel that needs them

@@ -1,0 +1,124 @@
+"""Records GEMMs: one launch packs the input rows, and the next multiplies them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from trtkit.kernels.cpu.elementwise import ACTIVATIONS, NO_ACTIVATION
+from trtkit.kernels.cpu.gemm import kernel, packing, weight_scan
+from trtkit.kernels.cpu.gemm.formats import MICROKERNELS, GemmMode
+from trtkit.kernels.cpu.gemm.layout import GROUP_ROWS, K_TILE, ROW_STRIDE, PackedInputs, PanelMatrix, RowGroups
+from trtkit.kernels.cpu.jit.language import Ints, Longs
+from trtkit.kernels.cpu.jit.program import KernelCall
+from trtkit.kernels.cpu.memory import reserve
+from trtkit.kernels.cpu.recorder import Recorder, RowBuffer
+from trtkit.kernels.panels import PANEL
+from trtkit.model.layers import Activation
+
+NO_INTS = np.empty(0, np.int32)
+
+
+class GemmOps:
+    """`modes` are by the name of each GEMM's first matrix."""
+
+    def __init__(self, recorder: Recorder, modes: Mapping[str, GemmMode]) -> None:
+        self._recorder, self._modes = recorder, modes
+        self._sums = reserve(recorder.threads * 2 * GROUP_ROWS * PANEL)
+        self._zeros = reserve(GROUP_ROWS * PANEL)
+
+    def reserve_groups(self, rows_per_token: int = 1) -> RowGroups:
+        program, most_rows = self._recorder.program, self._recorder.limits.max_num_tokens * rows_per_token
+        order, owners, starts, matrices = (reserve(most_rows + 1, np.int32) for _ in range(4))
+        return RowGroups(order, owners, starts, matrices, program.counter(), program.counter(), rows_per_token)
+
+    def group_rows(self, groups: RowGroups, tokens: Longs, matrices: int = 1, choices: Ints = NO_INTS) -> RowGroups:
+        """Records the launch that fills `groups`, for a stack of so many `matrices`."""
+        places = np.zeros(matrices, np.int32)
+        self._recorder.once(
+            KernelCall(
+                packing.group_rows, groups=groups, choices=choices, matrices=matrices, places=places, tokens=tokens
+            )
+        )
+        return groups
+
+    def multiply(
+        self,
+        rows: RowBuffer,
+        name: str,
+        groups: RowGroups,
+        *,
+        result: RowBuffer | None = None,
+        picks: Ints = NO_INTS,
+        copies: int = 1,
+        factor: float = 1,
+        activation: Activation | None = None,
+        up: str | None = None,
+        softcap: float = 0,
+    ) -> RowBuffer:
+        """`packing.pack_input` explains `picks` and `copies`, and `kernel.gemm` the epilogue."""
+        recorder, mode = self._recorder, self._modes[name]
+        outputs, inputs = recorder.inventory[name].shape[-2:]
+        packed_rows = recorder.rows(-(-inputs // K_TILE) * ROW_STRIDE, groups.rows_per_token)
+        packed = PackedInputs(packed_rows.values.view(mode.input_dtype), inputs)
+        call = KernelCall(
+            packing.pack_input,
+            packed=packed,
+            quant=mode.input_quant,
+            groups=groups,
+            source=rows.values,
+            stride=rows.width,
+            picks=picks,
+            copies=copies,
+        )
+        recorder.program.add(call, groups.row_count)
+
+        result = result or recorder.rows(outputs, groups.rows_per_token)
+        matrix = self._panel_matrix(name, mode, factor)
+        call = KernelCall(
+            kernel.gemm,
+            target=result.values,
+            stride=result.width,
+            outputs=outputs,
+            groups=groups,
+            packed=packed,
+            matrix=matrix,
+            activation=ACTIVATIONS[activation] if activation else NO_ACTIVATION,
+            up=self._panel_matrix(up, mode, factor) if up else matrix,
+            gated=bool(up),
+            softcap=float(softcap),
+            scratch=self._sums,
+            zeros=self._zeros,
+        )
+        recorder.program.add(call, groups.group_count, -(-outputs // PANEL))
+        return result
+
+    def _panel_matrix(self, name: str, mode: GemmMode, factor: float) -> PanelMatrix:
+        recorder = self._recorder
+        weight, (*stack, outputs, inputs) = recorder.weights[name], recorder.inventory[name].shape
+        # In float32, gate and up may differ in format.
+        microkernel = mode.microkernel if mode.microkernel.takes_codes else MICROKERNELS[weight.format].in_float32
+        scales, rounders = weight.scales, None
+        if microkernel.needs_rounders:
+            panels = math.prod(weight.values.shape[:-3])
+            rounders, scales = np.empty(panels * PANEL, np.float32), np.empty((*stack, outputs), np.float32)
+            call = KernelCall(
+                weight_scan.find_scales,
+                rounders=rounders,
+                scales=scales,
+                weights=weight.values,
+                outputs=outputs,
+                pairs=-(-inputs // 2),
+            )
+            recorder.program.add(call, recorder.program.at_start, panels)
+        return PanelMatrix(
+            values=weight.values.view(np.uint8),
+            scales=scales,
+            factor=float(factor * microkernel.unit),
+            bias=recorder.vector(f"{name}.bias"),
+            item_size=weight.values.itemsize,
+            microkernel=microkernel,
+            rounders=rounders,
+        )

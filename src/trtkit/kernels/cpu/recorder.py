@@ -1,0 +1,73 @@
+"""What all operations share while a step is recorded: its program, its batch, the weights and the activations."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.kernels.cpu.jit.language import Floats
+from trtkit.kernels.cpu.jit.program import KernelCall, Program
+from trtkit.kernels.cpu.memory import reserve
+from trtkit.kernels.cpu.records import BatchBuffers, NormParams
+from trtkit.model.formats import to_float32
+from trtkit.model.limits import Limits
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import Weight, inventory
+
+
+class RowBuffer:
+    """Rows of activations. Once nothing refers to this object, launches that are recorded later reuse its memory."""
+
+    def __init__(self, values: Floats, width: int) -> None:
+        self.values, self.width = values, width
+
+
+class Recorder:
+    def __init__(self, spec: ModelSpec, weights: Mapping[str, Weight], limits: Limits, threads: int) -> None:
+        self.spec, self.weights, self.limits, self.threads = spec, weights, limits, threads
+        self.inventory = inventory(spec)
+        self.program = Program()
+        self.batch = BatchBuffers(
+            tokens=reserve(limits.max_num_tokens, np.int32),
+            positions=reserve(limits.max_num_tokens, np.int32),
+            cache_slots=np.empty(0, np.int32),
+            query_starts=reserve(limits.max_batch_size + 1, np.int32),
+            block_tables=np.empty(0, np.int32),
+            logit_rows=reserve(limits.max_num_tokens, np.int32),
+            token_count=self.program.counter(),
+            request_count=self.program.counter(),
+            logit_count=self.program.counter(),
+            table_width=self.program.counter(),
+        )
+        self._free: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)  # by floats a token
+
+    def paged_batch(self) -> BatchBuffers:
+        """The batch, with new room for the paging of one cache group."""
+        return self.batch._replace(
+            cache_slots=reserve(self.limits.max_num_tokens, np.int32),
+            block_tables=reserve(self.limits.max_batch_size * self.limits.blocks_per_request, np.int32),
+        )
+
+    def rows(self, width: int, rows_per_token: int = 1) -> RowBuffer:
+        free = self._free[width * rows_per_token]
+        rows = RowBuffer(free.pop() if free else reserve(self.limits.max_num_tokens * width * rows_per_token), width)
+        weakref.finalize(rows, free.append, rows.values)
+        return rows
+
+    def for_each_token(self, call: KernelCall, tasks: int = 1) -> None:
+        self.program.add(call, self.batch.token_count, tasks)
+
+    def once(self, call: KernelCall) -> None:
+        """As one task in each step."""
+        self.program.add(call, self.program.once)
+
+    def vector(self, name: str) -> NDArray[np.float32] | None:
+        """None if the model has no such weight."""
+        return to_float32(self.weights[name].values) if name in self.inventory else None
+
+    def norm_params(self, name: str, eps: float) -> NormParams:
+        return NormParams(self.vector(name), self.vector(f"{name}.bias"), float(eps))
