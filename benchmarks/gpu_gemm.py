@@ -12,9 +12,9 @@ import torch
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
-from trtkit.kernels.cuda.gemm import gemv as vector_product
-from trtkit.kernels.cuda.gemm import kernel as tile_product
-from trtkit.kernels.cuda.gemm.cublas import library_product
+from trtkit.kernels.cuda.gemm import gemv
+from trtkit.kernels.cuda.gemm import kernel as gemm_kernel
+from trtkit.kernels.cuda.gemm.cublas import cublas_gemm
 from trtkit.kernels.cuda.gemm.matrix import Matrix
 
 SHAPES = {"gate_up": (28672, 4096), "down": (4096, 14336)}
@@ -42,10 +42,10 @@ def neighbours(tiling, matrix):
                 yield replace(tiling, **{field: other})
 
 
-def microseconds(product, x, matrix):
+def microseconds(multiply, x, matrix):
     """`do_bench` empties the L2 cache between runs."""
     try:
-        return round(1000 * do_bench(partial(product, x, matrix, x.dtype), rep=20, return_mode="median"), 1)
+        return round(1000 * do_bench(partial(multiply, x, matrix, x.dtype), rep=20, return_mode="median"), 1)
     except OutOfResources:
         return None
 
@@ -54,16 +54,16 @@ def compare(name, quant, tokens):
     matrix = random_matrix(name, quant)
     x = torch.randn(tokens, matrix.inputs, device="cuda").bfloat16()
     if tokens == 1:
-        module, product, chosen = vector_product, vector_product.vector_product, vector_product.choose_tiling(matrix)
+        module, multiply, chosen = gemv, gemv.gemv, gemv.choose_tiling(matrix)
     else:
-        chosen = tile_product.choose_tiling(tokens, matrix, 1 if matrix.input_scale else 2)
-        module, product = tile_product, tile_product.tile_product
+        chosen = gemm_kernel.choose_tiling(tokens, matrix, 1 if matrix.input_scale else 2)
+        module, multiply = gemm_kernel, gemm_kernel.gemm
     result = {"matrix": name, "quant": quant, "tokens": tokens, "tiling": asdict(chosen)}
-    result |= {"kernel_us": microseconds(product, x, matrix), "cublas_us": microseconds(library_product, x, matrix)}
+    result |= {"kernel_us": microseconds(multiply, x, matrix), "cublas_us": microseconds(cublas_gemm, x, matrix)}
     for tiling in neighbours(chosen, matrix) if quant != "none" else ():
         with patch.object(module, "choose_tiling", return_value=tiling):
             [change] = asdict(tiling).items() - asdict(chosen).items()
-            result["{}={}".format(*change)] = microseconds(product, x, matrix)
+            result["{}={}".format(*change)] = microseconds(multiply, x, matrix)
     return result
 
 

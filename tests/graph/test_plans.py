@@ -58,7 +58,7 @@ def built(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", COVERED)
-def test_each_family_has_its_products_and_attention_fused(name, checkpoint_of, gpus, tmp_path):
+def test_each_family_has_its_gemms_and_attention_fused(name, checkpoint_of, gpus, tmp_path):
     checkpoint = checkpoint_of(name)
     is_fp8 = json.loads((checkpoint / "trtkit.json").read_text())["recipe"]["quant"] == "fp8"
     cards = ["rtx4090", "rtx5090"] if is_fp8 else ["a100", "rtx3090", "sm121"]

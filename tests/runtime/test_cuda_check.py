@@ -46,7 +46,7 @@ def test_the_gpu_agrees_with_the_cpu(name, monkeypatch):
 def test_a_wrong_kernel_is_refused_and_a_pass_is_remembered(monkeypatch, tmp_path):
     monkeypatch.setenv("TRTKIT_HOME", str(tmp_path))
     with monkeypatch.context() as broken:
-        spoil(broken, "vector_product")
+        spoil(broken, "gemv")
         with pytest.raises(TrtkitError, match=r"disagrees with the CPU.*logits differ"):
             cuda_check.check_once(BASE, stored(BASE), DEVICE)
 
@@ -70,13 +70,13 @@ def test_one_wrong_row_of_an_expert_model_is_found(monkeypatch):
         result[:, 0] *= -3
         return result
 
-    spoil(monkeypatch, "tile_product", lambda *args, **_: len(args) == 5, negate_first_token)
+    spoil(monkeypatch, "gemm", lambda *args, **_: len(args) == 5, negate_first_token)
     assert "logits differ" in first_fault(SPECS["experts"])
 
 
 def test_a_router_that_is_always_tied_excuses_no_kind_of_step(monkeypatch):
     monkeypatch.setattr(cuda_check, "near_ties", lambda logits, *_: np.ones(len(logits), bool))
-    spoil(monkeypatch, "vector_product")
+    spoil(monkeypatch, "gemv")
     assert "no logits agree in steps of 1 tokens" in first_fault(SPECS["experts"])
 
 
@@ -89,7 +89,7 @@ def test_a_late_kind_of_layer_is_checked(monkeypatch):
 def test_a_late_format_is_checked(monkeypatch):
     spec = replace(BASE, layers=4)
     weights = stored(spec) | {"layers.3.ffn.down": stored(spec, None)["layers.3.ffn.down"]}
-    spoil(monkeypatch, "tile_product", lambda x, matrix, *_: matrix.inputs == 168 and matrix.scales is None)
+    spoil(monkeypatch, "gemm", lambda x, matrix, *_: matrix.inputs == 168 and matrix.scales is None)
     assert first_fault(spec, weights).startswith("with layer 3,")
 
 

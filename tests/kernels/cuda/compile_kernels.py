@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from support.sass import early_writes
 from trtkit.kernels.cuda.decoder import CudaDecoder
-from trtkit.kernels.cuda.gemm import kernel as tile_product
+from trtkit.kernels.cuda.gemm import kernel as gemm_kernel
 from trtkit.kernels.cuda.penalties import penalize
 from trtkit.kernels.cuda.sampling import sample
 from trtkit.kernels.cuda.state import DeviceState
@@ -131,9 +131,9 @@ def _no_wait(sums, SM: triton.language.constexpr):
 
 
 def without_the_wait(kernels):
-    tile_product._await_wgmma = _no_wait
+    gemm_kernel._await_wgmma = _no_wait
     matrix = decoder_for(LLAMA_8B, "int8")._state.weights.matrices["layers.0.ffn.up"]
-    tile_product.tile_product(torch.empty((256, 4096), dtype=torch.bfloat16, device="meta"), matrix, torch.bfloat16)
+    gemm_kernel.gemm(torch.empty((256, 4096), dtype=torch.bfloat16, device="meta"), matrix, torch.bfloat16)
     return describe(kernels[0])
 
 

@@ -9,7 +9,7 @@ from support.plain_ops import plain_logits
 from support.specs import SPECS, random_weights
 from trtkit.kernels.cuda.decoder import CudaDecoder
 from trtkit.kernels.cuda.gemm.float8_inputs import round_to_float8
-from trtkit.kernels.cuda.gemm.kernel import tile_product
+from trtkit.kernels.cuda.gemm.kernel import gemm
 from trtkit.kernels.cuda.gemm.matrix import Matrix
 from trtkit.kernels.cuda.launch import Card
 from trtkit.kernels.cuda.state import DeviceState
@@ -31,13 +31,13 @@ def cores(request, monkeypatch):
 
 
 @pytest.mark.parametrize(("tokens", "inputs"), [(3, 2232), (150, 200)])
-def test_products_equal_those_of_torchs_fp8_casts(tokens, inputs, cores):
+def test_gemms_equal_those_of_torchs_fp8_casts(tokens, inputs, cores):
     torch.manual_seed(0)
     x, codes = torch.randn(tokens, inputs).half(), (60 * torch.randn(74, inputs)).to(torch.float8_e4m3fn)
     scales, input_scale = (0.5 + torch.rand(74)) / 1000, 2.0**-7
     rounded = (x.float() / input_scale).clamp(-448, 448).to(torch.float8_e4m3fn).double() * input_scale
     matrix = Matrix(codes.view(torch.uint8).to(DEVICE), scales.to(DEVICE), input_scale=input_scale)
-    result = tile_product(x.to(DEVICE), matrix, torch.float32).sum(0).cpu()
+    result = gemm(x.to(DEVICE), matrix, torch.float32).sum(0).cpu()
     # Without the rounding it would be 0.03. FP8 tensor cores keep fewer bits of a sum than float32 does.
     assert relative_error(result, rounded @ codes.double().T * scales, axis=1).max() < (1e-5 if INTERPRETED else 0.01)
 

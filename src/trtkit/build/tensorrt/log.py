@@ -55,7 +55,7 @@ def faults(messages: Iterable[Message]) -> list[str]:
     ]
 
 
-class Kernel(NamedTuple):
+class PlanKernel(NamedTuple):
     name: str
     nodes: list[str]  # the graph's, which it computes
 
@@ -63,11 +63,11 @@ class Kernel(NamedTuple):
         return any(re.search(pattern, node) for node in self.nodes)
 
 
-def kernels(listing: str) -> Iterator[Kernel]:
+def kernels(listing: str) -> Iterator[PlanKernel]:
     """Those of every profile. The listing's format is no promise of TensorRT's, so nothing fails if it changes."""
     for line in listing.splitlines():
         if found := re.match(r"\s*Name: (.+?), LayerType: ", line):
-            yield Kernel(found[1], re.findall(r"\[ONNX Layer: ([^\] ]+)", line))
+            yield PlanKernel(found[1], re.findall(r"\[ONNX Layer: ([^\] ]+)", line))
 
 
 # For each fusion, the nodes that it is about, and the node or kernel name that must come with each.

@@ -32,7 +32,7 @@ def largest_activation(
 ) -> tuple[float, str]:
     """The largest FP16 value, and where it is. One layer is in memory at a time. `folder` holds the weights."""
     values = dict(_inputs(spec, _tokens(spec, tokenizer)[:max_seq_len]))
-    parts, peak = list(_layers(model.graph.node)), (0.0, "")
+    parts, amax = list(_layers(model.graph.node)), (0.0, "")
     for index, nodes in enumerate(counted(parts, "Checking that the model fits FP16", len(parts))):
         for name, found in _run(model, nodes, values, folder).items():
             values[name], place = found, name.partition("/")[0]
@@ -41,11 +41,11 @@ def largest_activation(
             largest = float(np.abs(found.astype(np.float32, copy=False)).max())
             if not np.isfinite(largest):
                 raise overflow(f"on a short prompt, a value in {place} passes 65,504")
-            if found.dtype == np.float16 and largest > peak[0]:
-                peak = (largest, place)
+            if found.dtype == np.float16 and largest > amax[0]:
+                amax = (largest, place)
         wanted = {name for later in parts[index + 1 :] for node in later for name in node.input}
         values = {name: found for name, found in values.items() if name in wanted}
-    return peak
+    return amax
 
 
 def _tokens(spec: ModelSpec, tokenizer: Path) -> list[int]:

@@ -49,7 +49,7 @@ _FLOAT8_TO_BFLOAT16 = tl.constexpr(
 
 
 @triton.jit
-def widen(values: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+def dequantize(values: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
     """Values or codes as `DTYPE`, unscaled. `uint8` holds FP8."""
     if values.dtype.is_floating():
         wide = values
@@ -78,8 +78,8 @@ def nearest_float8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The nearest 8-bit codes: what `widen` undoes."""
+def quantize(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The nearest 8-bit codes: what `dequantize` undoes."""
     if tl.int8 == DTYPE:
         codes = tl.clamp(x, -127.0, 127.0) + 1.5 * 2**23 - 1.5 * 2**23
     else:

@@ -9,9 +9,9 @@ import torch
 from trtkit.kernels.cuda import residual as stream
 from trtkit.kernels.cuda.attention.kernel import attend
 from trtkit.kernels.cuda.attention.kv_write import write_cache
-from trtkit.kernels.cuda.gemm.cublas import library_product, suits_library
-from trtkit.kernels.cuda.gemm.gemv import vector_product
-from trtkit.kernels.cuda.gemm.kernel import tile_product
+from trtkit.kernels.cuda.gemm.cublas import cublas_gemm, suits_cublas
+from trtkit.kernels.cuda.gemm.gemv import gemv
+from trtkit.kernels.cuda.gemm.kernel import gemm
 from trtkit.kernels.cuda.gemm.matrix import Matrix
 from trtkit.kernels.cuda.packed_batch import DeviceBatch
 from trtkit.kernels.cuda.routing import route
@@ -19,7 +19,7 @@ from trtkit.kernels.cuda.state import DeviceState
 
 
 @dataclass(frozen=True)
-class _Normed:
+class _PendingNorm:
     """One token's RMS norm, which the product that reads it will compute."""
 
     residual: torch.Tensor
@@ -27,17 +27,17 @@ class _Normed:
 
 
 @dataclass(frozen=True)
-class _Product:
+class _PendingGemm:
     """A product not yet launched, since for one token it can add itself to the residual."""
 
-    rows: torch.Tensor | _Normed
+    rows: torch.Tensor | _PendingNorm
     matrix: Matrix
     dtype: torch.dtype
-    shares: torch.Tensor | None = None
+    routing_weights: torch.Tensor | None = None
 
 
 # A tensor is [parts, tokens, width] and stands for the sum of its parts, which the kernel that reads it adds up.
-Rows = torch.Tensor | _Normed | _Product
+Rows = torch.Tensor | _PendingNorm | _PendingGemm
 
 
 class CudaOps:
@@ -57,14 +57,14 @@ class CudaOps:
 
     def add_norm(self, residual: Rows, updates: Sequence[Rows], norm: str) -> tuple[Rows, Rows]:
         residual = self._run(residual)
-        if self._single and self._spec.norm == "rms" and all(isinstance(update, _Product) for update in updates):
+        if self._single and self._spec.norm == "rms" and all(isinstance(update, _PendingGemm) for update in updates):
             for update in updates:
-                assert isinstance(update, _Product)
-                residual = self._vector_product(
+                assert isinstance(update, _PendingGemm)
+                residual = self._gemv(
                     update.rows, update.matrix, torch.float32,
-                    shares=update.shares, residual=residual, residual_scale=self._spec.residual_scale,
+                    routing_weights=update.routing_weights, residual=residual, residual_scale=self._spec.residual_scale,
                 )  # fmt: skip
-            return residual, _Normed(residual, norm)
+            return residual, _PendingNorm(residual, norm)
         return self._add_norm(residual, updates, norm, self._spec.norm_eps)
 
     def norm(self, rows: Rows, norm: str, eps: float) -> Rows:
@@ -72,7 +72,7 @@ class CudaOps:
 
     def linear(self, rows: Rows, matrix: str) -> Rows:
         dtype = torch.float32 if matrix.endswith((".router", ".shared_gate")) else self._dtype
-        return self._product(rows, matrix, dtype)
+        return self._pending_gemm(rows, matrix, dtype)
 
     def attend(self, qkv: Rows, layer: int) -> Rows:
         norms = (self._tensors.get(f"layers.{layer}.{part}_norm") for part in ("query", "key"))
@@ -91,8 +91,8 @@ class CudaOps:
 
     def ffn(self, rows: Rows, name: str, gate: Rows | None = None) -> Rows:
         hidden = self._run(self.linear(rows, f"{name}.up"))
-        shares = None if gate is None else _summed(self._run(gate)).sigmoid()
-        return self._product(hidden, f"{name}.down", self._dtype, shares)
+        routing_weights = None if gate is None else _summed(self._run(gate)).sigmoid()
+        return self._pending_gemm(hidden, f"{name}.down", self._dtype, routing_weights)
 
     def experts(self, rows: Rows, router_logits: Rows, layer: int) -> Rows:
         prefix, experts = f"layers.{layer}", self._spec.experts
@@ -102,10 +102,12 @@ class CudaOps:
         routes = route(self._run(router_logits), choice_bias, experts, self._expert_counts[layer, : experts.count])
         rows = self._operand(rows, up)
         if self._single:
-            hidden = self._vector_product(rows, up, self._dtype, experts=routes.experts)
-            return vector_product(hidden[:, 0], down, torch.float32, shares=routes.shares, experts=routes.experts)
-        hidden = tile_product(self._run(rows)[0], up, self._dtype, routes=routes)
-        return tile_product(hidden.flatten(0, 1), down, self._dtype, routes.shares, routes)
+            hidden = self._gemv(rows, up, self._dtype, experts=routes.experts)
+            return gemv(
+                hidden[:, 0], down, torch.float32, routing_weights=routes.routing_weights, experts=routes.experts
+            )
+        hidden = gemm(self._run(rows)[0], up, self._dtype, routes=routes)
+        return gemm(hidden.flatten(0, 1), down, self._dtype, routes.routing_weights, routes)
 
     def logits(self, rows: Rows) -> Rows:
         """Left to `head`, so that a CUDA graph holds no logits, and serves however many rows are wanted."""
@@ -118,38 +120,40 @@ class CudaOps:
             return self._batch.tokens.new_empty((0, spec.vocab_size), dtype=torch.float32)
         if not self._single:
             rows = self._run(rows).index_select(1, self._batch.logit_rows[first:end])
-        logits = _summed(self._run(self._product(rows, "head", torch.float32)))
+        logits = _summed(self._run(self._pending_gemm(rows, "head", torch.float32)))
         if spec.logit_scale != 1 or spec.logit_softcap:
             logits *= spec.logit_scale / (spec.logit_softcap or 1)
         if spec.logit_softcap:
             logits.tanh_().mul_(spec.logit_softcap)
         return logits
 
-    def _product(self, rows: Rows, name: str, dtype: torch.dtype, shares: torch.Tensor | None = None) -> _Product:
-        return _Product(self._operand(rows, self._matrices[name]), self._matrices[name], dtype, shares)
+    def _pending_gemm(
+        self, rows: Rows, name: str, dtype: torch.dtype, routing_weights: torch.Tensor | None = None
+    ) -> _PendingGemm:
+        return _PendingGemm(self._operand(rows, self._matrices[name]), self._matrices[name], dtype, routing_weights)
 
-    def _operand(self, rows: Rows, matrix: Matrix) -> torch.Tensor | _Normed:
+    def _operand(self, rows: Rows, matrix: Matrix) -> torch.Tensor | _PendingNorm:
         """A norm is put off only where its result need not be rounded to FP8."""
-        return self._run(rows) if matrix.input_scale or isinstance(rows, _Product) else rows
+        return self._run(rows) if matrix.input_scale or isinstance(rows, _PendingGemm) else rows
 
     def _run(self, rows: Rows) -> torch.Tensor:
         if isinstance(rows, torch.Tensor):
             return rows
-        if isinstance(rows, _Normed):
+        if isinstance(rows, _PendingNorm):
             return self._add_norm(rows.residual, [], rows.norm, self._spec.norm_eps)[1]
-        if isinstance(rows.rows, _Normed) or rows.rows.shape[1] == 1:
-            return self._vector_product(rows.rows, rows.matrix, rows.dtype, shares=rows.shares)
+        if isinstance(rows.rows, _PendingNorm) or rows.rows.shape[1] == 1:
+            return self._gemv(rows.rows, rows.matrix, rows.dtype, routing_weights=rows.routing_weights)
         x = rows.rows[0]
-        product = library_product if suits_library(rows.matrix, len(x)) else tile_product
-        return product(x, rows.matrix, rows.dtype, rows.shares)
+        product = cublas_gemm if suits_cublas(rows.matrix, len(x)) else gemm
+        return product(x, rows.matrix, rows.dtype, rows.routing_weights)
 
-    def _vector_product(
-        self, rows: torch.Tensor | _Normed, matrix: Matrix, dtype: torch.dtype, **options: Any
+    def _gemv(
+        self, rows: torch.Tensor | _PendingNorm, matrix: Matrix, dtype: torch.dtype, **options: Any
     ) -> torch.Tensor:
-        if isinstance(rows, _Normed):
+        if isinstance(rows, _PendingNorm):
             options |= {"norm": self._tensors[rows.norm], "norm_eps": self._spec.norm_eps}
             rows = rows.residual
-        return vector_product(rows[0], matrix, dtype, **options)
+        return gemv(rows[0], matrix, dtype, **options)
 
     def _add_norm(
         self, residual: torch.Tensor, updates: Sequence[Rows], norm: str, eps: float

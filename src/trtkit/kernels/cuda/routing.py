@@ -14,9 +14,11 @@ from trtkit.model.layers import Experts
 @dataclass(frozen=True)
 class Routes:
     experts: torch.Tensor  # [top_k, tokens]
-    shares: torch.Tensor  # [top_k, tokens]
+    routing_weights: torch.Tensor  # [top_k, tokens]
     counts: torch.Tensor  # [experts]
-    members: torch.Tensor  # [experts, tokens]: each row starts with `count` flat indices into `shares`, in any order
+    members: (
+        torch.Tensor
+    )  # [experts, tokens]: each row starts with `count` flat indices into `routing_weights`, in any order
 
 
 def route(logits: torch.Tensor, choice_bias: torch.Tensor | None, spec: Experts, counts: torch.Tensor) -> Routes:
@@ -29,7 +31,7 @@ def route(logits: torch.Tensor, choice_bias: torch.Tensor | None, spec: Experts,
         counts.new_empty((spec.count, tokens)),
     )
     launch(
-        _route, (tokens,), logits, choice_bias, routes.experts, routes.shares, counts, routes.members, tokens,
+        _route, (tokens,), logits, choice_bias, routes.experts, routes.routing_weights, counts, routes.members, tokens,
         PARTS=parts, GROUPS=spec.groups, SIZE=spec.count // spec.groups, TOP_GROUPS=spec.top_groups, TOP_K=spec.top_k,
         SIGMOID=spec.scoring == "sigmoid", NORMALIZE=spec.normalize, SCALE=spec.scale,
         GROUP_BLOCK=padded(spec.groups), SIZE_BLOCK=padded(spec.count // spec.groups), CHOICE_BLOCK=padded(spec.top_k),
@@ -40,7 +42,7 @@ def route(logits: torch.Tensor, choice_bias: torch.Tensor | None, spec: Experts,
 
 @triton.jit(do_not_specialize=["tokens"])
 def _route(
-    logits: tl.tensor, choice_bias: tl.tensor, experts: tl.tensor, shares: tl.tensor,
+    logits: tl.tensor, choice_bias: tl.tensor, experts: tl.tensor, routing_weights: tl.tensor,
     counts: tl.tensor, members: tl.tensor, tokens: tl.tensor,
     PARTS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, SCALE: tl.constexpr,
@@ -55,20 +57,20 @@ def _route(
     scores = load_sum(logits + token * COUNT + ids, real, tokens * COUNT, PARTS)
     if SIGMOID:
         scores = sigmoid(scores)
-        merits = scores + tl.load(choice_bias + ids, real, other=0.0)
+        choice_scores = scores + tl.load(choice_bias + ids, real, other=0.0)
     else:
         scores = tl.where(real, scores, -float("inf"))
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
-        merits = scores
-    merits = tl.where(real, merits, -float("inf"))
+        choice_scores = scores
+    choice_scores = tl.where(real, choice_scores, -float("inf"))
 
     if TOP_GROUPS < GROUPS:
-        best, best_place = tl.max(merits, 1, return_indices=True)
+        best, best_place = tl.max(choice_scores, 1, return_indices=True)
         if SIGMOID:
-            best += tl.max(tl.where(places[None, :] == best_place[:, None], -float("inf"), merits), 1)
+            best += tl.max(tl.where(places[None, :] == best_place[:, None], -float("inf"), choice_scores), 1)
         ahead = (best[None, :] > best[:, None]) | (best[None, :] == best[:, None]) & (groups[None, :] < groups[:, None])
-        merits = tl.where((tl.sum(ahead.to(tl.int32), 1) < TOP_GROUPS)[:, None], merits, -float("inf"))
+        choice_scores = tl.where((tl.sum(ahead.to(tl.int32), 1) < TOP_GROUPS)[:, None], choice_scores, -float("inf"))
 
     choices = tl.arange(0, CHOICE_BLOCK)
     chosen = tl.zeros((CHOICE_BLOCK,), tl.int32)
@@ -76,16 +78,16 @@ def _route(
     free = real
     for choice in tl.static_range(TOP_K):
         # "Not below the best" also holds for NaN, so that a broken row still gets distinct, real experts.
-        expert = tl.min(tl.where(free & ~(merits < tl.max(merits)), ids, COUNT))
+        expert = tl.min(tl.where(free & ~(choice_scores < tl.max(choice_scores)), ids, COUNT))
         taken = real & (ids == expert)
         chosen = tl.where(choices == choice, expert, chosen)
         weights = tl.where(choices == choice, tl.sum(tl.where(taken, scores, 0.0)), weights)
-        merits = tl.where(taken, -float("inf"), merits)
+        choice_scores = tl.where(taken, -float("inf"), choice_scores)
         free &= ~taken
     if NORMALIZE:
         weights /= tl.sum(weights) + 1e-20
 
     flat, used = choices * tokens + token, choices < TOP_K
     tl.store(experts + flat, chosen, used)
-    tl.store(shares + flat, weights * SCALE, used)
+    tl.store(routing_weights + flat, weights * SCALE, used)
     tl.store(members + chosen * tokens + tl.atomic_add(counts + chosen, 1, used, sem="relaxed"), flat, used)

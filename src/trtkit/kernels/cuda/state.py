@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from trtkit.kernels.cuda.attention.kv_write import Pages
-from trtkit.kernels.cuda.gemm.cublas import suits_library
+from trtkit.kernels.cuda.attention.kv_write import DeviceKvPages
+from trtkit.kernels.cuda.gemm.cublas import suits_cublas
 from trtkit.kernels.cuda.weights import DeviceWeights
 from trtkit.kernels.panels import check_packed, packed_magnitudes
 from trtkit.model.kv_format import KvFormat
@@ -43,7 +43,7 @@ def working_bytes(spec: ModelSpec, weights: DeviceWeights, tokens: int, logit_ro
     activations = tokens * ((widest + 2 * heads) * item + 4 * spec.hidden_size * 4)
     widened = item * max(
         matrix.rows * matrix.inputs
-        if matrix.scales is not None and suits_library(matrix, logit_rows if name == "head" else tokens)
+        if matrix.scales is not None and suits_cublas(matrix, logit_rows if name == "head" else tokens)
         else 0
         for name, matrix in weights.matrices.items()
     )
@@ -72,17 +72,17 @@ class DeviceState:
         self.pages = [_empty_pages(spec, weights, num_blocks, layer) for layer in kv_plan]
 
 
-def _empty_pages(spec: ModelSpec, weights: DeviceWeights, num_blocks: int, layer: LayerCache) -> Pages:
+def _empty_pages(spec: ModelSpec, weights: DeviceWeights, num_blocks: int, layer: LayerCache) -> DeviceKvPages:
     heads, widths = spec.kv_heads, (spec.head_size, spec.head_size)
     if spec.mla:
         heads, widths = 1, (spec.mla.kv_lora_rank, spec.kv_values_per_token - spec.mla.kv_lora_rank)
     shape, dtype = (num_blocks, heads, BLOCK_SIZE), _CODE_DTYPES.get(layer.dtype, weights.dtype)
     keys, values = (torch.empty((*shape, width), dtype=dtype, device=weights.device) for width in widths)
     if layer.dtype not in _CODE_DTYPES:
-        return Pages(keys, values)
+        return DeviceKvPages(keys, values)
     key_scales, value_scales = (keys.new_empty(shape, dtype=torch.float32) for _ in widths)
     factors, bias = (
         None if table is None else torch.tensor(table, dtype=torch.float32, device=weights.device).contiguous()
         for table in (layer.key_factors, layer.key_bias)
     )
-    return Pages(keys, values, key_scales, value_scales, layer.scale, factors, bias)
+    return DeviceKvPages(keys, values, key_scales, value_scales, layer.scale, factors, bias)

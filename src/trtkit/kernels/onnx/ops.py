@@ -35,7 +35,7 @@ def write_graph(checkpoint: Checkpoint, folder: Path, max_seq_len: int) -> Model
     return graph.model
 
 
-class Rows(NamedTuple):
+class GraphValue(NamedTuple):
     name: str
     is_half: bool
 
@@ -56,7 +56,7 @@ class GraphOps:
         self._table_rows = graph.op("Min", positions, graph.constant(max_seq_len - 1, np.int32))
         self.attention = PagedAttention(graph, self.spec, positions, self._table_rows, max_seq_len)
 
-    def embed(self) -> Rows:
+    def embed(self) -> GraphValue:
         graph = self.graph
         graph.scope = "embedding"
         rows = graph.single(graph.op("Gather", self._weights.matrix("embedding"), self._tokens))
@@ -64,69 +64,69 @@ class GraphOps:
         if self.spec.positions == "learned":
             learned = graph.op("Gather", self._weights.matrix("positions"), self._table_rows)
             rows = graph.op("Add", rows, graph.single(learned))
-        return Rows(rows, False)
+        return GraphValue(rows, False)
 
-    def add_norm(self, residual: Rows, updates: Sequence[Rows], norm: str) -> tuple[Rows, Rows]:
+    def add_norm(self, residual: GraphValue, updates: Sequence[GraphValue], norm: str) -> tuple[GraphValue, GraphValue]:
         self.graph.scope = norm
         for update in updates:
             scaled = self._scaled(self._single(update), self.spec.residual_scale)
-            residual = Rows(self.graph.op("Add", residual.name, scaled), False)
+            residual = GraphValue(self.graph.op("Add", residual.name, scaled), False)
         return residual, self.norm(residual, norm, self.spec.norm_eps)
 
-    def norm(self, rows: Rows, norm: str, eps: float) -> Rows:
+    def norm(self, rows: GraphValue, norm: str, eps: float) -> GraphValue:
         self.graph.scope = norm
         gain, bias = (self._weights.vector(name, TensorProto.FLOAT) for name in (norm, f"{norm}.bias"))
         assert gain
         if bias:
-            return Rows(self.graph.op("LayerNormalization", self._single(rows), gain, bias, epsilon=eps), False)
-        return Rows(self.graph.op("RMSNormalization", self._single(rows), gain, epsilon=eps), False)
+            return GraphValue(self.graph.op("LayerNormalization", self._single(rows), gain, bias, epsilon=eps), False)
+        return GraphValue(self.graph.op("RMSNormalization", self._single(rows), gain, epsilon=eps), False)
 
-    def linear(self, rows: Rows, matrix: str) -> Rows:
+    def linear(self, rows: GraphValue, matrix: str) -> GraphValue:
         graph, source = self.graph, self._half(rows)
         graph.scope = matrix
         weight = graph.op("Transpose", self._weights.matrix(matrix), perm=[1, 0])
         # TensorRT reads these three casts as a request to sum in FP32, and keeps the operands as they are.
         product = graph.half(graph.op("MatMul", graph.single(source), graph.single(weight)))
         bias = self._weights.vector(f"{matrix}.bias", TensorProto.FLOAT16)
-        return Rows(graph.op("Add", product, bias) if bias else product, True)
+        return GraphValue(graph.op("Add", product, bias) if bias else product, True)
 
-    def attend(self, qkv: Rows, layer: int) -> Rows:
+    def attend(self, qkv: GraphValue, layer: int) -> GraphValue:
         spec, graph, prefix = self.spec, self.graph, f"layers.{layer}"
         graph.scope = f"{prefix}.attention"
         heads = graph.reshape(qkv.name, 0, 0, spec.heads + 2 * spec.kv_heads, spec.head_size)
         edges = [0, spec.heads, spec.heads + spec.kv_heads, spec.heads + 2 * spec.kv_heads]
         queries, keys, values = (graph.slice(heads, 2, *edges[part : part + 2]) for part in range(3))
         if spec.qk_norm:
-            queries = self._half(self.norm(Rows(queries, True), f"{prefix}.query_norm", spec.norm_eps))
-            keys = self._half(self.norm(Rows(keys, True), f"{prefix}.key_norm", spec.norm_eps))
+            queries = self._half(self.norm(GraphValue(queries, True), f"{prefix}.query_norm", spec.norm_eps))
+            keys = self._half(self.norm(GraphValue(keys, True), f"{prefix}.key_norm", spec.norm_eps))
         graph.scope = f"{prefix}.attention"
-        return Rows(self.attention.attend(queries, keys, values, layer), True)
+        return GraphValue(self.attention.attend(queries, keys, values, layer), True)
 
-    def attend_mla(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
+    def attend_mla(self, queries: GraphValue, compressed: GraphValue, layer: int) -> GraphValue:
         raise AssertionError("latent attention is refused before a graph is begun")
 
-    def ffn(self, rows: Rows, name: str, gate: Rows | None = None) -> Rows:
+    def ffn(self, rows: GraphValue, name: str, gate: GraphValue | None = None) -> GraphValue:
         assert gate is None  # it comes only with experts
         hidden = self.linear(rows, f"{name}.up").name
         if self.spec.gated:
             hidden = self.graph.op("Mul", self._activated(self.linear(rows, f"{name}.gate").name), hidden)
         else:
             hidden = self._activated(hidden)
-        return self.linear(Rows(hidden, True), f"{name}.down")
+        return self.linear(GraphValue(hidden, True), f"{name}.down")
 
-    def experts(self, rows: Rows, router_logits: Rows, layer: int) -> Rows:
+    def experts(self, rows: GraphValue, router_logits: GraphValue, layer: int) -> GraphValue:
         raise AssertionError("experts are refused before a graph is begun")
 
-    def logits(self, rows: Rows) -> Rows:
+    def logits(self, rows: GraphValue) -> GraphValue:
         spec, graph = self.spec, self.graph
         chosen = graph.op("Gather", graph.reshape(self._half(rows), -1, spec.hidden_size), self._logit_rows)
-        logits = self._single(self.linear(Rows(chosen, True), "head"))
+        logits = self._single(self.linear(GraphValue(chosen, True), "head"))
         if padded_vocabulary(spec) > spec.vocab_size:
             logits = graph.slice(logits, 1, 0, spec.vocab_size)
         logits = self._scaled(logits, spec.logit_scale)
         if spec.logit_softcap:
             logits = self._scaled(graph.op("Tanh", self._scaled(logits, 1 / spec.logit_softcap)), spec.logit_softcap)
-        return Rows(logits, False)
+        return GraphValue(logits, False)
 
     def _activated(self, value: str) -> str:
         match self.spec.activation:
@@ -142,10 +142,10 @@ class GraphOps:
     def _scaled(self, value: str, factor: float) -> str:
         return value if factor == 1 else self.graph.op("Mul", value, self.graph.constant(factor, np.float32))
 
-    def _single(self, rows: Rows) -> str:
+    def _single(self, rows: GraphValue) -> str:
         return self.graph.single(rows.name) if rows.is_half else rows.name
 
-    def _half(self, rows: Rows) -> str:
+    def _half(self, rows: GraphValue) -> str:
         if rows.is_half:
             return rows.name
         if rows.name not in self._halves:

@@ -114,7 +114,7 @@ def profiles(spec: ModelSpec, limits: Limits) -> list[Size]:
     return list(dict.fromkeys([prompts, long, short if requests > 2 * long.requests or long.tokens > fewest else long]))
 
 
-class _Piece(NamedTuple):
+class _Span(NamedTuple):
     request: int
     row: int  # of its first token, in the batch
     start: int  # that token's position
@@ -130,34 +130,34 @@ def passes(spec: ModelSpec, batch: Batch, largest: Sequence[Size]) -> Iterator[P
     longest = max(size.tokens for size in largest)
     starts, ends = batch.query_starts[:-1].tolist(), batch.query_starts[1:].tolist()
     for offset in range(0, int(np.diff(batch.query_starts).max()), longest):
-        pieces = [
-            _Piece(request, start + offset, int(batch.positions[start + offset]), min(longest, end - start - offset))
+        spans = [
+            _Span(request, start + offset, int(batch.positions[start + offset]), min(longest, end - start - offset))
             for request, (start, end) in enumerate(zip(starts, ends, strict=True))
             if start + offset < end
         ]
-        for size, group in _groups(pieces, largest):
+        for size, group in _groups(spans, largest):
             yield _pass(spec, batch, size, group)
 
 
-def _groups(pieces: list[_Piece], largest: Sequence[Size]) -> Iterator[tuple[Size, list[_Piece]]]:
+def _groups(spans: list[_Span], largest: Sequence[Size]) -> Iterator[tuple[Size, list[_Span]]]:
     """Padding stays below a pass's real tokens and pages, beyond a small allowance."""
-    group: list[_Piece] = []
+    group: list[_Span] = []
     size, tokens, pages = Size(0, 0, 0), 0, 0
-    for piece in sorted(pieces, key=lambda piece: (piece.tokens, piece.start)):
-        grown = Size(len(group) + 1, piece.tokens, max(size.pages, piece.pages))
+    for span in sorted(spans, key=lambda span: (span.tokens, span.start)):
+        grown = Size(len(group) + 1, span.tokens, max(size.pages, span.pages))
         is_tight = (
-            grown.requests * grown.tokens <= 2 * (tokens + piece.tokens) + _FREE_PADDING
-            and grown.requests * grown.pages <= 2 * (pages + piece.pages) + _FREE_PAGES
+            grown.requests * grown.tokens <= 2 * (tokens + span.tokens) + _FREE_PADDING
+            and grown.requests * grown.pages <= 2 * (pages + span.pages) + _FREE_PAGES
         )
         if group and not (is_tight and any(profile.holds(grown) for profile in largest)):
             yield size, group
-            group, grown, tokens, pages = [], Size(1, piece.tokens, piece.pages), 0, 0
-        group.append(piece)
-        size, tokens, pages = grown, tokens + piece.tokens, pages + piece.pages
+            group, grown, tokens, pages = [], Size(1, span.tokens, span.pages), 0, 0
+        group.append(span)
+        size, tokens, pages = grown, tokens + span.tokens, pages + span.pages
     yield size, group
 
 
-def _pass(spec: ModelSpec, batch: Batch, size: Size, group: list[_Piece]) -> Pass:
+def _pass(spec: ModelSpec, batch: Batch, size: Size, group: list[_Span]) -> Pass:
     requests, first_rows, starts, counts = np.array(group, np.int32).T[..., None]
     columns = np.arange(size.tokens, dtype=np.int32)
     grid = first_rows + np.minimum(columns, counts - 1)

@@ -88,11 +88,11 @@ class GraphWeights:
             yield block.values.view(np.uint8) * ~vanished[:, None] if vanished.any() else block.values
 
     def _checked(self, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
-        peak = float(np.abs(values).max())
-        if not np.isfinite(peak):
+        amax = float(np.abs(values).max())
+        if not np.isfinite(amax):
             raise self._damaged(name)
-        if peak > FP16_MAX:
-            raise overflow(f"the weight {name} reaches {peak:,.0f}")
+        if amax > FP16_MAX:
+            raise overflow(f"the weight {name} reaches {amax:,.0f}")
         return values
 
     def _damaged(self, name: str) -> TrtkitError:

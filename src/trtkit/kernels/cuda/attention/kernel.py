@@ -10,9 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
-from trtkit.kernels.cuda.attention.kv_write import PAGE, Pages
+from trtkit.kernels.cuda.attention.kv_write import PAGE, DeviceKvPages
 from trtkit.kernels.cuda.launch import await_inputs, card, idle, launch, padded
-from trtkit.kernels.cuda.numerics import tanh, widen
+from trtkit.kernels.cuda.numerics import dequantize, tanh
 from trtkit.model.spec import ModelSpec
 
 # A tile is seven integers: its request's first token in the batch, its own first row in the request, the request's
@@ -50,9 +50,9 @@ def choose_tiling(spec: ModelSpec, item: int, decoding: bool) -> AttentionTiling
 
     # Triton gives half of the stages to the block table's load, so it takes five for keys to arrive during a tile.
     # They need two buffers, or three where tensor cores read shared memory in the background.
-    tail_bytes = padded(spec.rope.dims) * item if spec.mla and spec.rope else 0
-    buffer = keys * (head_bytes + (tail_bytes or head_bytes))
-    needed = rows * (head_bytes + tail_bytes + keys * item) + (3 if 90 <= card().sm < 120 else 2) * buffer + 1024
+    rope_bytes = padded(spec.rope.dims) * item if spec.mla and spec.rope else 0
+    buffer = keys * (head_bytes + (rope_bytes or head_bytes))
+    needed = rows * (head_bytes + rope_bytes + keys * item) + (3 if 90 <= card().sm < 120 else 2) * buffer + 1024
     return AttentionTiling(rows, keys, warps, 5 if needed <= card().shared_bytes else 2)
 
 
@@ -64,7 +64,7 @@ def tiles_to_fill_card(spec: ModelSpec) -> int:
 def attend(
     queries: torch.Tensor,
     rotated_queries: torch.Tensor | None,
-    pages: Pages,
+    pages: DeviceKvPages,
     tiles: torch.Tensor,
     merges: torch.Tensor | None,
     block_tables: torch.Tensor,
@@ -90,8 +90,8 @@ def attend(
         _attend, (len(tiles) * kv_heads,),
         queries, rotated_queries, pages.keys, pages.values, tiles, block_tables, slopes, partial, log_sums,
         pages.key_scales, pages.value_scales, window or None,
-        SCALE=spec.attention_scale, CAP=spec.attention_softcap, KEYS=tiling.keys,
-        TAIL=pages.values.shape[3], TAIL_BLOCK=padded(pages.values.shape[3], 16),
+        SCALE=spec.attention_scale, SOFTCAP=spec.attention_softcap, KEYS=tiling.keys,
+        ROPE_DIMS=pages.values.shape[3], ROPE_BLOCK=padded(pages.values.shape[3], 16),
         num_warps=tiling.warps, num_stages=tiling.stages, **shape,
     )  # fmt: skip
     if merges is not None:
@@ -105,9 +105,9 @@ def _attend(
     queries: tl.tensor, rotated_queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tiles: tl.tensor,
     block_tables: tl.tensor, slopes: tl.tensor, partial: tl.tensor, log_sums: tl.tensor,
     key_scales: tl.tensor, value_scales: tl.tensor, window: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIMS: tl.constexpr, TAIL: tl.constexpr,
-    SCALE: tl.constexpr, CAP: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, DIM_BLOCK: tl.constexpr, TAIL_BLOCK: tl.constexpr, SM: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIMS: tl.constexpr, ROPE_DIMS: tl.constexpr,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, DIM_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr, SM: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * TILE_FIELDS, tl.program_id(0) % KV_HEADS
     first_token, first_row, count, length = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
@@ -118,59 +118,59 @@ def _attend(
     rows = first_row + tl.arange(0, ROWS)
     live = rows < count * GROUP
     heads = kv_head * GROUP + rows % GROUP
-    places = (first_token + rows // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + heads
+    indices = (first_token + rows // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + heads
     positions = length - count + tl.minimum(rows // GROUP, count - 1)
 
     earliest = length - count + first_row // GROUP
     start = 0 if window is None else tl.maximum(earliest + 1 - window, 0) // KEYS * KEYS
     end = tl.minimum(length - count + (first_row + ROWS - 1) // GROUP + 1, length)
     if partial is not None:
-        share = tl.cdiv(end - start, splits * KEYS) * KEYS
-        start += split * share
-        end = tl.minimum(end, start + share)
+        split_keys = tl.cdiv(end - start, splits * KEYS) * KEYS
+        start += split * split_keys
+        end = tl.minimum(end, start + split_keys)
     head_slopes = tl.load(slopes + heads) * _LOG2_E if slopes is not None else None
     await_inputs(SM)
 
-    channels, tail_channels = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, TAIL_BLOCK)[None, :]
+    channels, rope_channels = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, ROPE_BLOCK)[None, :]
     inside = live[:, None] & (channels < DIMS)
-    query = tl.load(queries + places[:, None] * DIMS + channels, inside, other=0.0)
-    tail = None
+    query = tl.load(queries + indices[:, None] * DIMS + channels, inside, other=0.0)
+    rope_query = None
     if rotated_queries is not None:
-        in_tail = live[:, None] & (tail_channels < TAIL)
-        tail = tl.load(rotated_queries + places[:, None] * TAIL + tail_channels, in_tail, other=0.0)
+        in_rope = live[:, None] & (rope_channels < ROPE_DIMS)
+        rope_query = tl.load(rotated_queries + indices[:, None] * ROPE_DIMS + rope_channels, in_rope, other=0.0)
 
     # A finite floor keeps rows that have seen no key yet free of NaN.
-    peak = tl.full((ROWS,), -1e30, tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    sums = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
+    row_max = tl.full((ROWS,), -1e30, tl.float32)
+    row_sum = tl.zeros((ROWS,), tl.float32)
+    accumulator = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
     if partial is None and window is None:
         # Every row sees these keys, so they need no mask.
         start = (earliest + 1) // KEYS * KEYS
-        peak, total, sums = _absorb_keys(
-            peak, total, sums, query, tail, keys, values, table, kv_head, positions, head_slopes, 0, start,
-            key_scales, value_scales, window, KV_HEADS, DIMS, TAIL, SCALE, CAP, KEYS, False, SM,
+        row_max, row_sum, accumulator = _online_softmax(
+            row_max, row_sum, accumulator, query, rope_query, keys, values, table, kv_head, positions, head_slopes, 0, start,
+            key_scales, value_scales, window, KV_HEADS, DIMS, ROPE_DIMS, SCALE, SOFTCAP, KEYS, False, SM,
         )  # fmt: skip
-    peak, total, sums = _absorb_keys(
-        peak, total, sums, query, tail, keys, values, table, kv_head, positions, head_slopes, start, end,
-        key_scales, value_scales, window, KV_HEADS, DIMS, TAIL, SCALE, CAP, KEYS, True, SM,
+    row_max, row_sum, accumulator = _online_softmax(
+        row_max, row_sum, accumulator, query, rope_query, keys, values, table, kv_head, positions, head_slopes, start, end,
+        key_scales, value_scales, window, KV_HEADS, DIMS, ROPE_DIMS, SCALE, SOFTCAP, KEYS, True, SM,
     )  # fmt: skip
 
-    total = tl.maximum(total, 1e-30)
-    attended = sums * (1 / total)[:, None]
+    row_sum = tl.maximum(row_sum, 1e-30)
+    attended = accumulator * (1 / row_sum)[:, None]
     if splits == 1:
-        tl.store(queries + places[:, None] * DIMS + channels, attended, inside)
+        tl.store(queries + indices[:, None] * DIMS + channels, attended, inside)
     elif partial is not None:
         partial_rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-        tl.store(log_sums + partial_rows, peak + tl.log2(total), live)
+        tl.store(log_sums + partial_rows, row_max + tl.log2(row_sum), live)
         tl.store(partial + partial_rows[:, None] * DIMS + channels, attended, inside)
 
 
 @triton.jit
-def _absorb_keys(
-    peak: tl.tensor, total: tl.tensor, sums: tl.tensor, query: tl.tensor, tail: tl.tensor,
+def _online_softmax(
+    row_max: tl.tensor, row_sum: tl.tensor, accumulator: tl.tensor, query: tl.tensor, rope_query: tl.tensor,
     keys: tl.tensor, values: tl.tensor, table: tl.tensor, kv_head: tl.tensor, positions: tl.tensor, slopes: tl.tensor,
     start: tl.tensor, end: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor, window: tl.tensor,
-    KV_HEADS: tl.constexpr, DIMS: tl.constexpr, TAIL: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIMS: tl.constexpr, ROPE_DIMS: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr, SM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The online softmax over keys `start` to `end`, in powers of two."""
@@ -178,16 +178,18 @@ def _absorb_keys(
         seen = first + tl.arange(0, KEYS)
         written = (seen < end) | (not MASKED)
         blocks = tl.load(table + seen // PAGE, written, other=0).to(tl.int64)
-        places = (blocks * KV_HEADS + kv_head) * PAGE + tl.arange(0, KEYS) % PAGE
-        key = _load_heads(keys, key_scales, places, written, query, DIMS, SM)
+        indices = (blocks * KV_HEADS + kv_head) * PAGE + tl.arange(0, KEYS) % PAGE
+        key = _load_heads(keys, key_scales, indices, written, query, DIMS, SM)
         scores = tl.dot(query, key.T)
-        if tail is None:
-            value = _load_heads(values, value_scales, places, written, query, DIMS, SM)
+        if rope_query is None:
+            value = _load_heads(values, value_scales, indices, written, query, DIMS, SM)
         else:
             value = key
-            scores = tl.dot(tail, _load_heads(values, value_scales, places, written, tail, TAIL, SM).T, scores)
+            scores = tl.dot(
+                rope_query, _load_heads(values, value_scales, indices, written, rope_query, ROPE_DIMS, SM).T, scores
+            )
 
-        scores = tanh(scores * (SCALE / CAP)) * (CAP * _LOG2_E) if CAP > 0 else scores * (SCALE * _LOG2_E)
+        scores = tanh(scores * (SCALE / SOFTCAP)) * (SOFTCAP * _LOG2_E) if SOFTCAP > 0 else scores * (SCALE * _LOG2_E)
         distances = positions[:, None] - seen[None, :]
         if slopes is not None:
             scores -= slopes[:, None] * distances
@@ -195,26 +197,26 @@ def _absorb_keys(
             visible = distances >= 0 if window is None else (distances >= 0) & (distances < window)
             scores = tl.where(visible, scores, -float("inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shares = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(shares, 1)
-        sums = tl.dot(shares.to(value.dtype), value, sums * decay[:, None])
-        peak = new_peak
-    return peak, total, sums
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        probabilities = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(probabilities, 1)
+        accumulator = tl.dot(probabilities.to(value.dtype), value, accumulator * rescale[:, None])
+        row_max = new_max
+    return row_max, row_sum, accumulator
 
 
 @triton.jit
 def _load_heads(
-    pages: tl.tensor, scales: tl.tensor, places: tl.tensor, written: tl.tensor, like: tl.tensor,
+    pages: tl.tensor, scales: tl.tensor, indices: tl.tensor, written: tl.tensor, like: tl.tensor,
     DIMS: tl.constexpr, SM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[places, channels], with the type and the padded width of `like`."""
+    """[indices, channels], with the type and the padded width of `like`."""
     channels = tl.arange(0, like.shape[1])[None, :]
     inside = written[:, None] & ((channels < DIMS) | (like.shape[1] == DIMS))
-    heads = tl.load(pages + places[:, None] * DIMS + channels, inside, other=0)
+    heads = tl.load(pages + indices[:, None] * DIMS + channels, inside, other=0)
     if scales is not None:
-        heads = widen(heads, tl.float32, SM) * tl.load(scales + places, written, other=0.0)[:, None]
+        heads = dequantize(heads, tl.float32, SM) * tl.load(scales + indices, written, other=0.0)[:, None]
     return heads.to(like.dtype)
 
 
@@ -236,10 +238,10 @@ def _merge_splits(
     await_inputs(SM)
     row = first_row + tl.program_id(1)
     while row < tl.minimum(first_row + ROWS, count * GROUP):
-        places = ((first_tile + splits) * KV_HEADS + kv_head) * ROWS + row - first_row
+        indices = ((first_tile + splits) * KV_HEADS + kv_head) * ROWS + row - first_row
         inside = used[:, None] & (channels < DIMS)[None, :]
-        results = tl.load(partial + places[:, None] * DIMS + channels[None, :], inside, other=0.0)
-        weights = tl.load(log_sums + places, used, other=-float("inf"))
+        results = tl.load(partial + indices[:, None] * DIMS + channels[None, :], inside, other=0.0)
+        weights = tl.load(log_sums + indices, used, other=-float("inf"))
         weights = tl.exp2(weights - tl.max(weights))
         merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
         head = ((first_token + row // GROUP) * KV_HEADS + kv_head) * GROUP + row % GROUP

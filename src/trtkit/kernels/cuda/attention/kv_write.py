@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch, padded
-from trtkit.kernels.cuda.numerics import load_sum, narrow
+from trtkit.kernels.cuda.numerics import load_sum, quantize
 from trtkit.model.layers import Rope
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import ModelSpec
@@ -16,7 +16,7 @@ PAGE = tl.constexpr(BLOCK_SIZE)
 
 
 @dataclass(frozen=True)
-class Pages:
+class DeviceKvPages:
     """One layer's cache, each half [blocks, heads, BLOCK_SIZE, channels].
 
     Under latent attention `keys` holds the compressed vector, which is also the value, and `values` the rotated key.
@@ -36,7 +36,7 @@ class Pages:
 def write_cache(
     queries: torch.Tensor,
     compressed: torch.Tensor | None,
-    pages: Pages,
+    pages: DeviceKvPages,
     positions: torch.Tensor,
     slots: torch.Tensor,
     spec: ModelSpec,
@@ -179,5 +179,5 @@ def _store_heads(
             scale = tl.zeros(places.shape, tl.float32) + calibrated_scale
         # Codes hold no NaN, so the scale passes it on.
         tl.store(scales + places, scale + 0 * tl.sum(heads, 1), live)
-        heads = narrow(heads / scale[:, None], CODE)
+        heads = quantize(heads / scale[:, None], CODE)
     tl.store(target + places[:, None] * DIMS + channels, heads, live[:, None] & (channels < DIMS))

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from trtkit.kernels.cuda.gemm.matrix import Matrix, shuffle
 from trtkit.kernels.cuda.launch import await_inputs, card, ceil_div, launch
-from trtkit.kernels.cuda.numerics import narrow, nearest_float8
+from trtkit.kernels.cuda.numerics import nearest_float8, quantize
 
 _BLOCK = 1024
 
@@ -34,7 +34,7 @@ def _quantize_inputs(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     scaled = tl.load(x + row * INPUTS + columns, columns < INPUTS, other=0.0).to(tl.float32) / scale
-    tl.store(codes + row * WIDTH + columns, shuffle(narrow(scaled, tl.uint8)), columns < WIDTH)
+    tl.store(codes + row * WIDTH + columns, shuffle(quantize(scaled, tl.uint8)), columns < WIDTH)
 
 
 def round_to_float8(values: torch.Tensor, scale: float | None) -> torch.Tensor:

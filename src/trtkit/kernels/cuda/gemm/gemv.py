@@ -7,39 +7,39 @@ import triton
 import triton.language as tl
 
 from trtkit.kernels.cuda.gemm.float8_inputs import round_to_float8
-from trtkit.kernels.cuda.gemm.matrix import GROUP, Matrix, finish, matrix_rows
+from trtkit.kernels.cuda.gemm.matrix import GROUP, Matrix, epilogue, matrix_rows
 from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch, padded, prefetch_rows
-from trtkit.kernels.cuda.numerics import widen
+from trtkit.kernels.cuda.numerics import dequantize
 
 
 @dataclass(frozen=True)
-class VectorTiling:
+class GemvTiling:
     rows: int
     inputs: int
     warps: int
     prefetch: int  # bytes of each row to ask for while the kernel before still runs
 
 
-def choose_tiling(matrix: Matrix) -> VectorTiling:
+def choose_tiling(matrix: Matrix) -> GemvTiling:
     """Each thread loads 16 bytes of every row at once."""
     warp_inputs = 32 * 16 // matrix.values.element_size()
     warps = min(padded(ceil_div(matrix.inputs, warp_inputs)), 4)
-    return VectorTiling(8, warps * warp_inputs, warps, 2048)
+    return GemvTiling(8, warps * warp_inputs, warps, 2048)
 
 
-def vector_product(
+def gemv(
     vector: torch.Tensor,
     matrix: Matrix,
     dtype: torch.dtype,
     *,
     norm: torch.Tensor | None = None,
     norm_eps: float = 0.0,
-    shares: torch.Tensor | None = None,
+    routing_weights: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
     residual_scale: float = 1.0,
     experts: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """[parts, 1, outputs]: `residual + residual_scale * shares * matrix(rms_norm(vector))`, each step optional.
+    """[parts, 1, outputs]: `residual + residual_scale * routing_weights * matrix(rms_norm(vector))`, each step optional.
 
     There is a part for each of `experts`, and `vector` has one row or one for each.
     """
@@ -48,9 +48,9 @@ def vector_product(
     out = vector.new_empty((parts, 1, matrix.outputs), dtype=dtype)
     item = matrix.values.element_size()
     launch(
-        _vector_product,
+        _gemv,
         (ceil_div(matrix.rows, tiling.rows), parts),
-        vector, matrix.values, matrix.scales, matrix.bias, norm, shares, residual, experts, out,
+        vector, matrix.values, matrix.scales, matrix.bias, norm, routing_weights, residual, experts, out,
         EPS=norm_eps, RESIDUAL_SCALE=residual_scale, VECTOR_STRIDE=0 if len(vector) == 1 else matrix.inputs,
         INPUTS=matrix.inputs, OUTPUTS=matrix.outputs, ACTIVATION=matrix.activation, GATED=matrix.gated,
         ROWS=tiling.rows, STEP=tiling.inputs, PREFETCH=min(tiling.prefetch, matrix.width * item),
@@ -60,8 +60,8 @@ def vector_product(
 
 
 @triton.jit
-def _vector_product(
-    vector: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, norm: tl.tensor, shares: tl.tensor,
+def _gemv(
+    vector: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, norm: tl.tensor, routing_weights: tl.tensor,
     residual: tl.tensor, experts: tl.tensor, out: tl.tensor,
     EPS: tl.constexpr, RESIDUAL_SCALE: tl.constexpr, VECTOR_STRIDE: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
@@ -95,16 +95,16 @@ def _vector_product(
         if norm is not None:
             squares += tl.sum(x * x, 2)
             x *= _load_pairs(norm, offset + leads, INPUTS, STEP, LANE // 2, SPACING)
-        sums += tl.sum(widen(tile, tl.float32, SM) * x, 2)
+        sums += tl.sum(dequantize(tile, tl.float32, SM) * x, 2)
 
     totals = tl.sum(sums, 0)[:, None]
     if norm is not None:
         # The norm's factor is the same for every input, so it can come last.
         totals *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)
-    result = finish(totals, rows, scales, bias, True, ACTIVATION, GATED, 1)
+    result = epilogue(totals, rows, scales, bias, True, ACTIVATION, GATED, 1)
     outputs = first + tl.arange(0, ROWS // HALVES)[:, None]
-    if shares is not None:
-        result *= tl.load(shares + part)
+    if routing_weights is not None:
+        result *= tl.load(routing_weights + part)
     if residual is not None:
         result = tl.load(residual + outputs, outputs < OUTPUTS) + RESIDUAL_SCALE * result
     tl.store(out + part * OUTPUTS + outputs, result, outputs < OUTPUTS)

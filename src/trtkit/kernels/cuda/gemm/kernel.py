@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 
 from trtkit.kernels.cuda.gemm.float8_inputs import on_float8_cores, quantize_inputs, round_to_float8
-from trtkit.kernels.cuda.gemm.matrix import Matrix, finish, matrix_rows, unshuffle
+from trtkit.kernels.cuda.gemm.matrix import Matrix, epilogue, matrix_rows, unshuffle
 from trtkit.kernels.cuda.launch import await_inputs, card, ceil_div, launch, padded, prefetch_rows
-from trtkit.kernels.cuda.numerics import widen
+from trtkit.kernels.cuda.numerics import dequantize
 from trtkit.kernels.cuda.routing import Routes
 
 
 @dataclass(frozen=True)
-class Tiling:
+class GemmTiling:
     tokens: int
     rows: int
     inputs: int
@@ -28,7 +28,7 @@ class Tiling:
     prefetch: int = 0  # bytes of each row to ask for while the kernel before still runs
 
 
-def choose_tiling(tokens: int, matrix: Matrix, item: int) -> Tiling:
+def choose_tiling(tokens: int, matrix: Matrix, item: int) -> GemmTiling:
     """Few tokens wait on memory and want many small programs; many want large tiles, which widen each weight less."""
     block = min(padded(tokens, 16), 512 // item, 256 if card().is_roomy else 128)
     few = block <= 64
@@ -38,17 +38,17 @@ def choose_tiling(tokens: int, matrix: Matrix, item: int) -> Tiling:
     spare = card().processors * (2 if few else 1) // (ceil_div(matrix.rows, rows) * ceil_div(tokens, block))
     # An activation needs the whole sum. Long prompts are not split either, so that all lengths share a kernel.
     splits = 1 if matrix.activation or tokens > 1024 else max(1, min(8, spare, matrix.inputs // 512))
-    return Tiling(block, rows, inputs, 4 if few else 8, stages, splits, 512 if few else 0)
+    return GemmTiling(block, rows, inputs, 4 if few else 8, stages, splits, 512 if few else 0)
 
 
-def tile_product(
+def gemm(
     x: torch.Tensor,
     matrix: Matrix,
     dtype: torch.dtype,
-    shares: torch.Tensor | None = None,
+    routing_weights: torch.Tensor | None = None,
     routes: Routes | None = None,
 ) -> torch.Tensor:
-    """[parts, tokens, outputs], whose sum over parts is `shares * matrix(x)`.
+    """[parts, tokens, outputs], whose sum over parts is `routing_weights * matrix(x)`.
 
     With `routes` there is a part for each of a token's choices, and `x` has a row for each token or each choice.
     """
@@ -68,29 +68,29 @@ def tile_product(
         # Each expert's last tile may be nearly empty.
         token_tiles = min(parts * tokens // tiling.tokens + experts, parts * tokens)
     out = x.new_empty((parts, tokens, matrix.outputs), dtype=dtype)
-    share = ceil_div(x.shape[1], splits * tiling.inputs) * tiling.inputs
+    split_inputs = ceil_div(x.shape[1], splits * tiling.inputs) * tiling.inputs
     launch(
-        _tile_product,
+        _gemm,
         (token_tiles * ceil_div(matrix.rows, tiling.rows), splits),
-        x, values, matrix.scales, matrix.bias, shares, routes and routes.counts, routes and routes.members, out,
+        x, values, matrix.scales, matrix.bias, routing_weights, routes and routes.counts, routes and routes.members, out,
         input_scale, tokens, len(x), token_tiles,
         EXPERTS=len(routes.counts) if routes else 0, EXPERT_BLOCK=padded(len(routes.counts)) if routes else 1,
         INPUTS=x.shape[1], OUTPUTS=matrix.outputs, ACTIVATION=matrix.activation, GATED=matrix.gated,
-        TOKENS=tiling.tokens, ROWS=tiling.rows, STEP=tiling.inputs, SHARE=share, EVEN=share * splits == x.shape[1],
-        PREFETCH=min(tiling.prefetch, max(matrix.width - (splits - 1) * share, 0) * matrix.values.element_size()),
+        TOKENS=tiling.tokens, ROWS=tiling.rows, STEP=tiling.inputs, SPLIT_INPUTS=split_inputs, EVEN=split_inputs * splits == x.shape[1],
+        PREFETCH=min(tiling.prefetch, max(matrix.width - (splits - 1) * split_inputs, 0) * matrix.values.element_size()),
         WIDTH=matrix.width, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["tokens", "x_rows", "token_tiles"])
-def _tile_product(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, shares: tl.tensor,
+def _gemm(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, routing_weights: tl.tensor,
     counts: tl.tensor, members: tl.tensor, out: tl.tensor,
     input_scale: tl.tensor, tokens: tl.tensor, x_rows: tl.tensor, token_tiles: tl.tensor,
     EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, SHARE: tl.constexpr, EVEN: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, SPLIT_INPUTS: tl.constexpr, EVEN: tl.constexpr,
     PREFETCH: tl.constexpr, WIDTH: tl.constexpr, SM: tl.constexpr,
 ) -> None:  # fmt: skip
     ITEM: tl.constexpr = values.dtype.element_ty.primitive_bitwidth // 8
@@ -121,31 +121,31 @@ def _tile_product(
         rows += expert * (HALVES * OUTPUTS)
     else:
         for half in tl.static_range(HALVES):
-            start = values + (first + half * OUTPUTS).to(tl.int64) * WIDTH + split * SHARE
+            start = values + (first + half * OUTPUTS).to(tl.int64) * WIDTH + split * SPLIT_INPUTS
             prefetch_rows(start, tl.minimum(ROWS // HALVES, OUTPUTS - first), WIDTH * ITEM, PREFETCH, SM)
         await_inputs(SM)
         targets = token_tile * TOKENS + tl.arange(0, TOKENS)
         live = targets < tokens
         sources = targets
 
-    columns = split * SHARE + tl.arange(0, STEP)[None, :]
+    columns = split * SPLIT_INPUTS + tl.arange(0, STEP)[None, :]
     weights = values + rows.to(tl.int64)[:, None] * WIDTH + columns
     inputs = x + sources.to(tl.int64)[:, None] * INPUTS + columns
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
-    for offset in range(0, SHARE, STEP):
+    for offset in range(0, SPLIT_INPUTS, STEP):
         tile = tl.load(weights + offset, (columns + offset < WIDTH) | EVEN, other=0.0)
         x_tile = tl.load(inputs + offset, ((columns + offset < INPUTS) | EVEN) & live[:, None], other=0.0)
         if scales is not None and input_scale is None:
-            tile = unshuffle(widen(tile, x.dtype.element_ty, SM))
+            tile = unshuffle(dequantize(tile, x.dtype.element_ty, SM))
             sums = _await_wgmma(tl.dot(tile, x_tile.T, sums), SM)
         else:
             sums = tl.dot(tile, x_tile.T, sums)
 
     if input_scale is not None:
         sums *= input_scale
-    result = finish(sums, rows, scales, bias, split == 0, ACTIVATION, GATED, RUN)
-    if shares is not None:
-        result *= tl.load(shares + targets, live)[None, :]
+    result = epilogue(sums, rows, scales, bias, split == 0, ACTIVATION, GATED, RUN)
+    if routing_weights is not None:
+        result *= tl.load(routing_weights + targets, live)[None, :]
     outputs = first + tl.arange(0, ROWS // HALVES)[:, None]
     destinations = out + (split * tokens + targets).to(tl.int64)[None, :] * OUTPUTS + outputs
     tl.store(destinations, result, live[None, :] & (outputs < OUTPUTS))

@@ -74,7 +74,7 @@ def matrix_rows(
 
 
 @triton.jit
-def finish(
+def epilogue(
     sums: tl.tensor,
     rows: tl.tensor,
     scales: tl.tensor,

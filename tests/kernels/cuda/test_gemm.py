@@ -2,16 +2,16 @@ import pytest
 import torch
 
 from support.gpu import DEVICE, FLOAT_FORMATS, INTERPRETED, TOLERANCE, needs_gpu, relative_error
-from trtkit.kernels.cuda.gemm.cublas import library_product
-from trtkit.kernels.cuda.gemm.gemv import vector_product
-from trtkit.kernels.cuda.gemm.kernel import tile_product
+from trtkit.kernels.cuda.gemm.cublas import cublas_gemm
+from trtkit.kernels.cuda.gemm.gemv import gemv
+from trtkit.kernels.cuda.gemm.kernel import gemm
 from trtkit.kernels.cuda.gemm.matrix import Matrix
 
 
-def product(form, x, matrix, dtype):
-    if form == "vector":
-        return torch.stack([vector_product(row[None], matrix, dtype)[0, 0] for row in x])
-    return {"tile": tile_product, "library": library_product}[form](x, matrix, dtype).sum(0)
+def multiply(form, x, matrix, dtype):
+    if form == "gemv":
+        return torch.stack([gemv(row[None], matrix, dtype)[0, 0] for row in x])
+    return {"gemm": gemm, "cublas": cublas_gemm}[form](x, matrix, dtype).sum(0)
 
 
 def exact(values):
@@ -34,35 +34,33 @@ def check(form, tokens, rows, inputs, code_format, float_format, gated):
     if gated:
         gate, up = expected.chunk(2, dim=1)
         expected = torch.nn.functional.silu(gate) * up
-    result = product(form, x, Matrix(values, scales, bias, "silu" if gated else "", gated), dtype)
+    result = multiply(form, x, Matrix(values, scales, bias, "silu" if gated else "", gated), dtype)
     assert relative_error(result.double().cpu(), expected.cpu(), axis=1).max() < TOLERANCE[float_format] / 2
 
 
 @pytest.mark.parametrize("float_format", FLOAT_FORMATS)
 @pytest.mark.parametrize("code_format", [None, "int8", "fp8"])
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(("form", "tokens"), [("vector", 1), ("tile", 3), ("tile", 150), ("library", 5)])
-def test_products_at_sizes_that_fit_no_tile(form, tokens, gated, code_format, float_format):
+@pytest.mark.parametrize(("form", "tokens"), [("gemv", 1), ("gemm", 3), ("gemm", 150), ("cublas", 5)])
+def test_gemms_at_sizes_that_fit_no_tile(form, tokens, gated, code_format, float_format):
     check(form, tokens, 74, 2232, code_format, float_format, gated)
 
 
 @needs_gpu
 @pytest.mark.parametrize("code_format", ["int8", "fp8"])
 @pytest.mark.parametrize(("rows", "inputs", "gated"), [(28672, 4096, True), (4096, 14336, False)])
-@pytest.mark.parametrize(
-    ("form", "tokens"), [("vector", 1), ("tile", 16), ("tile", 64), ("tile", 300), ("library", 2048)]
-)
-def test_products_at_real_sizes(form, tokens, rows, inputs, gated, code_format):
+@pytest.mark.parametrize(("form", "tokens"), [("gemv", 1), ("gemm", 16), ("gemm", 64), ("gemm", 300), ("cublas", 2048)])
+def test_gemms_at_real_sizes(form, tokens, rows, inputs, gated, code_format):
     check(form, tokens, rows, inputs, code_format, "bfloat16", gated)
 
 
 @pytest.mark.parametrize("float_format", FLOAT_FORMATS)
 @pytest.mark.parametrize("code_type", [torch.int8, torch.uint8])
-@pytest.mark.parametrize("form", ["tile", "library"] + ([] if INTERPRETED else ["vector"]))
-def test_every_code_is_widened_exactly(form, code_type, float_format):
+@pytest.mark.parametrize("form", ["gemm", "cublas"] + ([] if INTERPRETED else ["gemv"]))
+def test_every_code_is_dequantized_exactly(form, code_type, float_format):
     dtype = getattr(torch, float_format)
     codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(code_type)
     codes[exact(codes).isnan()] = 0
     codes = torch.stack([codes.roll(shift) for shift in range(4)])
     matrix = Matrix(codes, torch.ones(4, device=DEVICE))
-    assert product(form, torch.eye(256, dtype=dtype, device=DEVICE), matrix, dtype).T.double().equal(exact(codes))
+    assert multiply(form, torch.eye(256, dtype=dtype, device=DEVICE), matrix, dtype).T.double().equal(exact(codes))
