@@ -16,6 +16,7 @@ from trtkit.kernels.cuda.gemm import gemv
 from trtkit.kernels.cuda.gemm import kernel as gemm_kernel
 from trtkit.kernels.cuda.gemm.cublas import cublas_gemm
 from trtkit.kernels.cuda.gemm.matrix import Matrix
+from trtkit.model.formats import BF16, FP8_W8A8, INT8
 
 SHAPES = {"gate_up": (28672, 4096), "down": (4096, 14336)}
 TOKENS = [1, 256, 2048, 16, 64, 1024, 8192]
@@ -25,11 +26,11 @@ def random_matrix(name, quant):
     values, kind = torch.randn(SHAPES[name], device="cuda"), {"activation": "silu", "gated": True}
     kind = kind if name == "gate_up" else {}
     if quant == "none":
-        return Matrix((values / 64).bfloat16(), **kind)
+        return Matrix((values / 64).bfloat16(), BF16, **kind)
     values, scales = (30 * values).clamp(-127, 127), values.new_full((len(values),), 1 / 2000)
     if quant == "int8":
-        return Matrix(values.to(torch.int8), scales, **kind)
-    return Matrix(values.to(torch.float8_e4m3fn).view(torch.uint8), scales, input_scale=0.02, **kind)
+        return Matrix(values.to(torch.int8), INT8, scales, **kind)
+    return Matrix(values.to(torch.float8_e4m3fn).view(torch.uint8), INT8, scales, input_scale=0.02, **kind)
 
 
 def neighbours(tiling, matrix):
@@ -56,7 +57,7 @@ def compare(name, quant, tokens):
     if tokens == 1:
         module, multiply, chosen = gemv, gemv.gemv, gemv.choose_tiling(matrix)
     else:
-        chosen = gemm_kernel.choose_tiling(tokens, matrix, 1 if matrix.input_scale else 2)
+        chosen = gemm_kernel.choose_tiling(tokens, matrix, 1 if matrix.path.fp8_inputs else 2)
         module, multiply = gemm_kernel, gemm_kernel.gemm
     result = {"matrix": name, "quant": quant, "tokens": tokens, "tiling": asdict(chosen)}
     result |= {"kernel_us": microseconds(multiply, x, matrix), "cublas_us": microseconds(cublas_gemm, x, matrix)}

@@ -61,7 +61,7 @@ def test_rounding_under_huge_attention_biases_is_not_taken_for_a_fault(monkeypat
     weights = stored(spec)
     weights["layers.0.qkv.bias"].values[: (spec.heads + spec.kv_heads) * spec.head_size].reshape(-1, 16)[:, -1] = 400
     assert first_fault(spec, weights) is None
-    monkeypatch.setattr(cuda_check, "_tamed", lambda name, weight: weight)
+    monkeypatch.setattr(cuda_check, "_tamed", lambda info, weight: weight)
     assert "logits differ" in first_fault(spec, weights)
 
 
@@ -82,14 +82,14 @@ def test_a_router_that_is_always_tied_excuses_no_kind_of_step(monkeypatch):
 
 def test_a_late_kind_of_layer_is_checked(monkeypatch):
     right = ops.attend
-    monkeypatch.setattr(ops, "attend", lambda *args: right(*args) if args[-1] else None)
+    monkeypatch.setattr(ops, "attend", lambda *args: right(*args) if args[-1].window else None)
     assert first_fault(replace(BASE, layers=6).with_windows((*5 * [24], 0))).startswith("with layer 5,")
 
 
 def test_a_late_format_is_checked(monkeypatch):
     spec = replace(BASE, layers=4)
     weights = stored(spec) | {"layers.3.ffn.down": stored(spec, None)["layers.3.ffn.down"]}
-    spoil(monkeypatch, "gemm", lambda x, matrix, *_: matrix.inputs == 168 and matrix.scales is None)
+    spoil(monkeypatch, "gemm", lambda x, matrix, *_: matrix.inputs == 168 and not matrix.format.quantized)
     assert first_fault(spec, weights).startswith("with layer 3,")
 
 

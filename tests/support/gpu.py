@@ -64,10 +64,10 @@ def tied_rows(spec, weights, tokens, margin):
     class Watching(PlainOps):
         def experts(self, rows, router_logits, layer):
             bias = self.weights.get(f"layers.{layer}.router.choice_bias")
-            tied[near_ties(router_logits, bias, spec.experts, margin)] = True
+            tied[near_ties(router_logits, bias, spec.ffn(layer).experts, margin)] = True
             return super().experts(rows, router_logits, layer)
 
-    if spec.experts:
+    if any(layer.ffn.experts for layer in spec.layer_specs):
         forward(spec, Watching(spec, weights, tokens, len(tokens)))
     return tied
 

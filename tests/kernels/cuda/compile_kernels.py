@@ -23,6 +23,7 @@ from trtkit.kernels.cuda.penalties import penalize
 from trtkit.kernels.cuda.sampling import sample
 from trtkit.kernels.cuda.state import DeviceState
 from trtkit.kernels.cuda.weights import Fetched, arrange
+from trtkit.model.formats import BF16, FORMATS
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import LayerCache
 from trtkit.model.layers import Experts, Mla, Rope
@@ -77,13 +78,16 @@ def compile_instead_of_launching(sm, shared_bytes):
 def decoder_for(spec, quant, kv_format=AUTO_KV, roles=("ffn",)):
     def fetch(info):
         if quant == "none" or info.role not in roles:
-            return Fetched(torch.empty(info.shape, dtype=torch.bfloat16, device="meta"))
+            return Fetched(torch.empty(info.shape, dtype=torch.bfloat16, device="meta"), BF16)
         codes = torch.empty(info.shape, dtype=torch.int8 if quant == "int8" else torch.uint8, device="meta")
-        return Fetched(codes, torch.empty(info.shape[:-1], device="meta"), 0.1 if quant == "fp8-w8a8" else None)
+        scales = torch.empty(info.shape[:-1], device="meta")
+        return Fetched(codes, FORMATS[quant], scales, 0.1 if FORMATS[quant].quantizes_activations else None)
 
-    smoothing = np.ones((spec.kv_heads, spec.head_size), np.float32) if kv_format.dtype == "int8" else None
+    smoothing = (
+        np.ones((spec.caches[0].heads, spec.caches[0].key_size), np.float32) if kv_format.dtype == "int8" else None
+    )
     kv_plan = [LayerCache(kv_format.dtype, kv_format.scale_of(0), smoothing, smoothing)]
-    return CudaDecoder(DeviceState(spec, arrange(spec, fetch, shares_head=False), LIMITS, 64, kv_plan), LIMITS)
+    return CudaDecoder(DeviceState(spec, arrange(spec, fetch, tied_head=False), LIMITS, 64, kv_plan), LIMITS)
 
 
 def step(decoder, counts, start=0):

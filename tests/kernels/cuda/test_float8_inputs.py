@@ -36,7 +36,7 @@ def test_gemms_equal_those_of_torchs_fp8_casts(tokens, inputs, cores):
     x, codes = torch.randn(tokens, inputs).half(), (60 * torch.randn(74, inputs)).to(torch.float8_e4m3fn)
     scales, input_scale = (0.5 + torch.rand(74)) / 1000, 2.0**-7
     rounded = (x.float() / input_scale).clamp(-448, 448).to(torch.float8_e4m3fn).double() * input_scale
-    matrix = Matrix(codes.view(torch.uint8).to(DEVICE), scales.to(DEVICE), input_scale=input_scale)
+    matrix = Matrix(codes.view(torch.uint8).to(DEVICE), FP8_W8A8, scales.to(DEVICE), input_scale=input_scale)
     result = gemm(x.to(DEVICE), matrix, torch.float32).sum(0).cpu()
     # Without the rounding it would be 0.03. FP8 tensor cores keep fewer bits of a sum than float32 does.
     assert relative_error(result, rounded @ codes.double().T * scales, axis=1).max() < (1e-5 if INTERPRETED else 0.01)
@@ -48,7 +48,7 @@ def test_inputs_are_rounded_for_every_matrix_that_has_a_scale(name, cores):
     # A scale this small clips the inputs, which shows more plainly than rounding.
     plain = random_weights(spec, "float32", "fp8", ("ffn", "attention"))
     weights = {
-        key: weight if weight.scales is None else replace(weight, format=FP8_W8A8, input_scale=0.5 / 448)
+        key: replace(weight, format=FP8_W8A8, input_scale=0.5 / 448) if weight.format.quantized else weight
         for key, weight in plain.items()
     }
     decoder = CudaDecoder(DeviceState(spec, on_device(spec, weights), limits, 1), limits)

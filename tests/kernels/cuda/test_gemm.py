@@ -6,6 +6,7 @@ from trtkit.kernels.cuda.gemm.cublas import cublas_gemm
 from trtkit.kernels.cuda.gemm.gemv import gemv
 from trtkit.kernels.cuda.gemm.kernel import gemm
 from trtkit.kernels.cuda.gemm.matrix import Matrix
+from trtkit.model.formats import FORMATS
 
 
 def multiply(form, x, matrix, dtype):
@@ -34,7 +35,12 @@ def check(form, tokens, rows, inputs, code_format, float_format, gated):
     if gated:
         gate, up = expected.chunk(2, dim=1)
         expected = torch.nn.functional.silu(gate) * up
-    result = multiply(form, x, Matrix(values, scales, bias, "silu" if gated else "", gated), dtype)
+    result = multiply(
+        form,
+        x,
+        Matrix(values, FORMATS[code_format or float_format], scales, bias, "silu" if gated else "", gated),
+        dtype,
+    )
     assert relative_error(result.double().cpu(), expected.cpu(), axis=1).max() < TOLERANCE[float_format] / 2
 
 
@@ -55,12 +61,12 @@ def test_gemms_at_real_sizes(form, tokens, rows, inputs, gated, code_format):
 
 
 @pytest.mark.parametrize("float_format", FLOAT_FORMATS)
-@pytest.mark.parametrize("code_type", [torch.int8, torch.uint8])
+@pytest.mark.parametrize(("code_format", "code_type"), [("int8", torch.int8), ("fp8", torch.uint8)])
 @pytest.mark.parametrize("form", ["gemm", "cublas"] + ([] if INTERPRETED else ["gemv"]))
-def test_every_code_is_dequantized_exactly(form, code_type, float_format):
+def test_every_code_is_dequantized_exactly(form, code_format, code_type, float_format):
     dtype = getattr(torch, float_format)
     codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(code_type)
     codes[exact(codes).isnan()] = 0
     codes = torch.stack([codes.roll(shift) for shift in range(4)])
-    matrix = Matrix(codes, torch.ones(4, device=DEVICE))
+    matrix = Matrix(codes, FORMATS[code_format], torch.ones(4, device=DEVICE))
     assert multiply(form, torch.eye(256, dtype=dtype, device=DEVICE), matrix, dtype).T.double().equal(exact(codes))

@@ -22,7 +22,7 @@ def test_parts_kept_as_floats_beside_quantized_ones(quant, tmp_path, monkeypatch
     source = save_tiny_model("llama", tmp_path / "source")
     checkpoint = quantize(source, tmp_path / "checkpoint", quant=quant, dtype="float16")
     engine = EngineFolder(build(checkpoint, tmp_path / "engine", backend="native", max_seq_len=64).folder)
-    assert engine.weights["layers.0.ffn.down"].scales is None and engine.weights["layers.0.ffn.up"].scales is not None
+    assert [engine.weights[f"layers.0.ffn.{name}"].format.name for name in ("down", "up")] == ["float16", quant]
     state = DeviceState(engine.spec, upload(engine.spec, engine.weights, DEVICE, lambda _: None), engine.limits, 2)
     decoder = CudaDecoder(state, engine.limits)
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from trtkit.kernels.batch import Batch
-from trtkit.kernels.cuda.attention.plan import DECODING_TOKENS, AttentionPlanner
+from trtkit.kernels.cuda.attention.plan import DECODING_TOKENS, PlanSize
 from trtkit.kernels.cuda.launch import ceil_div, padded
 from trtkit.kernels.cuda.ops import CudaOps
 from trtkit.kernels.cuda.packed_batch import Sections, flatten, padding, view
@@ -38,7 +38,6 @@ def largest_graph(limits: Limits) -> int:
 class CudaDecoder:
     def __init__(self, state: DeviceState, limits: Limits) -> None:
         self._state, self._limits, self._largest_graph = state, limits, largest_graph(limits)
-        self._planner = AttentionPlanner(state.spec, state.weights.dtype.itemsize)
         self._graphs: dict[Sections, tuple[torch.cuda.CUDAGraph, Head]] = {}
         self._on_gpu = state.weights.device.type == "cuda"  # else Triton's interpreter runs the kernels
         if self._on_gpu:
@@ -46,23 +45,24 @@ class CudaDecoder:
             self._capture_stream = torch.cuda.Stream()
         # Graphs read their batch from a fixed address.
         largest = self._padded_sections(max(self._largest_graph, limits.max_num_tokens), prefill=True)
-        self._input = state.drawn.new_zeros(largest.size + limits.usable_blocks)
+        self._input = state.sampled_tokens.new_zeros(largest.size + limits.usable_blocks)
 
     def start(self, batch: Batch) -> Head:
-        """Starts a step. A negative token `t` stands for the token last drawn for slot `~t`."""
-        tiles, tokens = self._planner.plan(batch), len(batch.tokens)
+        """Starts a step. A negative token `t` stands for the token last sampled for slot `~t`."""
+        plans, tokens = [planner.plan(batch) for planner in self._state.planners], len(batch.tokens)
         if tokens <= self._largest_graph:
-            sections = self._padded_sections(graph_size(tokens), prefill=len(tiles.prefill) > 0)
+            sections = self._padded_sections(graph_size(tokens), prefill=len(plans[0].prefill) > 0)
         else:
             # Room for a merge at least, since a grid cannot be empty.
-            sections = Sections(tokens, len(tiles.decode), max(len(tiles.merges), 1), len(tiles.prefill))
-        return self._start(flatten(batch, tiles, sections), sections)
+            sizes = (PlanSize(len(plan.decode), max(len(plan.merges), 1), len(plan.prefill)) for plan in plans)
+            sections = Sections(tokens, tuple(sizes))
+        return self._start(flatten(batch, plans, sections), sections)
 
     def run(self, batch: Batch) -> torch.Tensor:
         return self.start(batch)(0, len(batch.logit_rows))
 
     def warm_up(self, logit_rows: int, advance: Callable[[float], None]) -> None:
-        """Compiles every kernel and captures every graph that a step can need. `advance` hears of shares of the work.
+        """Compiles every kernel and captures every graph that a step can need. `advance` hears of fractions of it.
 
         The largest comes first, so that the others fit in the memory that it took.
         """
@@ -80,9 +80,9 @@ class CudaDecoder:
             advance(1 / len(steps))
 
     def _padded_sections(self, size: int, prefill: bool) -> Sections:
-        """Only the sizes of a plain decoding step have a second graph, which spares it the prefill kernel."""
+        """Sizes that a batch of decoding requests can have get a second graph, without the prefill kernel."""
         prefill = size > DECODING_TOKENS and (prefill or size > graph_size(self._limits.max_batch_size))
-        return Sections(size, *self._planner.most(size, prefill))
+        return Sections(size, tuple(planner.largest(size, prefill) for planner in self._state.planners))
 
     def _start(self, flat: NDArray[np.int32], sections: Sections) -> Head:
         self._input[: len(flat)].copy_(staged(flat, self._input.device), non_blocking=True)

@@ -1,4 +1,4 @@
-"""Launching kernels so that each one's start overlaps the end of the one before.
+"""Launching kernels so that each one's start overlaps the end of the one before (programmatic dependent launch).
 
 From Hopper on, a kernel may start while its predecessor runs. It can read weights at once, but must call
 `await_inputs` before it touches any memory that another kernel of the step writes or reads.
@@ -25,7 +25,7 @@ class Card:
     shared_bytes: int  # the most that one program may use
 
     @property
-    def is_roomy(self) -> bool:
+    def has_large_shared_memory(self) -> bool:
         """Data-centre cards have over 160 KiB of shared memory, and the others 99."""
         return self.shared_bytes > 1 << 17
 
@@ -53,7 +53,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
 
 
 def padded(size: int, least: int = 1) -> int:
-    """The size of a Triton block that holds `size` values."""
+    """The power of two that holds `size` values, as each axis of a Triton tensor must be."""
     return max(1 << (size - 1).bit_length(), least)
 
 
@@ -70,7 +70,9 @@ def await_inputs(SM: tl.constexpr) -> None:
 
 @triton.jit
 def idle(SM: tl.constexpr) -> None:
-    """For a program that has no work. One must wait all the same, or its kernel could end before the one before."""
+    """For a program that has no work. The first still waits: a kernel that never did could end before its predecessor,
+    and the next kernel would then read that one's results too early.
+    """
     if tl.program_id(0) == 0:
         await_inputs(SM)
 

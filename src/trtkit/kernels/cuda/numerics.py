@@ -49,43 +49,48 @@ _FLOAT8_TO_BFLOAT16 = tl.constexpr(
 
 
 @triton.jit
-def dequantize(values: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
-    """Values or codes as `DTYPE`, unscaled. `uint8` holds FP8."""
-    if values.dtype.is_floating():
-        wide = values
+def dequantize(values: tl.tensor, ELEMENT: tl.constexpr, DTYPE: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """Stored elements as the floats that they stand for, in `DTYPE`. The caller applies their scale."""
+    tl.static_assert(ELEMENT == "float" or ELEMENT == "int8" or ELEMENT == "e4m3")
+    if ELEMENT == "float":
+        floats = values
     elif SM == INTERPRETER_SM:  # it runs no assembly
-        if values.dtype == tl.int8:
-            wide = values
+        if ELEMENT == "int8":
+            floats = values
         else:
-            wide = ((values.to(tl.int8).to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True) * 256
+            floats = ((values.to(tl.int8).to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True) * 256
     elif tl.bfloat16 == DTYPE:
-        source: tl.constexpr = _INT8_TO_BFLOAT16 if values.dtype == tl.int8 else _FLOAT8_TO_BFLOAT16
-        wide = tl.inline_asm_elementwise(source, "=r,=r,r", [values], tl.bfloat16, is_pure=True, pack=4)
+        source: tl.constexpr = _INT8_TO_BFLOAT16 if ELEMENT == "int8" else _FLOAT8_TO_BFLOAT16
+        floats = tl.inline_asm_elementwise(source, "=r,=r,r", [values], tl.bfloat16, is_pure=True, pack=4)
     else:
-        half_source: tl.constexpr = _INT8_TO_FLOAT16 if values.dtype == tl.int8 else _FLOAT8_TO_FLOAT16
-        wide = tl.inline_asm_elementwise(half_source, "=r,=r,r", [values], tl.float16, is_pure=True, pack=4)
-    return wide.to(DTYPE)
+        half_source: tl.constexpr = _INT8_TO_FLOAT16 if ELEMENT == "int8" else _FLOAT8_TO_FLOAT16
+        floats = tl.inline_asm_elementwise(half_source, "=r,=r,r", [values], tl.float16, is_pure=True, pack=4)
+    return floats.to(DTYPE)
 
 
 @triton.jit
 def nearest_float8(x: tl.tensor) -> tl.tensor:
     """The nearest e4m3 number, in float32."""
     x = tl.clamp(x, -448.0, 448.0)
+    # The power of two at or below |x|, and no less than e4m3's smallest normal number.
     power = tl.maximum((x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 2.0**-6)
-    # Beside this, float32 keeps just the three bits that follow the leading one.
+    # A float32 sum with this has room for only three bits of x after its leading one, so the addition rounds it.
     large = power * (1.5 * 2**20)
     return x + large - large
 
 
 @triton.jit
-def quantize(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The nearest 8-bit codes: what `dequantize` undoes."""
-    if tl.int8 == DTYPE:
-        codes = tl.clamp(x, -127.0, 127.0) + 1.5 * 2**23 - 1.5 * 2**23
+def quantize(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """The nearest 8-bit codes, for values that are already divided by their scale."""
+    tl.static_assert(ELEMENT == "int8" or ELEMENT == "e4m3")
+    if ELEMENT == "int8":
+        # A float32 sum with 1.5 * 2**23 has no room for a fraction, so the addition rounds.
+        codes = (tl.clamp(x, -127.0, 127.0) + 1.5 * 2**23 - 1.5 * 2**23).to(tl.int8)
     else:
+        # Dividing by 256 makes up the difference in exponent bias. Float16 then holds the code's own bits.
         bits = (nearest_float8(x) / 256).to(tl.float16).to(tl.int16, bitcast=True)
-        codes = (bits >> 8) & 0x80 | (bits >> 7) & 0x7F
-    return codes.to(DTYPE)
+        codes = ((bits >> 8) & 0x80 | (bits >> 7) & 0x7F).to(tl.uint8)
+    return codes
 
 
 @triton.jit
@@ -115,7 +120,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_sum(pointers: tl.tensor, mask: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
-    """A value that its producer left in parts, in float32."""
+    """In float32, the sum of the `PARTS` parts that split-K or experts left, `stride` apart."""
     total = tl.load(pointers, mask, other=0.0).to(tl.float32)
     for _ in tl.static_range(1, PARTS):
         pointers += stride

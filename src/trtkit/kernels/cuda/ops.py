@@ -1,4 +1,4 @@
-"""The decoder's operations for one batch: which kernel does each, and which neighbours it takes in."""
+"""The decoder's operations for one batch: which kernel does each, and which neighbours are fused into it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +13,16 @@ from trtkit.kernels.cuda.gemm.cublas import cublas_gemm, suits_cublas
 from trtkit.kernels.cuda.gemm.gemv import gemv
 from trtkit.kernels.cuda.gemm.kernel import gemm
 from trtkit.kernels.cuda.gemm.matrix import Matrix
+from trtkit.kernels.cuda.launch import ceil_div
 from trtkit.kernels.cuda.packed_batch import DeviceBatch
 from trtkit.kernels.cuda.routing import route
 from trtkit.kernels.cuda.state import DeviceState
+from trtkit.model.weights import weight_name
 
 
 @dataclass(frozen=True)
 class _PendingNorm:
-    """One token's RMS norm, which the product that reads it will compute."""
+    """One token's RMS norm, which the GEMV that reads it will compute."""
 
     residual: torch.Tensor
     norm: str
@@ -28,7 +30,7 @@ class _PendingNorm:
 
 @dataclass(frozen=True)
 class _PendingGemm:
-    """A product not yet launched, since for one token it can add itself to the residual."""
+    """A GEMM not yet launched, since for one token it becomes a GEMV that can add itself to the residual."""
 
     rows: torch.Tensor | _PendingNorm
     matrix: Matrix
@@ -37,56 +39,71 @@ class _PendingGemm:
 
 
 # A tensor is [parts, tokens, width] and stands for the sum of its parts, which the kernel that reads it adds up.
+# Split-K leaves a part for each split, and experts leave one for each of a token's choices.
 Rows = torch.Tensor | _PendingNorm | _PendingGemm
 
 
 class CudaOps:
     def __init__(self, state: DeviceState, batch: DeviceBatch) -> None:
         self._state, self._batch, self._spec = state, batch, state.spec
-        self._matrices, self._tensors, self._dtype = state.weights.matrices, state.weights.tensors, state.weights.dtype
-        self._single = len(batch.tokens) == 1
-        if experts := state.spec.experts:
-            self._expert_counts = batch.tokens.new_zeros((state.spec.layers, -(-experts.count // 4) * 4))
+        self._weights, self._dtype = state.weights, state.weights.dtype
+        self._matrices, self._tensors = state.weights.matrices, state.weights.tensors
+        self._one_token = len(batch.tokens) == 1
+        if state.most_experts:
+            # Zeroed once for all layers. Each row starts at a multiple of 16 bytes, which Triton compiles for.
+            self._expert_counts = batch.tokens.new_zeros((state.spec.layers, ceil_div(state.most_experts, 4) * 4))
 
     def embed(self) -> Rows:
-        batch, tensors = self._batch, self._tensors
         return stream.embed(
-            batch.tokens, self._state.drawn, batch.positions, tensors["embedding"], tensors.get("positions"),
+            self._batch.tokens,
+            self._state.sampled_tokens,
+            self._batch.positions,
+            self._tensors["embedding"],
+            self._tensors.get("positions"),
             self._spec.embedding_scale,
-        )  # fmt: skip
+        )
 
     def add_norm(self, residual: Rows, updates: Sequence[Rows], norm: str) -> tuple[Rows, Rows]:
         residual = self._run(residual)
-        if self._single and self._spec.norm == "rms" and all(isinstance(update, _PendingGemm) for update in updates):
-            for update in updates:
-                assert isinstance(update, _PendingGemm)
-                residual = self._gemv(
-                    update.rows, update.matrix, torch.float32,
-                    routing_weights=update.routing_weights, residual=residual, residual_scale=self._spec.residual_scale,
-                )  # fmt: skip
-            return residual, _PendingNorm(residual, norm)
-        return self._add_norm(residual, updates, norm, self._spec.norm_eps)
+        pending = [update for update in updates if isinstance(update, _PendingGemm)]
+        is_rms = norm not in self._weights.norm_biases
+        if not (self._one_token and is_rms and len(pending) == len(updates)):
+            return self._add_norm(residual, updates, norm, self._spec.norm_eps)
+        # No kernel of its own: the GEMVs before do the add, and those after do the norm.
+        for update in pending:
+            residual = self._gemv(
+                update.rows,
+                update.matrix,
+                torch.float32,
+                routing_weights=update.routing_weights,
+                residual=residual,
+                residual_scale=self._spec.residual_scale,
+            )
+        return residual, _PendingNorm(residual, norm)
 
     def norm(self, rows: Rows, norm: str, eps: float) -> Rows:
         return self._add_norm(self._run(rows), [], norm, eps)[1]
 
     def linear(self, rows: Rows, matrix: str) -> Rows:
-        dtype = torch.float32 if matrix.endswith((".router", ".shared_gate")) else self._dtype
+        # Rounding a router's logits would change which experts are chosen.
+        dtype = torch.float32 if self._weights.infos[matrix].role == "router" else self._dtype
         return self._pending_gemm(rows, matrix, dtype)
 
     def attend(self, qkv: Rows, layer: int) -> Rows:
-        norms = (self._tensors.get(f"layers.{layer}.{part}_norm") for part in ("query", "key"))
-        queries = self._write_cache(self._run(qkv), None, layer, *norms)
+        query_norm, key_norm = (self._tensors.get(weight_name(kind, layer)) for kind in ("query_norm", "key_norm"))
+        queries = self._write_cache(self._run(qkv), None, layer, query_norm, key_norm)
         return self._attention(queries, None, layer).flatten(1)[None]
 
     def attend_mla(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
+        """With the expansions absorbed: queries move into the cache's space, and results move back out of it."""
         key_up, value_up, kv_norm = (
-            self._tensors[f"layers.{layer}.{name}"] for name in ("key_up", "value_up", "kv_norm")
+            self._tensors[weight_name(kind, layer)] for kind in ("key_up", "value_up", "kv_norm")
         )
+        heads, _, nope_dims = key_up.shape
         queries = _summed(self._run(queries)).to(self._dtype)
-        rotated = self._write_cache(queries[None], self._run(compressed), layer, None, kv_norm)
-        plain = queries.view(len(queries), self._spec.heads, -1)[..., : key_up.shape[2]]
-        attended = self._attention(_by_head(plain, key_up), rotated, layer)
+        rope_queries = self._write_cache(queries[None], self._run(compressed), layer, None, kv_norm)
+        nope_queries = queries.view(len(queries), heads, -1)[..., :nope_dims]
+        attended = self._attention(_by_head(nope_queries, key_up), rope_queries, layer)
         return _by_head(attended, value_up).flatten(1)[None]
 
     def ffn(self, rows: Rows, name: str, gate: Rows | None = None) -> Rows:
@@ -95,17 +112,15 @@ class CudaOps:
         return self._pending_gemm(hidden, f"{name}.down", self._dtype, routing_weights)
 
     def experts(self, rows: Rows, router_logits: Rows, layer: int) -> Rows:
-        prefix, experts = f"layers.{layer}", self._spec.experts
+        experts = self._spec.ffn(layer).experts
         assert experts
-        up, down = self._matrices[f"{prefix}.experts.up"], self._matrices[f"{prefix}.experts.down"]
-        choice_bias = self._tensors.get(f"{prefix}.router.choice_bias")
+        up, down = (self._matrices[weight_name(kind, layer)] for kind in ("experts.up", "experts.down"))
+        choice_bias = self._tensors.get(weight_name("router.choice_bias", layer))
         routes = route(self._run(router_logits), choice_bias, experts, self._expert_counts[layer, : experts.count])
         rows = self._operand(rows, up)
-        if self._single:
-            hidden = self._gemv(rows, up, self._dtype, experts=routes.experts)
-            return gemv(
-                hidden[:, 0], down, torch.float32, routing_weights=routes.routing_weights, experts=routes.experts
-            )
+        if self._one_token:
+            hidden = self._gemv(rows, up, self._dtype, experts=routes.experts)[:, 0]
+            return gemv(hidden, down, torch.float32, routing_weights=routes.routing_weights, experts=routes.experts)
         hidden = gemm(self._run(rows)[0], up, self._dtype, routes=routes)
         return gemm(hidden.flatten(0, 1), down, self._dtype, routes.routing_weights, routes)
 
@@ -118,7 +133,7 @@ class CudaOps:
         spec = self._spec
         if first == end:
             return self._batch.tokens.new_empty((0, spec.vocab_size), dtype=torch.float32)
-        if not self._single:
+        if not self._one_token:
             rows = self._run(rows).index_select(1, self._batch.logit_rows[first:end])
         logits = _summed(self._run(self._pending_gemm(rows, "head", torch.float32)))
         if spec.logit_scale != 1 or spec.logit_softcap:
@@ -130,13 +145,15 @@ class CudaOps:
     def _pending_gemm(
         self, rows: Rows, name: str, dtype: torch.dtype, routing_weights: torch.Tensor | None = None
     ) -> _PendingGemm:
-        return _PendingGemm(self._operand(rows, self._matrices[name]), self._matrices[name], dtype, routing_weights)
+        matrix = self._matrices[name]
+        return _PendingGemm(self._operand(rows, matrix), matrix, dtype, routing_weights)
 
     def _operand(self, rows: Rows, matrix: Matrix) -> torch.Tensor | _PendingNorm:
-        """A norm is put off only where its result need not be rounded to FP8."""
-        return self._run(rows) if matrix.input_scale or isinstance(rows, _PendingGemm) else rows
+        """A norm stays pending only where its result need not be rounded to FP8."""
+        return self._run(rows) if matrix.path.fp8_inputs or isinstance(rows, _PendingGemm) else rows
 
     def _run(self, rows: Rows) -> torch.Tensor:
+        """Launches whatever is pending."""
         if isinstance(rows, torch.Tensor):
             return rows
         if isinstance(rows, _PendingNorm):
@@ -144,8 +161,8 @@ class CudaOps:
         if isinstance(rows.rows, _PendingNorm) or rows.rows.shape[1] == 1:
             return self._gemv(rows.rows, rows.matrix, rows.dtype, routing_weights=rows.routing_weights)
         x = rows.rows[0]
-        product = cublas_gemm if suits_cublas(rows.matrix, len(x)) else gemm
-        return product(x, rows.matrix, rows.dtype, rows.routing_weights)
+        multiply = cublas_gemm if suits_cublas(rows.matrix, len(x)) else gemm
+        return multiply(x, rows.matrix, rows.dtype, rows.routing_weights)
 
     def _gemv(
         self, rows: torch.Tensor | _PendingNorm, matrix: Matrix, dtype: torch.dtype, **options: Any
@@ -158,29 +175,41 @@ class CudaOps:
     def _add_norm(
         self, residual: torch.Tensor, updates: Sequence[Rows], norm: str, eps: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        weight, bias = self._tensors[norm], self._tensors.get(f"{norm}.bias")
+        weight, bias = self._tensors[norm], self._weights.norm_biases.get(norm)
         parts = [self._run(update) for update in updates]
         return stream.add_norm(residual, parts, self._spec.residual_scale, weight, bias, eps, self._dtype)
 
     def _write_cache(
-        self, queries: torch.Tensor, compressed: torch.Tensor | None, layer: int,
-        query_norm: torch.Tensor | None, key_norm: torch.Tensor | None,
-    ) -> torch.Tensor:  # fmt: skip
-        state, batch, rope = self._state, self._batch, self._spec.rope_of(layer)
+        self,
+        queries: torch.Tensor,
+        compressed: torch.Tensor | None,
+        layer: int,
+        query_norm: torch.Tensor | None,
+        key_norm: torch.Tensor | None,
+    ) -> torch.Tensor:
+        state, attention = self._state, self._spec.attention(layer)
         return write_cache(
-            queries, compressed, state.pages[layer], batch.positions, batch.cache_slots,
-            self._spec, rope, state.angles[rope] if rope else None, query_norm, key_norm, self._dtype,
-        )  # fmt: skip
+            queries,
+            compressed,
+            state.pages[layer],
+            self._batch.positions,
+            self._batch.cache_slots,
+            attention,
+            angles=state.angles[attention.rope] if attention.rope else None,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            norm_eps=attention.mla.norm_eps if attention.mla else self._spec.norm_eps,
+            dtype=self._dtype,
+        )
 
-    def _attention(self, queries: torch.Tensor, rotated: torch.Tensor | None, layer: int) -> torch.Tensor:
-        """In place, which leaves the rows of padding finite, and alike so that they all choose the same experts."""
-        state, batch = self._state, self._batch
-        for tiles, merges in ((batch.prefill_tiles, None), (batch.decode_tiles, batch.merges)):
+    def _attention(self, queries: torch.Tensor, rope_queries: torch.Tensor | None, layer: int) -> torch.Tensor:
+        """In place. Rows of padding keep their queries, so they stay finite and all choose the same experts."""
+        state, batch, attention = self._state, self._batch, self._spec.attention(layer)
+        plan = batch.plans[state.plan_of_layer[layer]]
+        slopes = state.slopes[attention] if attention.alibi else None
+        for tiles, merges in ((plan.prefill, None), (plan.decode, plan.merges)):
             if len(tiles):
-                attend(
-                    queries, rotated, state.pages[layer], tiles, merges, batch.block_tables, state.slopes,
-                    self._spec, self._spec.window(layer),
-                )  # fmt: skip
+                attend(queries, rope_queries, state.pages[layer], tiles, merges, batch.block_tables, slopes, attention)
         return queries
 
 

@@ -1,7 +1,11 @@
-"""A batch as the GPU's kernels read it: one array of integers, so that a step needs one copy."""
+"""A batch as the GPU's kernels read it: one array of integers, so that a step needs one copy.
 
+In order, it holds the tokens, positions, cache slots and logit rows, each attention plan, and the block tables.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +14,7 @@ from numpy.typing import NDArray
 
 from trtkit.kernels.batch import Batch
 from trtkit.kernels.cuda.attention.kernel import TILE_FIELDS
-from trtkit.kernels.cuda.attention.plan import Tiles
+from trtkit.kernels.cuda.attention.plan import AttentionPlan, PlanSize
 from trtkit.kernels.cuda.launch import ceil_div
 
 _ALIGNMENT = 4  # integers; Triton would compile each kernel again for pointers that are not 16-byte aligned
@@ -20,21 +24,20 @@ class Sections(NamedTuple):
     """How much room the array has for each thing. It decides every launch of the step, and so names a CUDA graph."""
 
     tokens: int
-    decode_tiles: int
-    merges: int
-    prefill_tiles: int
-
-    def slices(self) -> list[slice]:
-        """In the order of `DeviceBatch`. The block tables take the rest."""
-        width = TILE_FIELDS.value
-        lengths = [*4 * [self.tokens], self.decode_tiles * width, self.merges, self.prefill_tiles * width]
-        starts = list(accumulate((ceil_div(length, _ALIGNMENT) * _ALIGNMENT for length in lengths), initial=0))
-        return [*(slice(at, at + length) for at, length in zip(starts, lengths, strict=False)), slice(starts[-1], None)]
+    plans: tuple[PlanSize, ...]
 
     @property
     def size(self) -> int:
         """Without the block tables."""
-        return int(self.slices()[-1].start)
+        return int(_slices(self).block_tables.start)
+
+
+class DevicePlan(NamedTuple):
+    """An `AttentionPlan` on the device, padded with unused tiles."""
+
+    decode: torch.Tensor
+    merges: torch.Tensor
+    prefill: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -43,29 +46,73 @@ class DeviceBatch:
     positions: torch.Tensor
     cache_slots: torch.Tensor
     logit_rows: torch.Tensor
-    decode_tiles: torch.Tensor
-    merges: torch.Tensor
-    prefill_tiles: torch.Tensor
+    plans: list[DevicePlan]
     block_tables: torch.Tensor
+
+
+class _BatchSlices(NamedTuple):
+    tokens: slice
+    positions: slice
+    cache_slots: slice
+    logit_rows: slice
+    plans: list[tuple[slice, slice, slice]]
+    block_tables: slice
+
+
+@lru_cache(maxsize=256)  # more than there are graphs
+def _slices(sections: Sections) -> _BatchSlices:
+    end = 0
+
+    def take(length: int) -> slice:
+        nonlocal end
+        start = end
+        end += ceil_div(length, _ALIGNMENT) * _ALIGNMENT
+        return slice(start, start + length)
+
+    tokens, positions, cache_slots, logit_rows = (take(sections.tokens) for _ in range(4))
+    fields = TILE_FIELDS.value
+    plans = [(take(plan.decode * fields), take(plan.merges), take(plan.prefill * fields)) for plan in sections.plans]
+    return _BatchSlices(tokens, positions, cache_slots, logit_rows, plans, slice(end, None))
 
 
 def padding(sections: Sections, table_entries: int = 1) -> NDArray[np.int32]:
     """A step whose tokens read and write no cache."""
+    slices = _slices(sections)
     flat = np.zeros(sections.size + table_entries, np.int32)
-    _, _, cache_slots, _, _, merges, *_ = sections.slices()
-    flat[cache_slots] = flat[merges] = -1
+    flat[slices.cache_slots] = -1
+    for _, merges, _ in slices.plans:
+        flat[merges] = -1
     return flat
 
 
-def flatten(batch: Batch, tiles: Tiles, sections: Sections) -> NDArray[np.int32]:
+def flatten(batch: Batch, plans: Sequence[AttentionPlan], sections: Sections) -> NDArray[np.int32]:
+    slices = _slices(sections)
+    placed = [
+        (slices.tokens, batch.tokens),
+        (slices.positions, batch.positions),
+        (slices.cache_slots, batch.cache_slots),
+        (slices.logit_rows, batch.logit_rows),
+        (slices.block_tables, batch.block_tables),
+    ]
+    for plan_slices, plan in zip(slices.plans, plans, strict=True):
+        placed += zip(plan_slices, plan, strict=True)
+
     flat = padding(sections, batch.block_tables.size)
-    parts = [batch.tokens, batch.positions, batch.cache_slots, batch.logit_rows, *tiles, batch.block_tables]
-    for section, part in zip(sections.slices(), parts, strict=True):
-        flat[section][: part.size] = part.ravel()
+    for section, array in placed:
+        flat[section][: array.size] = array.ravel()
     return flat
 
 
 def view(flat: torch.Tensor, sections: Sections) -> DeviceBatch:
-    tokens, positions, slots, logit_rows, decode, merges, prefill, tables = (flat[part] for part in sections.slices())
-    decode, prefill = decode.view(-1, TILE_FIELDS.value), prefill.view(-1, TILE_FIELDS.value)
-    return DeviceBatch(tokens, positions, slots, logit_rows, decode, merges, prefill, tables)
+    slices, fields = _slices(sections), TILE_FIELDS.value
+    return DeviceBatch(
+        tokens=flat[slices.tokens],
+        positions=flat[slices.positions],
+        cache_slots=flat[slices.cache_slots],
+        logit_rows=flat[slices.logit_rows],
+        plans=[
+            DevicePlan(flat[decode].view(-1, fields), flat[merges], flat[prefill].view(-1, fields))
+            for decode, merges, prefill in slices.plans
+        ],
+        block_tables=flat[slices.block_tables],
+    )

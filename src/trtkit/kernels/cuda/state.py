@@ -1,53 +1,63 @@
-"""What stays on the device between steps: weights, position tables, KV pages and the tokens last drawn."""
+"""What stays on the device between steps: weights, position tables, KV pages and the tokens last sampled."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 
 from trtkit.kernels.cuda.attention.kv_write import DeviceKvPages
+from trtkit.kernels.cuda.attention.plan import attention_planners
 from trtkit.kernels.cuda.gemm.cublas import suits_cublas
+from trtkit.kernels.cuda.support import KV_ELEMENTS, check_cuda_support
 from trtkit.kernels.cuda.weights import DeviceWeights
 from trtkit.kernels.panels import check_packed, packed_magnitudes
+from trtkit.model.cache_spec import CacheSpec
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.kv_plan import LayerCache, plan_kv_cache
+from trtkit.model.layers import AttentionSpec
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.positions import alibi_slopes, rope_table
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 
-_CODE_DTYPES = {"int8": torch.int8, "fp8": torch.uint8}
+_CODE_STORAGE = {"int8": torch.int8, "e4m3": torch.uint8}
+_FLOAT32_BYTES = 4
 
 
 def plan_pages(spec: ModelSpec, stored: Mapping[str, Weight], kv_format: KvFormat) -> list[LayerCache]:
     """A layer that 8 bits would harm keeps the model's own type."""
+    check_cuda_support(spec, (weight.format for weight in stored.values()), [kv_format.dtype])
     check_packed(spec, stored)
     return plan_kv_cache(packed_magnitudes(spec, stored), kv_format, ["auto"])
 
 
 def block_bytes(spec: ModelSpec, dtype: torch.dtype, kv_plan: Sequence[LayerCache]) -> int:
-    quantized = spec.kv_values_per_token + 2 * (1 if spec.mla else spec.kv_heads) * 4  # codes and scales
-    plain = spec.kv_values_per_token * dtype.itemsize
-    return BLOCK_SIZE * sum(quantized if layer.dtype in _CODE_DTYPES else plain for layer in kv_plan)
+    """Of one KV block, in all layers."""
+    token_bytes = 0
+    for cache, layer in zip(spec.caches, kv_plan, strict=True):
+        element = KV_ELEMENTS[layer.dtype]
+        storage = _CODE_STORAGE.get(element, dtype)
+        token_bytes += cache.bytes_per_token(storage.itemsize, token_scales=element != "float")
+    return BLOCK_SIZE * token_bytes
 
 
 def working_bytes(spec: ModelSpec, weights: DeviceWeights, tokens: int, logit_rows: int) -> int:
     """A bound on what one step allocates."""
-    item = weights.dtype.itemsize
-    layer_matrices = [matrix for name, matrix in weights.matrices.items() if name != "head"]
-    copies = spec.experts.top_k if spec.experts else 1
-    widest = max(
-        (matrix.rows + matrix.outputs + matrix.inputs) * (copies if matrix.values.ndim == 3 else 1)
-        for matrix in layer_matrices
-    )
-    heads = spec.heads * (spec.kv_values_per_token if spec.mla else spec.head_size)
-    activations = tokens * ((widest + 2 * heads) * item + 4 * spec.hidden_size * 4)
-    widened = item * max(
-        matrix.rows * matrix.inputs
-        if matrix.scales is not None and suits_cublas(matrix, logit_rows if name == "head" else tokens)
-        else 0
-        for name, matrix in weights.matrices.items()
-    )
-    return activations + widened + 3 * logit_rows * spec.vocab_size * 4
+    gemm_width = 0  # the most values that one GEMM reads and writes for a token
+    scratch = 0  # the largest matrix that is dequantized for cuBLAS
+    for name, matrix in weights.matrices.items():
+        info = weights.infos[name]
+        if matrix.format.quantized and suits_cublas(matrix, logit_rows if info.role == "head" else tokens):
+            scratch = max(scratch, matrix.rows * matrix.inputs)
+        if info.layer is not None:
+            experts = spec.ffn(info.layer).experts
+            copies = experts.top_k if experts and info.routed else 1
+            gemm_width = max(gemm_width, (matrix.rows + matrix.outputs + matrix.inputs) * copies)
+    query_width = max(layer.mixer.heads * layer.cache.key_size for layer in spec.layer_specs)
+
+    activations = (tokens * (gemm_width + 2 * query_width) + scratch) * weights.dtype.itemsize
+    residuals = 4 * tokens * spec.hidden_size * _FLOAT32_BYTES
+    logits = 3 * logit_rows * spec.vocab_size * _FLOAT32_BYTES
+    return activations + residuals + logits
 
 
 class DeviceState:
@@ -60,29 +70,44 @@ class DeviceState:
         kv_plan: Sequence[LayerCache] = (),
     ) -> None:
         """Without `kv_plan`, the cache has the model's own type."""
+        kv_plan = kv_plan or [LayerCache("auto")] * spec.layers
+        check_cuda_support(spec, kv_dtypes=(layer.dtype for layer in kv_plan))
         self.spec, self.weights, device = spec, weights, weights.device
+        attentions = {layer.mixer for layer in spec.layer_specs}
         self.angles = {
             rope: torch.from_numpy(rope_table(rope, limits.max_seq_len)).to(device)
-            for rope in {layer.mixer.rope for layer in spec.layer_specs}
+            for rope in {attention.rope for attention in attentions}
             if rope
         }
-        self.slopes = torch.from_numpy(alibi_slopes(spec)).to(device) if spec.positions == "alibi" else None
-        self.drawn = torch.zeros(limits.max_batch_size, dtype=torch.int32, device=device)  # by slot
-        kv_plan = kv_plan or [LayerCache("auto")] * spec.layers
-        self.pages = [_empty_pages(spec, weights, num_blocks, layer) for layer in kv_plan]
+        self.slopes: dict[AttentionSpec, torch.Tensor] = {
+            attention: torch.from_numpy(alibi_slopes(attention)).to(device)
+            for attention in attentions
+            if attention.alibi
+        }
+        self.planners, self.plan_of_layer = attention_planners(spec, weights.dtype.itemsize)
+        self.most_experts = max((layer.ffn.experts.count for layer in spec.layer_specs if layer.ffn.experts), default=0)
+        self.sampled_tokens = torch.zeros(limits.max_batch_size, dtype=torch.int32, device=device)  # by slot
+        # TRANSITIONAL: begin
+        self.drawn = self.sampled_tokens
+        # TRANSITIONAL: end
+        self.pages = [
+            _empty_pages(cache, layer, weights, num_blocks) for cache, layer in zip(spec.caches, kv_plan, strict=True)
+        ]
 
 
-def _empty_pages(spec: ModelSpec, weights: DeviceWeights, num_blocks: int, layer: LayerCache) -> DeviceKvPages:
-    heads, widths = spec.kv_heads, (spec.head_size, spec.head_size)
-    if spec.mla:
-        heads, widths = 1, (spec.mla.kv_lora_rank, spec.kv_values_per_token - spec.mla.kv_lora_rank)
-    shape, dtype = (num_blocks, heads, BLOCK_SIZE), _CODE_DTYPES.get(layer.dtype, weights.dtype)
-    keys, values = (torch.empty((*shape, width), dtype=dtype, device=weights.device) for width in widths)
-    if layer.dtype not in _CODE_DTYPES:
-        return DeviceKvPages(keys, values)
+def _empty_pages(cache: CacheSpec, layer: LayerCache, weights: DeviceWeights, num_blocks: int) -> DeviceKvPages:
+    widths = (cache.key_size, cache.value_size)
+    if cache.values_in_keys:  # the channels that are both key and value, then the rest of the key
+        widths = (cache.value_size, cache.key_size - cache.value_size)
+    element = KV_ELEMENTS[layer.dtype]
+    shape, storage = (num_blocks, cache.heads, BLOCK_SIZE), _CODE_STORAGE.get(element, weights.dtype)
+    keys, values = (torch.empty((*shape, width), dtype=storage, device=weights.device) for width in widths)
+    if element == "float":
+        return DeviceKvPages(element, keys, values)
+
     key_scales, value_scales = (keys.new_empty(shape, dtype=torch.float32) for _ in widths)
     factors, bias = (
         None if table is None else torch.tensor(table, dtype=torch.float32, device=weights.device).contiguous()
         for table in (layer.key_factors, layer.key_bias)
     )
-    return DeviceKvPages(keys, values, key_scales, value_scales, layer.scale, factors, bias)
+    return DeviceKvPages(element, keys, values, key_scales, value_scales, layer.scale, factors, bias)

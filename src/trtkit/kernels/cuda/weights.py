@@ -1,7 +1,7 @@
 """An engine's weights on the device, laid out for the GPU's kernels."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,25 +9,39 @@ import torch
 from numpy.typing import NDArray
 
 from trtkit.convert.values import to_torch
+from trtkit.errors import TrtkitError
 from trtkit.kernels.cuda.gemm.matrix import Matrix
+from trtkit.kernels.cuda.gemm.paths import GEMM_PATHS
+from trtkit.kernels.cuda.support import check_cuda_support
 from trtkit.kernels.panels import check_packed, unpack
-from trtkit.model.formats import FLOAT8
+from trtkit.model.formats import WeightFormat
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, WeightInfo, inventory
+
+# Where each weight goes. Matrices of these roles are multiplied by, and tensors of these kinds are read as they are.
+_MATRIX_ROLES = ("attention", "ffn", "router", "head")
+_TENSOR_KINDS = ("embedding", "positions", "key_up", "value_up", "router.choice_bias")
+_HEAD_NORM_KINDS = ("query_norm", "key_norm", "kv_norm")  # which the KV write applies, without a bias
+# An FFN's first GEMM ends in its activation. It takes in the gate of the same input group.
+_UP_KINDS = ("ffn.up", "shared.up", "experts.up")
+_GATE_KINDS = ("ffn.gate", "shared.gate", "experts.gate")
 
 
 class Fetched(NamedTuple):
     """A `Weight` on the device, unpacked."""
 
     values: torch.Tensor
+    format: WeightFormat
     scales: torch.Tensor | None = None
     input_scale: float | None = None
 
 
 @dataclass(frozen=True)
 class DeviceWeights:
-    matrices: dict[str, Matrix]  # an FFN's `.up` includes its gate and its activation
+    infos: Mapping[str, WeightInfo]
+    matrices: dict[str, Matrix]  # with their biases; an FFN's up projection includes its gate and its activation
     tensors: dict[str, torch.Tensor]
+    norm_biases: dict[str, torch.Tensor]  # by the name of their layer norm
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,51 +53,88 @@ class DeviceWeights:
         return self.tensors["embedding"].device
 
 
-def arrange(spec: ModelSpec, fetch: Callable[[WeightInfo], Fetched], shares_head: bool) -> DeviceWeights:
-    infos = inventory(spec)
-    tensors = {"embedding": fetch(infos["embedding"]).values}
-    dtype = tensors["embedding"].dtype
-    matrices = {"head": Matrix(tensors["embedding"])} if shares_head else {}
-    for name, info in infos.items():
-        if name in tensors or name in matrices or name.endswith(".gate"):
-            continue
-        if info.role not in ("attention", "ffn", "router", "head"):
-            tensors[name] = fetch(info).values
-            continue
-        is_up = name.endswith(".up")
-        gated = is_up and spec.gated
-        names = [name.removesuffix("up") + "gate", name] if gated else [name]
-        values, scales, input_scales = zip(*(fetch(infos[part]) for part in names), strict=True)
-        biases = [fetch(infos[f"{part}.bias"]).values.to(dtype) for part in names if f"{part}.bias" in infos]
-        quantized = scales[0] is not None
-        matrices[name] = Matrix(
-            torch.cat(values, -2) if quantized else torch.cat(values, -2).to(dtype),
-            torch.cat(scales, -1) if quantized else None,
-            torch.cat(biases) if biases else None,
-            spec.activation if is_up else "",
-            gated,
-            input_scales[0],
-        )
-    return DeviceWeights(matrices, tensors)
-
-
 def upload(
     spec: ModelSpec, stored: Mapping[str, Weight], device: str, advance: Callable[[float], None]
 ) -> DeviceWeights:
     """From an engine's packed weights. `advance` hears of each byte moved."""
+    check_cuda_support(spec, (weight.format for weight in stored.values()))
     check_packed(spec, stored)
 
     def fetch(info: WeightInfo) -> Fetched:
         weight = stored[info.name]
-        values = unpack(_tensor(weight.values).to(device), info.shape).contiguous()
+        values = _tensor(weight.values)
+        if GEMM_PATHS[weight.format].element == "e4m3":
+            values = values.view(torch.uint8)
+        values = unpack(values.to(device), info.shape).contiguous()
+        scales = None if weight.scales is None else _tensor(weight.scales).to(device)
         advance(weight.values.nbytes)
-        return Fetched(values, None if weight.scales is None else _tensor(weight.scales).to(device), weight.input_scale)
+        return Fetched(values, weight.format, scales, weight.input_scale)
 
-    return arrange(spec, fetch, shares_head=stored["head"] is stored["embedding"])
+    return arrange(spec, fetch, tied_head=stored["head"] is stored["embedding"])
+
+
+def arrange(spec: ModelSpec, fetch: Callable[[WeightInfo], Fetched], tied_head: bool) -> DeviceWeights:
+    """Gives every weight of the inventory its place. One that has none is an error."""
+    infos = inventory(spec)
+    unplaced = dict(infos)
+    biases = {info.bias_of.name: info for info in infos.values() if info.bias_of}
+    gates = {info.input_group: info for info in infos.values() if info.kind in _GATE_KINDS}
+
+    def take(info: WeightInfo) -> Fetched:
+        del unplaced[info.name]
+        return fetch(info)
+
+    embedding = take(infos["embedding"])
+    weights = DeviceWeights(infos, {}, {"embedding": embedding.values}, {})
+    if tied_head:
+        weights.matrices[unplaced.pop("head").name] = Matrix(embedding.values, embedding.format)
+
+    def matrix(info: WeightInfo) -> Matrix:
+        parts, activation = [info], ""
+        if info.kind in _UP_KINDS:
+            assert info.layer is not None
+            activation = spec.ffn(info.layer).activation
+            if info.input_group in gates:
+                parts = [gates[info.input_group], info]
+        takes_bias = info.role in ("attention", "ffn") and not info.routed
+        part_biases = [take(biases[part.name]).values for part in parts if takes_bias and part.name in biases]
+        return _fused(info, [take(part) for part in parts], part_biases, activation, embedding)
+
+    for name, info in infos.items():
+        if name not in unplaced or info.kind in _GATE_KINDS:
+            continue
+        if info.role in _MATRIX_ROLES:
+            weights.matrices[name] = matrix(info)
+        elif info.kind in _TENSOR_KINDS or info.kind in _HEAD_NORM_KINDS:
+            weights.tensors[name] = take(info).values
+        elif info.role == "norm":
+            weights.tensors[name] = take(info).values
+            if name in biases:
+                weights.norm_biases[name] = take(biases[name]).values
+    if unplaced:
+        raise TrtkitError(f"No GPU kernel reads the weight {next(iter(unplaced))}. Try --device cpu.")
+    return weights
+
+
+def _fused(
+    info: WeightInfo, parts: Sequence[Fetched], biases: Sequence[torch.Tensor], activation: str, embedding: Fetched
+) -> Matrix:
+    """One matrix, or a gate and its up projection. Floats take the embedding's type, which activations have too."""
+    dtype, gated = embedding.values.dtype, len(parts) > 1
+    formats = {part.format if part.format.quantized else embedding.format for part in parts}
+    if len(formats) > 1:
+        raise TrtkitError(f"The GPU's kernels need {info.name} in the same format as its gate. Try --device cpu.")
+    [weight_format] = formats
+
+    values = torch.cat([part.values for part in parts], -2)
+    bias = torch.cat([part.to(dtype) for part in biases]) if biases else None
+    if not weight_format.quantized:
+        return Matrix(values.to(dtype), weight_format, None, bias, activation, gated)
+    scales = torch.cat([part.scales for part in parts if part.scales is not None], -1)
+    return Matrix(values, weight_format, scales, bias, activation, gated, parts[0].input_scale)
 
 
 def _tensor(array: NDArray[Any]) -> torch.Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only copied from
-        tensor = to_torch(array)
-    return tensor.view(torch.uint8) if array.dtype == FLOAT8 else tensor
+        return to_torch(array)

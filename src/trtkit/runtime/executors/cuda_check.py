@@ -27,7 +27,7 @@ from trtkit.kernels.cuda.weights import upload
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import Weight, layer_weights
+from trtkit.model.weights import Weight, WeightInfo, inventory, layer_weights, weight_name
 from trtkit.progress import progress
 from trtkit.runtime.executors.cuda_sampling import CudaSampler
 from trtkit.runtime.executors.router_ties import near_ties
@@ -42,7 +42,7 @@ _STEPS = [
     *3 * [(1, 1, 1, 0), (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 0, 1)],
 ]  # fmt: skip
 _LENGTH = 1024
-_WINDOW = 100  # short enough to slide within these steps; kernels take it at run time
+_WINDOW = 100  # short enough to slide within these steps
 _ROWS_COMPARED = 32  # of a step, besides each request's last
 # Rounding to bfloat16 moves logits by about a hundredth of their size, and a wrong kernel by about their size.
 _TOLERANCE = 0.1
@@ -62,7 +62,7 @@ def check_once(
 ) -> None:
     """Stops with an error if the devices disagree, unless these kernels have passed for such a model here."""
     sources = [path.read_text(encoding="utf-8") for path in sorted(Path(cuda.__file__).parent.rglob("*.py"))]
-    formats = [_format(weight) for weight in weights.values()]
+    formats = [weight.format.name for weight in weights.values()]
     kv_kind = (kv_format.dtype, bool(kv_format.scales))
     identity = repr((sources, triton.__version__, torch.__version__, card(), spec, formats, kv_kind))
     passed = home() / "checked" / hashlib.sha256(identity.encode()).hexdigest()[:16]
@@ -84,30 +84,35 @@ def check_once(
 def faults(spec: ModelSpec, weights: Mapping[str, Weight], device: str, kv_format: KvFormat = AUTO_KV) -> Iterator[str]:
     """The first layer of each kind runs as a model by itself, so that no other layer dilutes or excuses its error."""
     kinds: dict[object, int] = {}
-    for layer in range(spec.layers):
-        formats = tuple((info.shape, _format(weights[info.name])) for info in layer_weights(spec, layer))
-        kinds.setdefault((bool(spec.window(layer)), formats), layer)
+    for layer, own in enumerate(spec.layer_specs):
+        # One kernel serves every window, as it takes the size at run time.
+        kind = replace(own, mixer=replace(own.mixer, window=min(own.mixer.window, 1)))
+        formats = tuple(weights[info.name].format for info in layer_weights(spec, layer))
+        kinds.setdefault((kind, formats), layer)
     for layer in kinds.values():
-        alone = replace(spec.uniform_specs[layer], layers=1, sliding_window=min(spec.window(layer), _WINDOW))
-        renamed = {
-            name.replace(f"layers.{layer}.", "layers.0."): _tamed(name, weight)
-            for name, weight in weights.items()
-            if name.startswith(f"layers.{layer}.") or not name.startswith("layers.")
-        }
-        for fault in _step_faults(alone, renamed, device, replace(kv_format, scales=kv_format.scales[layer:][:1])):
+        alone, its_weights = _one_layer_model(spec, weights, layer)
+        its_kv_format = replace(kv_format, scales=kv_format.scales[layer : layer + 1])
+        for fault in _step_faults(alone, its_weights, device, its_kv_format):
             yield f"with layer {layer}, {fault}"
     yield from _sampler_faults(spec.vocab_size, device)
 
 
-def _tamed(name: str, weight: Weight) -> Weight:
+def _one_layer_model(spec: ModelSpec, weights: Mapping[str, Weight], layer: int) -> tuple[ModelSpec, dict[str, Weight]]:
+    """That layer between the model's own embedding, final norm and head."""
+    overrides = tuple(replace(override, layers=(0,)) for override in spec.overrides if layer in override.layers)
+    alone = replace(spec, layers=1, overrides=overrides).with_windows([min(spec.attention(layer).window, _WINDOW)])
+    its_weights = {
+        name: _tamed(info, weights[name if info.layer is None else weight_name(info.kind, layer)])
+        for name, info in inventory(alone).items()
+    }
+    return alone, its_weights
+
+
+def _tamed(info: WeightInfo, weight: Weight) -> Weight:
     """Huge biases or gains, as in Qwen2, make attention scores so large that rounding alone changes the result."""
-    if not name.endswith((".qkv.bias", ".query_norm", ".key_norm")):
+    if info.kind not in ("qkv.bias", "query_norm", "key_norm"):
         return weight
     return Weight.floats(cast(weight.dequantized().clip(-2, 2), weight.values.dtype))
-
-
-def _format(weight: Weight) -> tuple[str, bool]:
-    return weight.values.dtype.name, bool(weight.input_scale)
 
 
 def _step_faults(spec: ModelSpec, weights: Mapping[str, Weight], device: str, kv_format: KvFormat) -> Iterator[str]:
@@ -116,10 +121,11 @@ def _step_faults(spec: ModelSpec, weights: Mapping[str, Weight], device: str, kv
     limits = Limits(len(_STEPS[0]), min(_LENGTH, spec.max_positions), 2 * _LENGTH)
     on_device, kv_plan = upload(spec, weights, device, lambda _: None), plan_pages(spec, weights, kv_format)
     state = DeviceState(spec, on_device, limits, limits.usable_blocks, kv_plan)
-    gpu, choice_bias = CudaDecoder(state, limits), weights.get("layers.0.router.choice_bias")
+    gpu = CudaDecoder(state, limits)
+    experts, choice_bias = spec.ffn(0).experts, weights.get(weight_name("router.choice_bias", 0))
     # Where values are rounded to 8 bits, the least difference can choose the neighbouring code. Simulated on real
     # layers, that moves the worst row by 6% with an FP8 KV cache, and by 19% with FP8 activations too.
-    rounds_inputs = any(weight.input_scale for weight in weights.values())
+    rounds_inputs = any(weight.format.quantizes_activations for weight in weights.values())
     tolerance = _TOLERANCE * (4 if rounds_inputs else 2 if kv_format.quantized else 1)
     agreed: dict[int, bool] = {}  # by the size of the step: whether any row did
     with closing(CpuDecoder(spec, weights, limits, limits.usable_blocks, kv_format=kv_format)) as cpu:
@@ -127,9 +133,9 @@ def _step_faults(spec: ModelSpec, weights: Mapping[str, Weight], device: str, kv
             found, expected, size = gpu.run(batch).cpu().numpy(), cpu.run(batch), len(batch.tokens)
             errors = np.linalg.norm(found - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-30)
             agreed[size] = agreed.get(size, False) or bool((errors < tolerance).any())
-            if spec.experts:
+            if experts:
                 bias = choice_bias.dequantized() if choice_bias else None
-                ties = near_ties(cpu.router_logits(batch.logit_rows), bias, spec.experts, tolerance / 2)
+                ties = near_ties(cpu.router_logits(batch.logit_rows), bias, experts, tolerance / 2)
                 errors[ties & np.isfinite(errors)] = 0
             if not errors.max() < tolerance:
                 yield f"logits differ by {errors.max():.0%} of their size in a step of {size} tokens"

@@ -13,7 +13,7 @@ Floats = NDArray[np.floating[Any]]
 
 
 def near_ties(router_logits: Floats, choice_bias: Floats | None, experts: Experts, margin: float) -> NDArray[np.bool_]:
-    """For each row, whether its choice is won by less than `margin`, as a share of the size of its logits."""
+    """For each row, whether its choice is won by less than `margin`, as a fraction of its logits' RMS."""
     scores, reach = router_logits, margin * np.sqrt(np.mean(router_logits**2, axis=1))
     counted = 1  # of a group's best experts, in its score
     if experts.scoring == "sigmoid":
@@ -28,6 +28,6 @@ def near_ties(router_logits: Floats, choice_bias: Floats | None, experts: Expert
 
 
 def _lead(scores: Floats, chosen: int) -> Floats:
-    """Of the last that is chosen over the first that is not."""
+    """How far the last score that is chosen lies above the first that is not."""
     ranked = np.pad(np.sort(scores), ((0, 0), (1, 0)), constant_values=-np.inf)
     return ranked[:, -chosen] - ranked[:, -chosen - 1]

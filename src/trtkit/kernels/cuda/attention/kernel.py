@@ -1,7 +1,4 @@
-"""Flash attention over KV pages. While decoding, programs share out the keys of long requests (flash decoding).
-
-A program's rows are (token, head) pairs of one request and one KV head, so grouped heads read their keys once.
-"""
+"""Flash attention over KV pages. While decoding, a long request's keys are split among programs (flash decoding)."""
 
 import math
 from dataclasses import dataclass
@@ -13,12 +10,19 @@ import triton.language as tl
 from trtkit.kernels.cuda.attention.kv_write import PAGE, DeviceKvPages
 from trtkit.kernels.cuda.launch import await_inputs, card, idle, launch, padded
 from trtkit.kernels.cuda.numerics import dequantize, tanh
-from trtkit.model.spec import ModelSpec
+from trtkit.model.layers import AttentionSpec
 
-# A tile is seven integers: its request's first token in the batch, its own first row in the request, the request's
-# tokens in this step (0 in an unused tile), its length, where its block table starts, and which of how many splits of
-# the keys the tile takes. Tiles that are split come first, so that a tile's index is also that of its partial result.
+# A tile describes the work of one program for each KV head, in these integers. Its rows are (token, query head) pairs
+# of one request.
+FIRST_TOKEN = tl.constexpr(0)  # the request's, in the batch
+FIRST_ROW = tl.constexpr(1)  # the tile's, among the request's rows
+QUERY_LEN = tl.constexpr(2)  # the request's tokens in this step; 0 in an unused tile
+SEQ_LEN = tl.constexpr(3)  # its tokens in the cache, these included
+BLOCK_TABLE = tl.constexpr(4)  # where its block table starts
+SPLIT = tl.constexpr(5)  # which split of the keys the tile takes
+SPLITS = tl.constexpr(6)  # of how many
 TILE_FIELDS = tl.constexpr(7)
+
 MAX_SPLITS = tl.constexpr(64)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -28,102 +32,157 @@ class AttentionTiling:
     rows: int
     keys: int
     warps: int
-    stages: int
+    stages: int  # of Triton's software pipeline
 
 
-def group_size(spec: ModelSpec) -> int:
-    """How many query heads share a cached head."""
-    return spec.heads if spec.mla else spec.heads // spec.kv_heads
+def cached_heads(attention: AttentionSpec) -> int:
+    return 1 if attention.mla else attention.kv_heads
 
 
-def choose_tiling(spec: ModelSpec, item: int, decoding: bool) -> AttentionTiling:
-    head_bytes = padded(spec.mla.kv_lora_rank if spec.mla else spec.head_size) * item
+def group_size(attention: AttentionSpec) -> int:
+    """How many query heads read each cached head."""
+    return attention.heads // cached_heads(attention)
+
+
+def choose_tiling(attention: AttentionSpec, element_bytes: int, decoding: bool) -> AttentionTiling:
+    head_bytes = padded(attention.mla.kv_lora_rank if attention.mla else attention.head_size) * element_bytes
     if decoding:
-        rows = min(padded(group_size(spec), 16), 64 if head_bytes <= 256 else 16)
+        rows = min(padded(group_size(attention), 16), 64 if head_bytes <= 256 else 16)
         keys, warps = 64 if head_bytes <= 256 else 32, 4
     elif head_bytes < 256:
         rows, keys, warps = 128, 64, 4
     elif head_bytes == 256:
-        rows, keys, warps = 128, 64 if card().is_roomy else 32, 8
+        rows, keys, warps = 128, 64 if card().has_large_shared_memory else 32, 8
     else:
         rows, keys, warps = (64, 32, 4) if head_bytes == 512 else (32, 32, 8)
 
-    # Triton gives half of the stages to the block table's load, so it takes five for keys to arrive during a tile.
-    # They need two buffers, or three where tensor cores read shared memory in the background.
-    rope_bytes = padded(spec.rope.dims) * item if spec.mla and spec.rope else 0
-    buffer = keys * (head_bytes + (rope_bytes or head_bytes))
-    needed = rows * (head_bytes + rope_bytes + keys * item) + (3 if 90 <= card().sm < 120 else 2) * buffer + 1024
-    return AttentionTiling(rows, keys, warps, 5 if needed <= card().shared_bytes else 2)
+    # Triton spends half of the pipeline on the block table's load, so it takes five stages to load the next keys
+    # during the current ones. That needs two buffers for keys and values, or three where tensor cores read shared
+    # memory in the background.
+    rope_bytes = padded(attention.rope.dims) * element_bytes if attention.mla and attention.rope else 0
+    buffers = 3 if 90 <= card().sm < 120 else 2
+    buffer_bytes = keys * (head_bytes + (rope_bytes or head_bytes))
+    query_and_score_bytes = rows * (head_bytes + rope_bytes + keys * element_bytes)
+    fits = query_and_score_bytes + buffers * buffer_bytes + 1024 <= card().shared_bytes
+    return AttentionTiling(rows, keys, warps, stages=5 if fits else 2)
 
 
-def tiles_to_fill_card(spec: ModelSpec) -> int:
+def tiles_to_fill_card(attention: AttentionSpec) -> int:
     """Three decoding programs fit on a multiprocessor, and a tile has one for each KV head."""
-    return max(3 * card().processors // (spec.heads // group_size(spec)), 1)
+    return max(3 * card().processors // cached_heads(attention), 1)
 
 
 def attend(
     queries: torch.Tensor,
-    rotated_queries: torch.Tensor | None,
+    rope_queries: torch.Tensor | None,
     pages: DeviceKvPages,
     tiles: torch.Tensor,
     merges: torch.Tensor | None,
     block_tables: torch.Tensor,
     slopes: torch.Tensor | None,
-    spec: ModelSpec,
-    window: int,
+    attention: AttentionSpec,
 ) -> None:
     """Replaces the rows of `queries`, [tokens, heads, channels], that `tiles` cover with their results.
 
-    Decoding tiles come with `merges`: the first tile of each run of splits, then -1. `rotated_queries` are for MLA.
+    Decoding tiles come with `merges`: the first tile of each run of splits, then -1. `rope_queries` are for MLA.
     """
     decoding = merges is not None
-    tiling = choose_tiling(spec, queries.element_size(), decoding)
+    tiling, group = choose_tiling(attention, queries.element_size(), decoding), group_size(attention)
     _, kv_heads, _, dims = pages.keys.shape
     partial = log_sums = None
     if decoding:
-        split_tiles = min(len(tiles), 2 * tiles_to_fill_card(spec))
+        # Tiles that are split come first, so a tile's index is also that of its partial result.
+        split_tiles = min(len(tiles), 2 * tiles_to_fill_card(attention))
         partial = queries.new_empty((split_tiles, kv_heads, tiling.rows, dims), dtype=torch.float32)
         log_sums = partial.new_empty(partial.shape[:-1])
-    shape = {"KV_HEADS": kv_heads, "GROUP": group_size(spec), "ROWS": tiling.rows}
-    shape |= {"DIMS": dims, "DIM_BLOCK": padded(dims, 16)}
+    shape = {"KV_HEADS": kv_heads, "GROUP": group, "DIMS": dims, "ROWS": tiling.rows, "DIM_BLOCK": padded(dims, 16)}
     launch(
-        _attend, (len(tiles) * kv_heads,),
-        queries, rotated_queries, pages.keys, pages.values, tiles, block_tables, slopes, partial, log_sums,
-        pages.key_scales, pages.value_scales, window or None,
-        SCALE=spec.attention_scale, SOFTCAP=spec.attention_softcap, KEYS=tiling.keys,
-        ROPE_DIMS=pages.values.shape[3], ROPE_BLOCK=padded(pages.values.shape[3], 16),
-        num_warps=tiling.warps, num_stages=tiling.stages, **shape,
-    )  # fmt: skip
+        _attend,
+        (len(tiles) * kv_heads,),
+        queries=queries,
+        rope_queries=rope_queries,
+        keys=pages.keys,
+        values=pages.values,
+        tiles=tiles,
+        block_tables=block_tables,
+        slopes=slopes,
+        partial=partial,
+        log_sums=log_sums,
+        key_scales=pages.key_scales,
+        value_scales=pages.value_scales,
+        window=attention.window or None,
+        ELEMENT=pages.element,
+        SCALE=attention.scale,
+        SOFTCAP=attention.softcap,
+        ROPE_DIMS=pages.values.shape[3],
+        ROPE_BLOCK=padded(pages.values.shape[3], 16),
+        KEYS=tiling.keys,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **shape,
+    )
     if merges is not None:
-        grid = (len(merges) * kv_heads, min(tiling.rows, group_size(spec)))
+        grid = (len(merges) * kv_heads, min(tiling.rows, group))
         warps = min(padded(dims, 128) // 32, 16)
         launch(_merge_splits, grid, partial, log_sums, tiles, merges, queries, num_warps=warps, **shape)
 
 
 @triton.jit(do_not_specialize=["window"])
 def _attend(
-    queries: tl.tensor, rotated_queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tiles: tl.tensor,
-    block_tables: tl.tensor, slopes: tl.tensor, partial: tl.tensor, log_sums: tl.tensor,
-    key_scales: tl.tensor, value_scales: tl.tensor, window: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIMS: tl.constexpr, ROPE_DIMS: tl.constexpr,
-    SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, DIM_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr, SM: tl.constexpr,
-) -> None:  # fmt: skip
-    tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * TILE_FIELDS, tl.program_id(0) % KV_HEADS
-    first_token, first_row, count, length = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
-    table, split, splits = block_tables + tl.load(tile + 4), tl.load(tile + 5), tl.load(tile + 6)
-    if count == 0:
+    queries: tl.tensor,  # [tokens, heads, DIMS]; the results replace them
+    rope_queries: tl.tensor,  # [tokens, heads, ROPE_DIMS] under MLA, else None
+    keys: tl.tensor,  # these, the values and their scales are those of `DeviceKvPages`
+    values: tl.tensor,
+    tiles: tl.tensor,  # [tiles, TILE_FIELDS]
+    block_tables: tl.tensor,
+    slopes: tl.tensor,  # [heads] under ALiBi, else None
+    partial: tl.tensor,  # [split tiles, KV_HEADS, ROWS, DIMS] while decoding, else None
+    log_sums: tl.tensor,  # [split tiles, KV_HEADS, ROWS]: the log2-sum-exp of each partial result's scores
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    window: tl.tensor,  # or None
+    ELEMENT: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIMS: tl.constexpr,
+    ROPE_DIMS: tl.constexpr,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,  # in one turn of the loop
+    DIM_BLOCK: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Grid: tiles x KV heads.
+
+    A program's rows are (token, query head) pairs of one request and one KV head, so grouped heads read their keys
+    once. It runs an online softmax over the keys that those rows see, or over one split of them.
+    """
+    tile = tiles + tl.program_id(0) // KV_HEADS * TILE_FIELDS
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_token = tl.load(tile + FIRST_TOKEN)
+    first_row = tl.load(tile + FIRST_ROW)
+    query_len = tl.load(tile + QUERY_LEN)
+    seq_len = tl.load(tile + SEQ_LEN)
+    block_table = block_tables + tl.load(tile + BLOCK_TABLE)
+    split = tl.load(tile + SPLIT)
+    splits = tl.load(tile + SPLITS)
+    if query_len == 0:
         idle(SM)
         return
+
+    # Each row's head, its index in `queries`, and its position.
     rows = first_row + tl.arange(0, ROWS)
-    live = rows < count * GROUP
+    live = rows < query_len * GROUP
     heads = kv_head * GROUP + rows % GROUP
     indices = (first_token + rows // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + heads
-    positions = length - count + tl.minimum(rows // GROUP, count - 1)
+    positions = seq_len - query_len + tl.minimum(rows // GROUP, query_len - 1)
 
-    earliest = length - count + first_row // GROUP
-    start = 0 if window is None else tl.maximum(earliest + 1 - window, 0) // KEYS * KEYS
-    end = tl.minimum(length - count + (first_row + ROWS - 1) // GROUP + 1, length)
+    # The keys that any row sees, and this split's part of them.
+    first_position = seq_len - query_len + first_row // GROUP
+    start = 0 if window is None else tl.maximum(first_position + 1 - window, 0) // KEYS * KEYS
+    end = tl.minimum(seq_len - query_len + (first_row + ROWS - 1) // GROUP + 1, seq_len)
     if partial is not None:
         split_keys = tl.cdiv(end - start, splits * KEYS) * KEYS
         start += split * split_keys
@@ -131,28 +190,34 @@ def _attend(
     head_slopes = tl.load(slopes + heads) * _LOG2_E if slopes is not None else None
     await_inputs(SM)
 
-    channels, rope_channels = tl.arange(0, DIM_BLOCK)[None, :], tl.arange(0, ROPE_BLOCK)[None, :]
+    channels = tl.arange(0, DIM_BLOCK)[None, :]
+    rope_channels = tl.arange(0, ROPE_BLOCK)[None, :]
     inside = live[:, None] & (channels < DIMS)
     query = tl.load(queries + indices[:, None] * DIMS + channels, inside, other=0.0)
     rope_query = None
-    if rotated_queries is not None:
+    if rope_queries is not None:
         in_rope = live[:, None] & (rope_channels < ROPE_DIMS)
-        rope_query = tl.load(rotated_queries + indices[:, None] * ROPE_DIMS + rope_channels, in_rope, other=0.0)
+        rope_query = tl.load(rope_queries + indices[:, None] * ROPE_DIMS + rope_channels, in_rope, other=0.0)
 
-    # A finite floor keeps rows that have seen no key yet free of NaN.
-    row_max = tl.full((ROWS,), -1e30, tl.float32)
+    row_max = tl.full((ROWS,), -1e30, tl.float32)  # finite, so that a row that has seen no key yet gets no NaN
     row_sum = tl.zeros((ROWS,), tl.float32)
     accumulator = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
     if partial is None and window is None:
-        # Every row sees these keys, so they need no mask.
-        start = (earliest + 1) // KEYS * KEYS
+        # Every row sees the keys before the tile's first position, so they need no mask.
+        start = (first_position + 1) // KEYS * KEYS
         row_max, row_sum, accumulator = _online_softmax(
-            row_max, row_sum, accumulator, query, rope_query, keys, values, table, kv_head, positions, head_slopes, 0, start,
-            key_scales, value_scales, window, KV_HEADS, DIMS, ROPE_DIMS, SCALE, SOFTCAP, KEYS, False, SM,
+            row_max, row_sum, accumulator,
+            query, rope_query, positions, head_slopes, window,
+            keys, values, key_scales, value_scales, block_table, kv_head,
+            0, start,
+            ELEMENT, KV_HEADS, DIMS, ROPE_DIMS, SCALE, SOFTCAP, KEYS, False, SM,
         )  # fmt: skip
     row_max, row_sum, accumulator = _online_softmax(
-        row_max, row_sum, accumulator, query, rope_query, keys, values, table, kv_head, positions, head_slopes, start, end,
-        key_scales, value_scales, window, KV_HEADS, DIMS, ROPE_DIMS, SCALE, SOFTCAP, KEYS, True, SM,
+        row_max, row_sum, accumulator,
+        query, rope_query, positions, head_slopes, window,
+        keys, values, key_scales, value_scales, block_table, kv_head,
+        start, end,
+        ELEMENT, KV_HEADS, DIMS, ROPE_DIMS, SCALE, SOFTCAP, KEYS, True, SM,
     )  # fmt: skip
 
     row_sum = tl.maximum(row_sum, 1e-30)
@@ -167,30 +232,53 @@ def _attend(
 
 @triton.jit
 def _online_softmax(
-    row_max: tl.tensor, row_sum: tl.tensor, accumulator: tl.tensor, query: tl.tensor, rope_query: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, table: tl.tensor, kv_head: tl.tensor, positions: tl.tensor, slopes: tl.tensor,
-    start: tl.tensor, end: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor, window: tl.tensor,
-    KV_HEADS: tl.constexpr, DIMS: tl.constexpr, ROPE_DIMS: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
-    KEYS: tl.constexpr, MASKED: tl.constexpr, SM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The online softmax over keys `start` to `end`, in powers of two."""
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    accumulator: tl.tensor,
+    query: tl.tensor,
+    rope_query: tl.tensor,
+    positions: tl.tensor,
+    slopes: tl.tensor,
+    window: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    block_table: tl.tensor,
+    kv_head: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    ELEMENT: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIMS: tl.constexpr,
+    ROPE_DIMS: tl.constexpr,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+    SM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Takes the keys from `start` to `end` into the running maximum, sum and output. Scores are in base 2."""
     for first in range(start, end, KEYS):
-        seen = first + tl.arange(0, KEYS)
-        written = (seen < end) | (not MASKED)
-        blocks = tl.load(table + seen // PAGE, written, other=0).to(tl.int64)
+        key_positions = first + tl.arange(0, KEYS)
+        written = (key_positions < end) | (not MASKED)
+        blocks = tl.load(block_table + key_positions // PAGE, written, other=0).to(tl.int64)
         indices = (blocks * KV_HEADS + kv_head) * PAGE + tl.arange(0, KEYS) % PAGE
-        key = _load_heads(keys, key_scales, indices, written, query, DIMS, SM)
+
+        key = _load_heads(keys, key_scales, indices, written, query, ELEMENT, DIMS, SM)
         scores = tl.dot(query, key.T)
         if rope_query is None:
-            value = _load_heads(values, value_scales, indices, written, query, DIMS, SM)
-        else:
+            value = _load_heads(values, value_scales, indices, written, query, ELEMENT, DIMS, SM)
+        else:  # MLA: the compressed vector is key and value at once, and `values` holds the RoPE part of the key
             value = key
-            scores = tl.dot(
-                rope_query, _load_heads(values, value_scales, indices, written, rope_query, ROPE_DIMS, SM).T, scores
-            )
+            rope_key = _load_heads(values, value_scales, indices, written, rope_query, ELEMENT, ROPE_DIMS, SM)
+            scores = tl.dot(rope_query, rope_key.T, scores)
 
-        scores = tanh(scores * (SCALE / SOFTCAP)) * (SOFTCAP * _LOG2_E) if SOFTCAP > 0 else scores * (SCALE * _LOG2_E)
-        distances = positions[:, None] - seen[None, :]
+        if SOFTCAP > 0:
+            scores = tanh(scores * (SCALE / SOFTCAP)) * (SOFTCAP * _LOG2_E)
+        else:
+            scores *= SCALE * _LOG2_E
+        distances = positions[:, None] - key_positions[None, :]
         if slopes is not None:
             scores -= slopes[:, None] * distances
         if MASKED:
@@ -208,42 +296,65 @@ def _online_softmax(
 
 @triton.jit
 def _load_heads(
-    pages: tl.tensor, scales: tl.tensor, indices: tl.tensor, written: tl.tensor, like: tl.tensor,
-    DIMS: tl.constexpr, SM: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[indices, channels], with the type and the padded width of `like`."""
+    pages: tl.tensor,
+    scales: tl.tensor,
+    indices: tl.tensor,
+    written: tl.tensor,
+    like: tl.tensor,
+    ELEMENT: tl.constexpr,
+    DIMS: tl.constexpr,
+    SM: tl.constexpr,
+) -> tl.tensor:
+    """Cached keys or values as [indices, channels], with the type and the padded width of `like`."""
     channels = tl.arange(0, like.shape[1])[None, :]
     inside = written[:, None] & ((channels < DIMS) | (like.shape[1] == DIMS))
     heads = tl.load(pages + indices[:, None] * DIMS + channels, inside, other=0)
-    if scales is not None:
-        heads = dequantize(heads, tl.float32, SM) * tl.load(scales + indices, written, other=0.0)[:, None]
+    if ELEMENT != "float":
+        heads = dequantize(heads, ELEMENT, tl.float32, SM) * tl.load(scales + indices, written, other=0.0)[:, None]
     return heads.to(like.dtype)
 
 
 @triton.jit
 def _merge_splits(
-    partial: tl.tensor, log_sums: tl.tensor, tiles: tl.tensor, merges: tl.tensor, out: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr,
+    partial: tl.tensor,  # this and `log_sums` are what `_attend` left
+    log_sums: tl.tensor,
+    tiles: tl.tensor,
+    merges: tl.tensor,  # the first tile of each run of splits, or -1
+    out: tl.tensor,  # [tokens, heads, DIMS]
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
     SM: tl.constexpr,
-) -> None:  # fmt: skip
-    """A row's result is the mean of its splits' results, weighted by their softmax denominators."""
-    first_tile, kv_head = tl.load(merges + tl.program_id(0) // KV_HEADS), tl.program_id(0) % KV_HEADS
+) -> None:
+    """Grid: (merges x KV heads, programs that take a tile's rows in turn).
+
+    A row's result is the mean of its splits' results, weighted by their softmax denominators.
+    """
+    first_tile = tl.load(merges + tl.program_id(0) // KV_HEADS)
+    kv_head = tl.program_id(0) % KV_HEADS
     if first_tile < 0:
         idle(SM)
         return
     tile = tiles + first_tile * TILE_FIELDS
-    first_token, first_row, count = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
-    splits, channels = tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_BLOCK)
-    used = splits < tl.load(tile + 6)
+    first_token = tl.load(tile + FIRST_TOKEN).to(tl.int64)
+    first_row = tl.load(tile + FIRST_ROW)
+    query_len = tl.load(tile + QUERY_LEN)
+    splits = tl.arange(0, MAX_SPLITS)
+    channels = tl.arange(0, DIM_BLOCK)
+    used = splits < tl.load(tile + SPLITS)
     await_inputs(SM)
+
     row = first_row + tl.program_id(1)
-    while row < tl.minimum(first_row + ROWS, count * GROUP):
+    while row < tl.minimum(first_row + ROWS, query_len * GROUP):
         indices = ((first_tile + splits) * KV_HEADS + kv_head) * ROWS + row - first_row
         inside = used[:, None] & (channels < DIMS)[None, :]
         results = tl.load(partial + indices[:, None] * DIMS + channels[None, :], inside, other=0.0)
         weights = tl.load(log_sums + indices, used, other=-float("inf"))
         weights = tl.exp2(weights - tl.max(weights))
         merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+
         head = ((first_token + row // GROUP) * KV_HEADS + kv_head) * GROUP + row % GROUP
         tl.store(out + head * DIMS + channels, merged, channels < DIMS)
         row += tl.num_programs(1)

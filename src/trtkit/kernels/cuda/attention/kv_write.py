@@ -1,4 +1,4 @@
-"""One pass from the QKV product to attention: head norms, RoPE, and the write to the KV cache."""
+"""One pass from the QKV projection to attention: query and key norms, RoPE, and the write to the KV cache."""
 
 from dataclasses import dataclass
 
@@ -6,29 +6,31 @@ import torch
 import triton
 import triton.language as tl
 
+from trtkit.kernels.cuda.gemm.paths import Element
 from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch, padded
 from trtkit.kernels.cuda.numerics import load_sum, quantize
-from trtkit.model.layers import Rope
+from trtkit.model.layers import AttentionSpec
 from trtkit.model.limits import BLOCK_SIZE
-from trtkit.model.spec import ModelSpec
 
 PAGE = tl.constexpr(BLOCK_SIZE)
+_PROGRAM_HEADS = 8
 
 
 @dataclass(frozen=True)
 class DeviceKvPages:
     """One layer's cache, each half [blocks, heads, BLOCK_SIZE, channels].
 
-    Under latent attention `keys` holds the compressed vector, which is also the value, and `values` the rotated key.
+    Under MLA `keys` holds the compressed vector, which is also the value, and `values` the RoPE part of the key.
     """
 
+    element: Element
     keys: torch.Tensor
     values: torch.Tensor
     # An 8-bit cache has a scale for each token and head, [blocks, heads, BLOCK_SIZE].
     key_scales: torch.Tensor | None = None
     value_scales: torch.Tensor | None = None
-    calibrated_scale: float | None = None  # which every token then gets
-    # [heads, channels], as `LayerCache` explains. The bias is only in channels that RoPE does not turn.
+    calibrated_scale: float | None = None  # if there is one, every token gets it
+    # [heads, channels], as `trtkit.model.kv_plan` explains. The bias is only in channels that RoPE does not rotate.
     key_factors: torch.Tensor | None = None
     key_bias: torch.Tensor | None = None
 
@@ -39,52 +41,111 @@ def write_cache(
     pages: DeviceKvPages,
     positions: torch.Tensor,
     slots: torch.Tensor,
-    spec: ModelSpec,
-    rope: Rope | None,
+    attention: AttentionSpec,
+    *,
     angles: torch.Tensor | None,
     query_norm: torch.Tensor | None,
     key_norm: torch.Tensor | None,
+    norm_eps: float,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """Returns the queries [tokens, heads, channels]; under latent attention, only their rotated channels.
+    """Returns the queries [tokens, heads, channels]; under MLA, only the channels that RoPE rotates.
 
     Keys and values follow the queries in their rows, or are in `compressed`. Rows with a negative slot are padding.
     """
-    tokens = queries.shape[1]
+    tokens, rope = queries.shape[1], attention.rope
     _, kv_heads, _, key_dims = pages.keys.shape
     dims = pages.values.shape[3]
-    source = queries if compressed is None else compressed
-    out = queries.new_empty((tokens, spec.heads, dims), dtype=dtype)
-    heads = 8
+    kv_source = queries if compressed is None else compressed
+    out = queries.new_empty((tokens, attention.heads, dims), dtype=dtype)
     launch(
-        _write_cache, (tokens, ceil_div(spec.heads, heads) + 2 * ceil_div(kv_heads, heads)),
-        queries, source, out, pages.keys, pages.values, positions, slots, angles, query_norm, key_norm, tokens,
-        pages.key_scales, pages.value_scales, pages.calibrated_scale, pages.key_factors, pages.key_bias,
-        QUERY_PARTS=len(queries), QUERY_WIDTH=queries.shape[2], KV_PARTS=len(source), KV_WIDTH=source.shape[2],
-        MLA=compressed is not None, HEADS=spec.heads, KV_HEADS=kv_heads, HEAD_SIZE=spec.head_size,
-        DIMS=dims, KEY_DIMS=key_dims, ROTATED=rope.dims if rope else 0, INTERLEAVED=bool(rope and rope.interleaved),
-        EPS=spec.mla.norm_eps if spec.mla else spec.norm_eps,
-        HEAD_BLOCK=heads, KV_BLOCK=min(padded(kv_heads), heads), DIM_BLOCK=padded(dims), KEY_BLOCK=padded(key_dims),
+        _write_cache,
+        (tokens, ceil_div(attention.heads, _PROGRAM_HEADS) + 2 * ceil_div(kv_heads, _PROGRAM_HEADS)),
+        queries=queries,
+        kv_source=kv_source,
+        out=out,
+        keys=pages.keys,
+        values=pages.values,
+        positions=positions,
+        slots=slots,
+        angles=angles,
+        query_norm=query_norm,
+        key_norm=key_norm,
+        tokens=tokens,
+        key_scales=pages.key_scales,
+        value_scales=pages.value_scales,
+        calibrated_scale=pages.calibrated_scale,
+        key_factors=pages.key_factors,
+        key_bias=pages.key_bias,
+        ELEMENT=pages.element,
+        QUERY_PARTS=len(queries),
+        QUERY_WIDTH=queries.shape[2],
+        KV_PARTS=len(kv_source),
+        KV_WIDTH=kv_source.shape[2],
+        MLA=compressed is not None,
+        HEADS=attention.heads,
+        KV_HEADS=kv_heads,
+        HEAD_SIZE=attention.head_size,
+        DIMS=dims,
+        KEY_DIMS=key_dims,
+        ROTATED=rope.dims if rope else 0,
+        INTERLEAVED=bool(rope and rope.interleaved),
+        EPS=norm_eps,
+        HEAD_BLOCK=_PROGRAM_HEADS,
+        KV_BLOCK=min(padded(kv_heads), _PROGRAM_HEADS),
+        DIM_BLOCK=padded(dims),
+        KEY_BLOCK=padded(key_dims),
         num_warps=4 if tokens <= 64 else 2,
-    )  # fmt: skip
+    )
     return out
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _write_cache(
-    queries: tl.tensor, source: tl.tensor, out: tl.tensor, keys: tl.tensor, values: tl.tensor, positions: tl.tensor,
-    slots: tl.tensor, angles: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, tokens: tl.tensor,
-    key_scales: tl.tensor, value_scales: tl.tensor, calibrated_scale: tl.tensor,
-    key_factors: tl.tensor, key_bias: tl.tensor,
-    QUERY_PARTS: tl.constexpr, QUERY_WIDTH: tl.constexpr, KV_PARTS: tl.constexpr, KV_WIDTH: tl.constexpr,
-    MLA: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
-    DIMS: tl.constexpr, KEY_DIMS: tl.constexpr, ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr, EPS: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr,
+    queries: tl.tensor,  # [QUERY_PARTS, tokens, QUERY_WIDTH]
+    kv_source: tl.tensor,  # [KV_PARTS, tokens, KV_WIDTH]: the same tensor, except under MLA
+    out: tl.tensor,  # [tokens, HEADS, DIMS]
+    keys: tl.tensor,  # these, the values, and the last five tensors are those of `DeviceKvPages`
+    values: tl.tensor,
+    positions: tl.tensor,  # [tokens]
+    slots: tl.tensor,  # [tokens]
+    angles: tl.tensor,  # [positions, ROTATED]: cosines, then sines; or None
+    query_norm: tl.tensor,  # [DIMS], or None
+    key_norm: tl.tensor,  # [KEY_DIMS], or None
+    tokens: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    calibrated_scale: tl.tensor,
+    key_factors: tl.tensor,
+    key_bias: tl.tensor,
+    ELEMENT: tl.constexpr,
+    QUERY_PARTS: tl.constexpr,
+    QUERY_WIDTH: tl.constexpr,
+    KV_PARTS: tl.constexpr,
+    KV_WIDTH: tl.constexpr,
+    MLA: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    DIMS: tl.constexpr,  # of a head in `out` and in `values`: the head size, or under MLA its RoPE part
+    KEY_DIMS: tl.constexpr,
+    ROTATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    EPS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    KV_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
     SM: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
+    """Grid: (tokens, groups of heads). A token's first programs take queries, and the rest keys and values in turn.
+
+    Each sums the projection's parts, applies the norm and RoPE in float32, and stores its heads once.
+    """
     QUERY_PROGRAMS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
-    token, program = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    # The batch's description was in place before the step's first kernel.
+    token = tl.program_id(0).to(tl.int64)
+    program = tl.program_id(1)
+    # Slots and positions were copied before the step's first kernel, so reading them need not wait.
     slot = tl.load(slots + token).to(tl.int64)
     if angles is not None:
         angles += tl.load(positions + token) * ROTATED
@@ -92,67 +153,88 @@ def _write_cache(
 
     if program < QUERY_PROGRAMS:
         heads = program * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
+        query_starts = queries + token * QUERY_WIDTH + heads * HEAD_SIZE + (HEAD_SIZE - DIMS)
         query = _read_heads(
-            queries + token * QUERY_WIDTH + heads * HEAD_SIZE + (HEAD_SIZE - DIMS), heads < HEADS, tokens * QUERY_WIDTH,
-            query_norm, angles, QUERY_PARTS, DIMS, DIM_BLOCK, ROTATED, INTERLEAVED, EPS,
+            query_starts, heads < HEADS, tokens * QUERY_WIDTH, query_norm, angles,
+            QUERY_PARTS, DIMS, DIM_BLOCK, ROTATED, INTERLEAVED, EPS,
         )  # fmt: skip
         if key_factors is not None:
-            query /= _of_heads(key_factors, heads // (HEADS // KV_HEADS), 1.0, KV_HEADS, DIMS, DIM_BLOCK)
-        _store_heads(query, out, None, None, token * HEADS + heads, heads < HEADS, DIMS)
+            query /= _head_table(key_factors, heads // (HEADS // KV_HEADS), 1.0, KV_HEADS, DIMS, DIM_BLOCK)
+        _store_heads(query, out, None, None, token * HEADS + heads, heads < HEADS, "float", DIMS)
     else:
         kv_heads = (program - QUERY_PROGRAMS) // 2 * KV_BLOCK + tl.arange(0, KV_BLOCK)
         live = kv_heads < tl.where(slot >= 0, KV_HEADS, 0)
-        places = (slot // PAGE * KV_HEADS + kv_heads) * PAGE + slot % PAGE
-        row = source + token * KV_WIDTH + (0 if MLA else HEADS * HEAD_SIZE)
+        indices = (slot // PAGE * KV_HEADS + kv_heads) * PAGE + slot % PAGE
+        row = kv_source + token * KV_WIDTH + (0 if MLA else HEADS * HEAD_SIZE)
+        # Under MLA, RoPE rotates what goes to `values`, and not the compressed vector that goes to `keys`.
+        KEY_ROTATED: tl.constexpr = 0 if MLA else ROTATED
+        VALUE_ROTATED: tl.constexpr = ROTATED if MLA else 0
+
         if (program - QUERY_PROGRAMS) % 2 == 0:
+            key_starts = row + kv_heads * KEY_DIMS
             key = _read_heads(
-                row + kv_heads * KEY_DIMS, live, tokens * KV_WIDTH, key_norm, angles,
-                KV_PARTS, KEY_DIMS, KEY_BLOCK, 0 if MLA else ROTATED, INTERLEAVED, EPS,
+                key_starts, live, tokens * KV_WIDTH, key_norm, angles,
+                KV_PARTS, KEY_DIMS, KEY_BLOCK, KEY_ROTATED, INTERLEAVED, EPS,
             )  # fmt: skip
             if key_bias is not None:
-                key -= _of_heads(key_bias, kv_heads, 0.0, KV_HEADS, KEY_DIMS, KEY_BLOCK)
+                key -= _head_table(key_bias, kv_heads, 0.0, KV_HEADS, KEY_DIMS, KEY_BLOCK)
             if key_factors is not None:
-                key *= _of_heads(key_factors, kv_heads, 1.0, KV_HEADS, KEY_DIMS, KEY_BLOCK)
-            _store_heads(key, keys, key_scales, calibrated_scale, places, live, KEY_DIMS)
+                key *= _head_table(key_factors, kv_heads, 1.0, KV_HEADS, KEY_DIMS, KEY_BLOCK)
+            _store_heads(key, keys, key_scales, calibrated_scale, indices, live, ELEMENT, KEY_DIMS)
         else:
+            value_starts = row + KV_HEADS * KEY_DIMS + kv_heads * DIMS
             value = _read_heads(
-                row + KV_HEADS * KEY_DIMS + kv_heads * DIMS, live, tokens * KV_WIDTH, None, angles,
-                KV_PARTS, DIMS, DIM_BLOCK, ROTATED if MLA else 0, INTERLEAVED, EPS,
+                value_starts, live, tokens * KV_WIDTH, None, angles,
+                KV_PARTS, DIMS, DIM_BLOCK, VALUE_ROTATED, INTERLEAVED, EPS,
             )  # fmt: skip
-            _store_heads(value, values, value_scales, calibrated_scale, places, live, DIMS)
+            _store_heads(value, values, value_scales, calibrated_scale, indices, live, ELEMENT, DIMS)
 
 
 @triton.jit
 def _read_heads(
-    sources: tl.tensor, live: tl.tensor, part_stride: tl.tensor, norm: tl.tensor, angles: tl.tensor,
-    PARTS: tl.constexpr, DIMS: tl.constexpr, BLOCK: tl.constexpr, ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr,
+    starts: tl.tensor,  # a pointer to each head's first channel
+    live: tl.tensor,
+    part_stride: tl.tensor,
+    norm: tl.tensor,
+    angles: tl.tensor,
+    PARTS: tl.constexpr,
+    DIMS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROTATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     EPS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[heads, BLOCK], normed and rotated."""
+) -> tl.tensor:
+    """[heads, BLOCK], after the RMS norm and RoPE."""
     channels = tl.arange(0, BLOCK)
     inside = live[:, None] & (channels < DIMS)[None, :]
-    heads = load_sum(sources[:, None] + channels[None, :], inside, part_stride, PARTS)
+    heads = load_sum(starts[:, None] + channels[None, :], inside, part_stride, PARTS)
     if norm is not None:
-        factors = tl.rsqrt(tl.sum(heads * heads, 1) / DIMS + EPS)[:, None]
-        heads *= factors * tl.load(norm + channels, channels < DIMS).to(tl.float32)[None, :]
+        inverse_rms = tl.rsqrt(tl.sum(heads * heads, 1) / DIMS + EPS)[:, None]
+        heads *= inverse_rms * tl.load(norm + channels, channels < DIMS).to(tl.float32)[None, :]
+
     if ROTATED:
+        # RoPE rotates channels in pairs. Each channel's partner comes from a second load, so threads exchange nothing.
         HALF: tl.constexpr = ROTATED // 2
-        turned = channels < ROTATED
+        is_rotated = channels < ROTATED
         if INTERLEAVED:
-            leads, pairs, partners = channels % 2 == 0, channels // 2, channels ^ 1
+            is_first = channels % 2 == 0
+            pairs = channels // 2
+            partners = channels ^ 1
         else:
-            leads, pairs, partners = channels < HALF, channels % HALF, (channels + HALF) % ROTATED
-        others = load_sum(sources[:, None] + partners[None, :], inside & turned[None, :], part_stride, PARTS)
+            is_first = channels < HALF
+            pairs = channels % HALF
+            partners = (channels + HALF) % ROTATED
+        others = load_sum(starts[:, None] + partners[None, :], inside & is_rotated[None, :], part_stride, PARTS)
         if norm is not None:
-            others *= factors * tl.load(norm + partners, turned, other=0.0).to(tl.float32)[None, :]
-        cosines = tl.load(angles + pairs, turned, other=1.0)
-        sines = tl.load(angles + HALF + pairs, turned, other=0.0)
-        heads = heads * cosines[None, :] + others * tl.where(leads, -sines, sines)[None, :]
+            others *= inverse_rms * tl.load(norm + partners, is_rotated, other=0.0).to(tl.float32)[None, :]
+        cosines = tl.load(angles + pairs, is_rotated, other=1.0)
+        sines = tl.load(angles + HALF + pairs, is_rotated, other=0.0)
+        heads = heads * cosines[None, :] + others * tl.where(is_first, -sines, sines)[None, :]
     return heads
 
 
 @triton.jit
-def _of_heads(
+def _head_table(
     table: tl.tensor,
     heads: tl.tensor,
     PADDING: tl.constexpr,
@@ -167,17 +249,24 @@ def _of_heads(
 
 @triton.jit
 def _store_heads(
-    heads: tl.tensor, target: tl.tensor, scales: tl.tensor, calibrated_scale: tl.tensor, places: tl.tensor,
-    live: tl.tensor, DIMS: tl.constexpr,
-) -> None:  # fmt: skip
+    heads: tl.tensor,
+    target: tl.tensor,
+    scales: tl.tensor,
+    calibrated_scale: tl.tensor,
+    indices: tl.tensor,
+    live: tl.tensor,
+    ELEMENT: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """Writes the rows `indices` of `target`. For 8-bit elements, each head is quantized and its scale stored."""
     channels = tl.arange(0, heads.shape[1])[None, :]
-    if scales is not None:
-        CODE: tl.constexpr = target.dtype.element_ty
+    if ELEMENT != "float":
         if calibrated_scale is None:
-            scale = tl.maximum(tl.max(tl.abs(heads), 1), 1e-30) / (127.0 if tl.int8 == CODE else 448.0)
+            amax = tl.maximum(tl.max(tl.abs(heads), 1), 1e-30)
+            scale = amax / (127.0 if ELEMENT == "int8" else 448.0)
         else:
-            scale = tl.zeros(places.shape, tl.float32) + calibrated_scale
-        # Codes hold no NaN, so the scale passes it on.
-        tl.store(scales + places, scale + 0 * tl.sum(heads, 1), live)
-        heads = quantize(heads / scale[:, None], CODE)
-    tl.store(target + places[:, None] * DIMS + channels, heads, live[:, None] & (channels < DIMS))
+            scale = tl.zeros(indices.shape, tl.float32) + calibrated_scale
+        # Quantizing would hide a NaN. Adding zero times the head's sum makes the scale NaN instead.
+        tl.store(scales + indices, scale + 0 * tl.sum(heads, 1), live)
+        heads = quantize(heads / scale[:, None], ELEMENT)
+    tl.store(target + indices[:, None] * DIMS + channels, heads, live[:, None] & (channels < DIMS))

@@ -12,35 +12,52 @@ _BLOCK = 1024
 
 
 def on_float8_cores(matrix: Matrix) -> bool:
-    return bool(matrix.input_scale) and card().has_float8
+    return matrix.path.fp8_inputs and card().has_float8
 
 
 def quantize_inputs(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-    """Codes in the order and width of the matrix's own. A dot product is the same in any order that both share."""
+    """Codes that are shuffled and padded as the matrix's are. A dot product is the same in any order that both use."""
     codes = x.new_empty((len(x), matrix.width), dtype=torch.uint8)
     launch(
-        _quantize_inputs, (len(x), ceil_div(matrix.width, _BLOCK)), x, codes, matrix.input_scale,
-        INPUTS=matrix.inputs, WIDTH=matrix.width, BLOCK=_BLOCK, num_warps=2,
-    )  # fmt: skip
+        _quantize_inputs,
+        (len(x), ceil_div(matrix.width, _BLOCK)),
+        x=x,
+        codes=codes,
+        scale=matrix.input_scale,
+        INPUTS=matrix.inputs,
+        WIDTH=matrix.width,
+        BLOCK=_BLOCK,
+        num_warps=2,
+    )
     return codes.view(torch.float8_e4m3fn)
 
 
 @triton.jit
 def _quantize_inputs(
-    x: tl.tensor, codes: tl.tensor, scale: tl.tensor,
-    INPUTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SM: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,  # [tokens, INPUTS]
+    codes: tl.tensor,  # [tokens, WIDTH]
+    scale: tl.tensor,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Grid: (tokens, runs of `BLOCK` inputs). Static quantization to e4m3, with one scale for the whole tensor."""
     await_inputs(SM)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     scaled = tl.load(x + row * INPUTS + columns, columns < INPUTS, other=0.0).to(tl.float32) / scale
-    tl.store(codes + row * WIDTH + columns, shuffle(quantize(scaled, tl.uint8)), columns < WIDTH)
+    tl.store(codes + row * WIDTH + columns, shuffle(quantize(scaled, "e4m3")), columns < WIDTH)
+
+
+def rounded_inputs(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+    """What the matrix multiplies where FP8 tensor cores are not used."""
+    return round_to_float8(x, matrix.input_scale) if matrix.path.fp8_inputs else x
 
 
 def round_to_float8(values: torch.Tensor, scale: float | None) -> torch.Tensor:
-    """The nearest multiples of `scale` by an e4m3 number. Without a scale, the values as they are."""
-    if not scale:
-        return values
+    """Each value becomes the nearest e4m3 number times `scale`, in its own type."""
+    assert scale is not None
     out, count = torch.empty_like(values), values.numel()
     launch(_round_to_float8, (ceil_div(count, _BLOCK),), values, out, scale, count, BLOCK=_BLOCK)
     return out
@@ -50,7 +67,8 @@ def round_to_float8(values: torch.Tensor, scale: float | None) -> torch.Tensor:
 def _round_to_float8(
     values: tl.tensor, out: tl.tensor, scale: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, SM: tl.constexpr
 ) -> None:
+    """Grid: runs of `BLOCK` values of a flat tensor. Quantizes and dequantizes in one pass."""
     await_inputs(SM)
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    scaled = tl.load(values + places, places < count).to(tl.float32) / scale
-    tl.store(out + places, nearest_float8(scaled) * scale, places < count)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    scaled = tl.load(values + offsets, offsets < count).to(tl.float32) / scale
+    tl.store(out + offsets, nearest_float8(scaled) * scale, offsets < count)

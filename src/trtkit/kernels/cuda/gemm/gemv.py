@@ -1,4 +1,4 @@
-"""The product for a single token, which is as fast as the weights can be read."""
+"""GEMV: one token times a matrix, which is as fast as the weights can be read."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from trtkit.kernels.cuda.gemm.float8_inputs import round_to_float8
-from trtkit.kernels.cuda.gemm.matrix import GROUP, Matrix, epilogue, matrix_rows
+from trtkit.kernels.cuda.gemm.float8_inputs import rounded_inputs
+from trtkit.kernels.cuda.gemm.matrix import SHUFFLE_GROUP, Matrix, epilogue, matrix_rows
 from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch, padded, prefetch_rows
 from trtkit.kernels.cuda.numerics import dequantize
 
@@ -24,7 +24,7 @@ def choose_tiling(matrix: Matrix) -> GemvTiling:
     """Each thread loads 16 bytes of every row at once."""
     warp_inputs = 32 * 16 // matrix.values.element_size()
     warps = min(padded(ceil_div(matrix.inputs, warp_inputs)), 4)
-    return GemvTiling(8, warps * warp_inputs, warps, 2048)
+    return GemvTiling(rows=8, inputs=warps * warp_inputs, warps=warps, prefetch=2048)
 
 
 def gemv(
@@ -39,40 +39,80 @@ def gemv(
     residual_scale: float = 1.0,
     experts: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """[parts, 1, outputs]: `residual + residual_scale * routing_weights * matrix(rms_norm(vector))`, each step optional.
+    """[parts, 1, outputs]: `residual + residual_scale * routing_weights * matrix(rms_norm(vector))`.
 
-    There is a part for each of `experts`, and `vector` has one row or one for each.
+    Every keyword's step is optional. There is a part for each of `experts`, and `vector` has one row or one for each.
     """
-    vector, tiling = round_to_float8(vector, matrix.input_scale), choose_tiling(matrix)
+    vector, tiling = rounded_inputs(vector, matrix), choose_tiling(matrix)
     parts = 1 if experts is None else experts.numel()
     out = vector.new_empty((parts, 1, matrix.outputs), dtype=dtype)
-    item = matrix.values.element_size()
     launch(
         _gemv,
         (ceil_div(matrix.rows, tiling.rows), parts),
-        vector, matrix.values, matrix.scales, matrix.bias, norm, routing_weights, residual, experts, out,
-        EPS=norm_eps, RESIDUAL_SCALE=residual_scale, VECTOR_STRIDE=0 if len(vector) == 1 else matrix.inputs,
-        INPUTS=matrix.inputs, OUTPUTS=matrix.outputs, ACTIVATION=matrix.activation, GATED=matrix.gated,
-        ROWS=tiling.rows, STEP=tiling.inputs, PREFETCH=min(tiling.prefetch, matrix.width * item),
-        WIDTH=matrix.width, num_warps=tiling.warps,
-    )  # fmt: skip
+        vector=vector,
+        values=matrix.values,
+        scales=matrix.scales,
+        bias=matrix.bias,
+        norm=norm,
+        routing_weights=routing_weights,
+        residual=residual,
+        experts=experts,
+        out=out,
+        ELEMENT=matrix.path.element,
+        INPUTS=matrix.inputs,
+        WIDTH=matrix.width,
+        OUTPUTS=matrix.outputs,
+        ACTIVATION=matrix.activation,
+        GATED=matrix.gated,
+        EPS=norm_eps,
+        RESIDUAL_SCALE=residual_scale,
+        VECTOR_STRIDE=0 if len(vector) == 1 else matrix.inputs,
+        ROWS=tiling.rows,
+        STEP=tiling.inputs,
+        PREFETCH=min(tiling.prefetch, matrix.width * matrix.values.element_size()),
+        num_warps=tiling.warps,
+    )
     return out
 
 
 @triton.jit
 def _gemv(
-    vector: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, norm: tl.tensor, routing_weights: tl.tensor,
-    residual: tl.tensor, experts: tl.tensor, out: tl.tensor,
-    EPS: tl.constexpr, RESIDUAL_SCALE: tl.constexpr, VECTOR_STRIDE: tl.constexpr,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr, PREFETCH: tl.constexpr, WIDTH: tl.constexpr, SM: tl.constexpr,
-) -> None:  # fmt: skip
+    vector: tl.tensor,  # [1 or parts, INPUTS]
+    values: tl.tensor,  # [rows, WIDTH], for each expert if there are any
+    scales: tl.tensor,  # [rows], or None
+    bias: tl.tensor,  # [rows], or None
+    norm: tl.tensor,  # [INPUTS]: the RMS norm's gains, or None
+    routing_weights: tl.tensor,  # [parts], or None
+    residual: tl.tensor,  # [OUTPUTS], or None
+    experts: tl.tensor,  # [parts]: the expert of each, or None
+    out: tl.tensor,  # [parts, OUTPUTS]
+    ELEMENT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    EPS: tl.constexpr,
+    RESIDUAL_SCALE: tl.constexpr,
+    VECTOR_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,  # inputs in one turn of the loop
+    PREFETCH: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Grid: (tiles of `ROWS` rows, parts). No tensor cores.
+
+    A tile is [threads, ROWS, LANE]: each thread loads 16 bytes of every row, dequantizes them in registers and keeps
+    its own sum for each row. Threads exchange nothing until the loop has ended.
+    """
     ITEM: tl.constexpr = values.dtype.element_ty.primitive_bitwidth // 8
-    LANE: tl.constexpr = 16 // ITEM  # what a thread loads at once, and so can sum by itself
+    LANE: tl.constexpr = 16 // ITEM  # the weights of a row that a thread loads at once
     HALVES: tl.constexpr = 2 if GATED else 1
     part = tl.program_id(1)
     first = tl.program_id(0) * (ROWS // HALVES)
     rows = matrix_rows(first, OUTPUTS, GATED, ROWS, 1)
+
+    # An expert's weights cannot be prefetched, because the router may not have chosen it yet.
     if experts is None:
         for half in tl.static_range(HALVES):
             start = values + (first + half * OUTPUTS).to(tl.int64) * WIDTH
@@ -81,21 +121,24 @@ def _gemv(
     if experts is not None:
         rows += tl.load(experts + part) * (HALVES * OUTPUTS)
 
+    # A thread's weights meet pairs of inputs, `SPACING` apart from `first_inputs` on. Floats are stored in the inputs'
+    # order. Codes are shuffled, so that four threads take a group's pairs in turn.
     threads = tl.arange(0, STEP // LANE)[:, None, None]
     lanes = threads * LANE + tl.arange(0, LANE)[None, None, :]
-    SPACING: tl.constexpr = 2 if scales is None else 8  # between the pairs of inputs that a thread's weights meet
-    leads = threads * LANE if scales is None else threads // 4 * GROUP + threads % 4 * 2
+    SPACING: tl.constexpr = 2 if ELEMENT == "float" else 8
+    first_inputs = threads * LANE if ELEMENT == "float" else threads // 4 * SHUFFLE_GROUP + threads % 4 * 2
+
     weights = values + rows.to(tl.int64)[None, :, None] * WIDTH
     sums = tl.zeros((STEP // LANE, ROWS), tl.float32)
     squares = tl.zeros((STEP // LANE, 1), tl.float32)
     for offset in range(0, INPUTS, STEP):
         inside = (offset + lanes < WIDTH) | (WIDTH % STEP == 0)
         tile = tl.load(weights + offset + lanes, inside, other=0, eviction_policy="evict_first")
-        x = _load_pairs(vector + part * VECTOR_STRIDE, offset + leads, INPUTS, STEP, LANE // 2, SPACING)
+        x = _load_pairs(vector + part * VECTOR_STRIDE, offset + first_inputs, INPUTS, STEP, LANE // 2, SPACING)
         if norm is not None:
             squares += tl.sum(x * x, 2)
-            x *= _load_pairs(norm, offset + leads, INPUTS, STEP, LANE // 2, SPACING)
-        sums += tl.sum(dequantize(tile, tl.float32, SM) * x, 2)
+            x *= _load_pairs(norm, offset + first_inputs, INPUTS, STEP, LANE // 2, SPACING)
+        sums += tl.sum(dequantize(tile, ELEMENT, tl.float32, SM) * x, 2)
 
     totals = tl.sum(sums, 0)[:, None]
     if norm is not None:
@@ -112,15 +155,22 @@ def _gemv(
 
 @triton.jit
 def _load_pairs(
-    vector: tl.tensor, leads: tl.tensor,
-    INPUTS: tl.constexpr, STEP: tl.constexpr, PAIRS: tl.constexpr, SPACING: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[threads, 1, 2 * PAIRS]. In one load, Triton would spread a thread's pairs over others and then exchange them."""
+    vector: tl.tensor,
+    starts: tl.tensor,  # [threads, 1, 1]: where each thread's first pair is
+    INPUTS: tl.constexpr,
+    STEP: tl.constexpr,
+    PAIRS: tl.constexpr,
+    SPACING: tl.constexpr,
+) -> tl.tensor:
+    """[threads, 1, 2 * PAIRS], from a load for each pair.
+
+    Given one load for all, Triton would deal a thread's pairs out to other threads, and then have to exchange them.
+    """
     if PAIRS == 1:
-        columns = leads + tl.arange(0, 2)[None, None, :]
+        columns = starts + tl.arange(0, 2)[None, None, :]
         pairs = tl.load(vector + columns, (columns < INPUTS) | (INPUTS % STEP == 0), other=0.0).to(tl.float32)
     else:
-        first = _load_pairs(vector, leads, INPUTS, STEP, PAIRS // 2, SPACING)
-        second = _load_pairs(vector, leads + PAIRS // 2 * SPACING, INPUTS, STEP, PAIRS // 2, SPACING)
-        pairs = tl.join(first, second).permute(0, 1, 3, 2).reshape(leads.shape[0], 1, 2 * PAIRS)
+        first = _load_pairs(vector, starts, INPUTS, STEP, PAIRS // 2, SPACING)
+        second = _load_pairs(vector, starts + PAIRS // 2 * SPACING, INPUTS, STEP, PAIRS // 2, SPACING)
+        pairs = tl.join(first, second).permute(0, 1, 3, 2).reshape(starts.shape[0], 1, 2 * PAIRS)
     return pairs

@@ -1,8 +1,4 @@
-"""The product for many tokens on tensor cores, with one matrix or with the expert that each token chose.
-
-It is computed transposed, because Hopper takes only the left operand from registers, where weights are widened.
-With FP8 inputs on FP8 tensor cores nothing is widened, and both operands go from shared memory as they are.
-"""
+"""GEMM on tensor cores: with one matrix, or grouped, with the experts that each token chose."""
 
 from dataclasses import dataclass
 
@@ -10,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from trtkit.kernels.cuda.gemm.float8_inputs import on_float8_cores, quantize_inputs, round_to_float8
+from trtkit.kernels.cuda.gemm.float8_inputs import on_float8_cores, quantize_inputs, rounded_inputs
 from trtkit.kernels.cuda.gemm.matrix import Matrix, epilogue, matrix_rows, unshuffle
 from trtkit.kernels.cuda.launch import await_inputs, card, ceil_div, launch, padded, prefetch_rows
 from trtkit.kernels.cuda.numerics import dequantize
@@ -23,22 +19,27 @@ class GemmTiling:
     rows: int
     inputs: int
     warps: int
-    stages: int
-    splits: int = 1  # programs that share the inputs, each leaving a part of the sum
+    stages: int  # of Triton's software pipeline
+    splits: int = 1  # split-K: programs that divide the inputs among them, each leaving a part of the sum
     prefetch: int = 0  # bytes of each row to ask for while the kernel before still runs
 
 
-def choose_tiling(tokens: int, matrix: Matrix, item: int) -> GemmTiling:
-    """Few tokens wait on memory and want many small programs; many want large tiles, which widen each weight less."""
-    block = min(padded(tokens, 16), 512 // item, 256 if card().is_roomy else 128)
-    few = block <= 64
-    rows, inputs = (64, 256 // item) if few else (128, max(128 // item, 64))
-    stage_bytes = inputs * (rows * matrix.values.element_size() + block * item)
+def choose_tiling(tokens: int, matrix: Matrix, input_bytes: int) -> GemmTiling:
+    """Few tokens wait on memory, and want many small programs. Many want large tiles, which dequantize less often."""
+    tile_tokens = min(padded(tokens, 16), 512 // input_bytes, 256 if card().has_large_shared_memory else 128)
+    few = tile_tokens <= 64
+    rows, inputs = (64, 256 // input_bytes) if few else (128, max(128 // input_bytes, 64))
+
+    stage_bytes = inputs * (rows * matrix.values.element_size() + tile_tokens * input_bytes)
     stages = max(2, min(4, card().shared_bytes // stage_bytes))
-    spare = card().processors * (2 if few else 1) // (ceil_div(matrix.rows, rows) * ceil_div(tokens, block))
-    # An activation needs the whole sum. Long prompts are not split either, so that all lengths share a kernel.
-    splits = 1 if matrix.activation or tokens > 1024 else max(1, min(8, spare, matrix.inputs // 512))
-    return GemmTiling(block, rows, inputs, 4 if few else 8, stages, splits, 512 if few else 0)
+
+    # An activation needs the whole sum. Long prompts are not split either, so that all lengths use one kernel.
+    splits = 1
+    if not matrix.activation and tokens <= 1024:
+        tiles = ceil_div(matrix.rows, rows) * ceil_div(tokens, tile_tokens)
+        splits_to_fill_card = card().processors * (2 if few else 1) // tiles
+        splits = max(1, min(8, splits_to_fill_card, matrix.inputs // 512))
+    return GemmTiling(tile_tokens, rows, inputs, 4 if few else 8, stages, splits, prefetch=512 if few else 0)
 
 
 def gemm(
@@ -56,48 +57,98 @@ def gemm(
     if on_float8_cores(matrix):
         x, values, input_scale = quantize_inputs(x, matrix), values.view(torch.float8_e4m3fn), matrix.input_scale
     else:
-        x = round_to_float8(x, matrix.input_scale)
+        x = rounded_inputs(x, matrix)
+
     if routes is None:
         tiling = choose_tiling(tokens, matrix, x.element_size())
-        parts = splits = tiling.splits
+        experts, parts, splits = 0, tiling.splits, tiling.splits
         token_tiles = ceil_div(tokens, tiling.tokens)
         dtype = torch.float32 if splits > 1 else dtype
     else:
         (parts, tokens), experts, splits = routes.experts.shape, len(routes.counts), 1
+        # Tiles suit an expert that gets twice the mean number of tokens. Each expert's last may be nearly empty.
         tiling = choose_tiling(min(2 * parts * tokens // experts + 1, 128), matrix, x.element_size())
-        # Each expert's last tile may be nearly empty.
         token_tiles = min(parts * tokens // tiling.tokens + experts, parts * tokens)
+
     out = x.new_empty((parts, tokens, matrix.outputs), dtype=dtype)
     split_inputs = ceil_div(x.shape[1], splits * tiling.inputs) * tiling.inputs
+    last_split_bytes = max(matrix.width - (splits - 1) * split_inputs, 0) * matrix.values.element_size()
     launch(
         _gemm,
         (token_tiles * ceil_div(matrix.rows, tiling.rows), splits),
-        x, values, matrix.scales, matrix.bias, routing_weights, routes and routes.counts, routes and routes.members, out,
-        input_scale, tokens, len(x), token_tiles,
-        EXPERTS=len(routes.counts) if routes else 0, EXPERT_BLOCK=padded(len(routes.counts)) if routes else 1,
-        INPUTS=x.shape[1], OUTPUTS=matrix.outputs, ACTIVATION=matrix.activation, GATED=matrix.gated,
-        TOKENS=tiling.tokens, ROWS=tiling.rows, STEP=tiling.inputs, SPLIT_INPUTS=split_inputs, EVEN=split_inputs * splits == x.shape[1],
-        PREFETCH=min(tiling.prefetch, max(matrix.width - (splits - 1) * split_inputs, 0) * matrix.values.element_size()),
-        WIDTH=matrix.width, num_warps=tiling.warps, num_stages=tiling.stages,
-    )  # fmt: skip
+        x=x,
+        values=values,
+        scales=matrix.scales,
+        bias=matrix.bias,
+        routing_weights=routing_weights,
+        counts=routes.counts if routes else None,
+        members=routes.members if routes else None,
+        out=out,
+        input_scale=input_scale,
+        tokens=tokens,
+        x_rows=len(x),
+        token_tiles=token_tiles,
+        ELEMENT=matrix.path.element,
+        INPUTS=x.shape[1],
+        WIDTH=matrix.width,
+        OUTPUTS=matrix.outputs,
+        ACTIVATION=matrix.activation,
+        GATED=matrix.gated,
+        EXPERTS=experts,
+        EXPERT_BLOCK=padded(experts) if routes else 1,
+        TOKENS=tiling.tokens,
+        ROWS=tiling.rows,
+        STEP=tiling.inputs,
+        SPLIT_INPUTS=split_inputs,
+        EVEN=split_inputs * splits == x.shape[1],
+        PREFETCH=min(tiling.prefetch, last_split_bytes),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
     return out
 
 
 @triton.jit(do_not_specialize=["tokens", "x_rows", "token_tiles"])
 def _gemm(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, routing_weights: tl.tensor,
-    counts: tl.tensor, members: tl.tensor, out: tl.tensor,
-    input_scale: tl.tensor, tokens: tl.tensor, x_rows: tl.tensor, token_tiles: tl.tensor,
-    EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, SPLIT_INPUTS: tl.constexpr, EVEN: tl.constexpr,
-    PREFETCH: tl.constexpr, WIDTH: tl.constexpr, SM: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,  # [x_rows, INPUTS]
+    values: tl.tensor,  # [rows, WIDTH], for each expert if there are any
+    scales: tl.tensor,  # [rows], or None
+    bias: tl.tensor,  # [rows], or None
+    routing_weights: tl.tensor,  # one for each token or each choice, or None
+    counts: tl.tensor,  # this and `members` are those of `Routes`, or None
+    members: tl.tensor,
+    out: tl.tensor,  # [splits or choices, tokens, OUTPUTS]
+    input_scale: tl.tensor,  # of `x`, if it holds FP8 codes; else None
+    tokens: tl.tensor,
+    x_rows: tl.tensor,
+    token_tiles: tl.tensor,
+    ELEMENT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,  # inputs in one turn of the loop
+    SPLIT_INPUTS: tl.constexpr,  # inputs of one split
+    EVEN: tl.constexpr,  # the splits cover the inputs exactly, so no load needs a mask for them
+    PREFETCH: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Grid: (tiles of `TOKENS` tokens x `ROWS` rows, splits of the inputs).
+
+    It computes the transpose, `weights @ x.T`, because Hopper takes only the left operand from registers, which is
+    where weights are dequantized. On FP8 tensor cores nothing is dequantized, and both operands stay in shared memory.
+    """
     ITEM: tl.constexpr = values.dtype.element_ty.primitive_bitwidth // 8
     HALVES: tl.constexpr = 2 if GATED else 1
     RUN: tl.constexpr = 8  # a thread holds rows r and r + 8 of a tile, so gate meets up without any exchange
     ROW_TILES: tl.constexpr = (OUTPUTS * HALVES + ROWS - 1) // ROWS
-    # Neighbouring programs share both operands in the L2 cache.
+
+    # Neighbouring programs find both operands in the L2 cache.
     token_tile, row_tile = tl.swizzle2d(
         tl.program_id(0) // ROW_TILES, tl.program_id(0) % ROW_TILES, token_tiles, ROW_TILES, 8
     )
@@ -105,18 +156,21 @@ def _gemm(
     first = row_tile * (ROWS // HALVES)
     rows = matrix_rows(first, OUTPUTS, GATED, ROWS, RUN)
 
+    # The tile reads the rows `sources` of `x`, and writes the rows `targets` of `out`.
     if EXPERTS:
+        # Token tiles are numbered expert by expert. The grid is sized for the worst case, so the last have no expert.
         await_inputs(SM)
         experts = tl.arange(0, EXPERT_BLOCK)
-        sizes = tl.load(counts + experts, experts < EXPERTS, other=0)
-        tiles = tl.cdiv(sizes, TOKENS)
-        passed = tl.cumsum(tiles) <= token_tile
-        expert = tl.sum(passed.to(tl.int32))
+        expert_tokens = tl.load(counts + experts, experts < EXPERTS, other=0)
+        expert_tiles = tl.cdiv(expert_tokens, TOKENS)
+        is_earlier = tl.cumsum(expert_tiles) <= token_tile
+        expert = tl.sum(is_earlier.to(tl.int32))
         if expert >= EXPERTS:
             return
-        places = (token_tile - tl.sum(tl.where(passed, tiles, 0))) * TOKENS + tl.arange(0, TOKENS)
-        live = places < tl.load(counts + expert)
-        targets = tl.load(members + expert * tokens + places, live, other=0)
+        tile_in_expert = token_tile - tl.sum(tl.where(is_earlier, expert_tiles, 0))
+        indices = tile_in_expert * TOKENS + tl.arange(0, TOKENS)
+        live = indices < tl.load(counts + expert)
+        targets = tl.load(members + expert * tokens + indices, live, other=0)
         sources = targets % x_rows
         rows += expert * (HALVES * OUTPUTS)
     else:
@@ -135,8 +189,8 @@ def _gemm(
     for offset in range(0, SPLIT_INPUTS, STEP):
         tile = tl.load(weights + offset, (columns + offset < WIDTH) | EVEN, other=0.0)
         x_tile = tl.load(inputs + offset, ((columns + offset < INPUTS) | EVEN) & live[:, None], other=0.0)
-        if scales is not None and input_scale is None:
-            tile = unshuffle(dequantize(tile, x.dtype.element_ty, SM))
+        if ELEMENT != "float" and input_scale is None:
+            tile = unshuffle(dequantize(tile, ELEMENT, x.dtype.element_ty, SM))
             sums = _await_wgmma(tl.dot(tile, x_tile.T, sums), SM)
         else:
             sums = tl.dot(tile, x_tile.T, sums)

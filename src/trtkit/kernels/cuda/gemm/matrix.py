@@ -1,16 +1,18 @@
-"""A matrix on the device, and the steps that every form of product shares."""
+"""A matrix on the device, and the steps that the GEMM and GEMV kernels share."""
 
 import torch
 import triton
 import triton.language as tl
 
+from trtkit.kernels.cuda.gemm.paths import GEMM_PATHS
 from trtkit.kernels.cuda.numerics import activate
+from trtkit.model.formats import WeightFormat
 
-GROUP = tl.constexpr(64)
+SHUFFLE_GROUP = tl.constexpr(64)  # consecutive codes of a row that are reordered among themselves
 
 
 class Matrix:
-    """`activation(rows @ (values * scales).T + bias)`.
+    """`activation(x @ (values * scales).T + bias)`.
 
     A gated matrix holds the gate's rows and then the up projection's, and gives `activation(gate) * up`.
     """
@@ -18,45 +20,49 @@ class Matrix:
     def __init__(
         self,
         values: torch.Tensor,
+        weight_format: WeightFormat,
         scales: torch.Tensor | None = None,
         bias: torch.Tensor | None = None,
         activation: str = "",
         gated: bool = False,
         input_scale: float | None = None,
     ) -> None:
-        """`values` are [rows, inputs] or [experts, rows, inputs]."""
+        """`values` are [rows, inputs] or [experts, rows, inputs], and `scales` have one for each row."""
+        self.format, self.path = weight_format, GEMM_PATHS[weight_format]
         self.rows, self.inputs = values.shape[-2:]
         self.outputs = self.rows // 2 if gated else self.rows
-        self.values = values if scales is None else _shuffled(values)
+        self.values = _shuffled(values) if weight_format.quantized else values
         self.scales, self.bias, self.activation, self.gated = scales, bias, activation, gated
-        self.input_scale = input_scale  # with which its input must first be rounded to FP8
+        self.input_scale = input_scale  # where the format quantizes activations
 
     @property
     def width(self) -> int:
-        """Of a stored row."""
+        """Of a stored row, with its padding."""
         return self.values.shape[-1]
 
 
 def _shuffled(codes: torch.Tensor) -> torch.Tensor:
-    """Codes in the order that tensor cores take them, padded to whole groups.
+    """8-bit codes in the order that tensor cores take them, padded to whole groups.
 
-    Four threads share a row's group of 64 inputs, taking turns at pairs. This puts each one's 16 codes side by side.
+    In an MMA operand, four threads hold a row's 64 inputs, two at a time in turn. This puts each thread's 16 codes side
+    by side, so that it loads them at once.
     """
-    codes = torch.nn.functional.pad(codes, (0, -codes.shape[-1] % GROUP.value))
-    return codes.view(torch.int16).view(-1, 8, 4).mT.contiguous().view(codes.dtype).view(codes.shape)
+    codes = torch.nn.functional.pad(codes, (0, -codes.shape[-1] % SHUFFLE_GROUP.value))
+    pairs = codes.view(torch.int16).view(-1, 8, 4)  # [groups, a thread's pairs, threads]
+    return pairs.mT.contiguous().view(codes.dtype).view(codes.shape)
 
 
 @triton.jit
 def shuffle(tile: tl.tensor) -> tl.tensor:
-    """[rows, inputs], in the order of stored codes."""
-    groups = tile.reshape(tile.shape[0], tile.shape[1] // GROUP, 8, 4, 2)
+    """Puts [rows, inputs] in the order of stored codes."""
+    groups = tile.reshape(tile.shape[0], tile.shape[1] // SHUFFLE_GROUP, 8, 4, 2)
     return groups.permute(0, 1, 3, 2, 4).reshape(tile.shape)
 
 
 @triton.jit
 def unshuffle(tile: tl.tensor) -> tl.tensor:
-    """[rows, inputs] of widened codes, back in the inputs' order."""
-    groups = tile.reshape(tile.shape[0], tile.shape[1] // GROUP, 4, 8, 2)
+    """Puts [rows, inputs] of dequantized codes back in the inputs' order."""
+    groups = tile.reshape(tile.shape[0], tile.shape[1] // SHUFFLE_GROUP, 4, 8, 2)
     return groups.permute(0, 1, 3, 2, 4).reshape(tile.shape)
 
 
@@ -64,10 +70,15 @@ def unshuffle(tile: tl.tensor) -> tl.tensor:
 def matrix_rows(
     first: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
-    """The rows that make the outputs from `first` on. Gate and up rows alternate in runs."""
+    """The `ROWS` rows that make the outputs from `first` on. Past the last output, its row repeats.
+
+    In a gated matrix, `RUN` gate rows alternate with the `RUN` up rows of the same outputs.
+    """
     index = tl.arange(0, ROWS)
     if GATED:
-        rows = tl.minimum(first + index // (2 * RUN) * RUN + index % RUN, OUTPUTS - 1) + index // RUN % 2 * OUTPUTS
+        outputs = tl.minimum(first + index // (2 * RUN) * RUN + index % RUN, OUTPUTS - 1)
+        is_up = index // RUN % 2
+        rows = outputs + is_up * OUTPUTS
     else:
         rows = tl.minimum(first + index, OUTPUTS - 1)
     return rows
@@ -75,16 +86,16 @@ def matrix_rows(
 
 @triton.jit
 def epilogue(
-    sums: tl.tensor,
-    rows: tl.tensor,
+    sums: tl.tensor,  # [rows, tokens]
+    rows: tl.tensor,  # from `matrix_rows`
     scales: tl.tensor,
     bias: tl.tensor,
-    adds_bias: tl.tensor,
+    adds_bias: tl.tensor,  # under split-K, only one split does
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, tokens], from the raw sums [rows, tokens] of `matrix_rows`."""
+    """Applies the rows' scales, the bias, the activation and the gate. Returns [outputs, tokens]."""
     if scales is not None:
         sums *= tl.load(scales + rows)[:, None]
     if bias is not None:
