@@ -30,7 +30,7 @@ def random_matrix(name, quant):
     values, scales = (30 * values).clamp(-127, 127), values.new_full((len(values),), 1 / 2000)
     if quant == "int8":
         return Matrix(values.to(torch.int8), INT8, scales, **kind)
-    return Matrix(values.to(torch.float8_e4m3fn).view(torch.uint8), INT8, scales, input_scale=0.02, **kind)
+    return Matrix(values.to(torch.float8_e4m3fn).view(torch.uint8), FP8_W8A8, scales, input_scale=0.02, **kind)
 
 
 def neighbours(tiling, matrix):

@@ -10,6 +10,7 @@ import onnx
 import pytest
 from typer.testing import CliRunner
 
+from support.checkpoints import whole_weights
 from support.damage import edit_rank
 from support.graphs import COVERED, LIMITS, scheduled_logits
 from support.plain_ops import plain_logits
@@ -42,7 +43,7 @@ def assert_near(logits, expected):
 
 def expected_logits(folder, tokens):
     checkpoint = Checkpoint(folder)
-    weights = {name: checkpoint.weight(name) for name in checkpoint.inventory}
+    weights = whole_weights(checkpoint)
     return plain_logits(checkpoint.spec, weights, tokens, LIMITS["max_seq_len"])
 
 
@@ -65,7 +66,7 @@ def test_each_family_in_unequal_batches_and_token_by_token(name, checkpoint_of, 
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
-def test_guesses_both_right_and_wrong_leave_the_reply_greedy(name, checkpoint_of, tmp_path):
+def test_draft_tokens_both_right_and_wrong_leave_the_reply_greedy(name, checkpoint_of, tmp_path):
     checkpoint = checkpoint_of(name)
     with edit_tensors(save_tiny_model(name, tmp_path / "draft")) as tensors:
         tensors["model.layers.1.mlp.down_proj.weight"] *= 0.7

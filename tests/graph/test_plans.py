@@ -82,7 +82,7 @@ def test_the_command_prints_the_target_and_the_fusions(checkpoint_of, gpus, tmp_
     words = ["build", str(checkpoint_of("llama")), "-o", str(tmp_path / "engine"), "--backend", "tensorrt"]
     planned = CliRunner().invoke(app, [*words, "--gpu", "rtx4090", "--dry-run"]).stdout
     assert "SM89, by TensorRT-RTX" in planned and "256 x 1 new tokens" in planned and not any(tmp_path.iterdir())
-    assert "dequantize + product" in CliRunner().invoke(app, [*words, "--gpu", "rtx4090"]).stdout
+    assert "dequantize + GEMM" in CliRunner().invoke(app, [*words, "--gpu", "rtx4090"]).stdout
     assert {path.name for path in (tmp_path / "engine").iterdir()} == {
         "model.plan",
         "generation_config.json",
@@ -125,7 +125,7 @@ def test_a_fault_in_the_log_fails_the_build(edit, message, edit_graph, checkpoin
 def test_a_fusion_that_tensorrt_did_not_make_is_not_listed(gpus, tmp_path):
     odd = quantize(save_tiny_model("llama", tmp_path / "model", intermediate_size=201), tmp_path / "checkpoint")
     result = build(odd, tmp_path / "engine", **RTX4090)
-    assert "dequantize + product" not in result.fusions and "of 6 places" in result.fusions_off["dequantize + product"]
+    assert "dequantize + GEMM" not in result.fusions and "of 6 places" in result.fusions_off["dequantize + GEMM"]
 
 
 @pytest.mark.parametrize(

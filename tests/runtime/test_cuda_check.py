@@ -86,6 +86,14 @@ def test_a_late_kind_of_layer_is_checked(monkeypatch):
     assert first_fault(replace(BASE, layers=6).with_windows((*5 * [24], 0))).startswith("with layer 5,")
 
 
+def test_a_layer_that_differs_in_no_weight_is_checked_too(monkeypatch):
+    checked, spec = [], replace(BASE, layers=5).overriding([2, 3], activation="relu").overriding([4], norm="layer")
+    monkeypatch.setattr(cuda_check, "_sampler_faults", lambda *_: [])
+    monkeypatch.setattr(cuda_check, "_step_faults", lambda alone, *_: checked.extend(alone.layer_specs) or [])
+    assert first_fault(spec) is None
+    assert checked == [spec.layer_specs[layer] for layer in (0, 2, 4)]
+
+
 def test_a_late_format_is_checked(monkeypatch):
     spec = replace(BASE, layers=4)
     weights = stored(spec) | {"layers.3.ffn.down": stored(spec, None)["layers.3.ffn.down"]}

@@ -31,18 +31,18 @@ def _frequencies(rope: Rope, max_seq_len: int) -> NDArray[np.float64]:
         case "linear":
             stretched = np.ones_like(plain)
         case "llama3":
-            turns = rope.original_length * plain / (2 * math.pi)
-            stretched = np.clip((rope.beta_fast - turns) / (rope.beta_fast - rope.beta_slow), 0, 1)
+            rotations = rope.original_length * plain / (2 * math.pi)
+            stretched = np.clip((rope.beta_fast - rotations) / (rope.beta_fast - rope.beta_slow), 0, 1)
         case "yarn":
-            first = max(math.floor(_pair_with_turns(rope, rope.beta_fast)), 0)
-            last = min(math.ceil(_pair_with_turns(rope, rope.beta_slow)), rope.dims - 1)
+            first = max(math.floor(_pair_with_rotations(rope, rope.beta_fast)), 0)
+            last = min(math.ceil(_pair_with_rotations(rope, rope.beta_slow)), rope.dims - 1)
             stretched = np.clip((pairs - first) / max(last - first, 1e-3), 0, 1)
     return plain * (1 - stretched + stretched / rope.factor)
 
 
-def _pair_with_turns(rope: Rope, turns: float) -> float:
-    """Which pair turns this often over the original context."""
-    return rope.dims * math.log(rope.original_length / (2 * math.pi * turns)) / (2 * math.log(rope.base))
+def _pair_with_rotations(rope: Rope, rotations: float) -> float:
+    """The index of the pair that makes this many rotations over the original context."""
+    return rope.dims * math.log(rope.original_length / (2 * math.pi * rotations)) / (2 * math.log(rope.base))
 
 
 def alibi_slopes(attention: AttentionSpec | ModelSpec) -> NDArray[np.float32]:

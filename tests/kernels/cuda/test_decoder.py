@@ -15,7 +15,7 @@ from support.gpu import (
     tied_rows,
 )
 from support.plain_ops import plain_logits
-from support.specs import BASE, SPECS, random_weights
+from support.specs import BASE, SPECS, UNEVEN, random_weights
 from trtkit.kernels.cuda.decoder import CudaDecoder, graph_size
 from trtkit.kernels.cuda.state import DeviceState, plan_pages
 from trtkit.kernels.panels import pack_weight
@@ -63,6 +63,17 @@ def with_experts_last(spec):
 def test_every_feature(name):
     spec = with_experts_last(SPECS[name])
     check(spec, random_weights(spec, "float32", "int8"), "float32", STEPS)
+
+
+def test_layers_that_differ_in_everything():
+    # On a GPU, rounding could choose another expert in an early layer.
+    spec = UNEVEN if INTERPRETED else with_experts_last(UNEVEN)
+    check(spec, random_weights(spec, "float32", "int8"), "float32", [(73, 2), (1, 1), (1, 0)])
+
+
+def test_each_layer_has_its_own_alibi_slopes():
+    spec = SPECS["alibi"].overriding([1], heads=3, attention_scale=0.3)
+    check(spec, random_weights(spec, "float32"), "float32", [(5,)])
 
 
 @pytest.mark.parametrize("float_format", FLOAT_FORMATS[1:])

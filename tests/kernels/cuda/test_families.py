@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from support.checkpoints import whole_weights
 from support.gpu import DEVICE, INTERPRETED, TOLERANCE, relative_error, run_steps, tied_rows
 from support.tiny_models import TINY_MODELS, reference_logits, reference_model, save_tiny_model
 from trtkit.build import build
@@ -10,7 +11,6 @@ from trtkit.convert import convert
 from trtkit.kernels.cuda.decoder import CudaDecoder
 from trtkit.kernels.cuda.state import DeviceState
 from trtkit.kernels.cuda.weights import upload
-from trtkit.model.weights import inventory
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.engine_folder import EngineFolder
 
@@ -20,7 +20,7 @@ INTERPRETED_FAMILIES = ["llama3", "gpt2", "gemma2", "falcon_alibi", "granitemoe"
 
 def tokens_without_ties(checkpoint, count):
     """So that rounding sends none to another expert, and no row needs an excuse."""
-    weights = {name: checkpoint.weight(name) for name in inventory(checkpoint.spec)}
+    weights = whole_weights(checkpoint)
     rng = np.random.default_rng(0)
     tokens = rng.integers(200, size=count)
     for _ in range(10 * count):

@@ -72,11 +72,11 @@ def kernels(listing: str) -> Iterator[PlanKernel]:
 
 # For each fusion, the nodes that it is about, and the node or kernel name that must come with each.
 _FUSIONS = {
-    "QKV as one product": (r"qkv/MatMul", r"qkv/MatMul"),
-    "dequantize + product": (r"/DequantizeLinear", r"/MatMul"),
+    "QKV as one GEMM": (r"qkv/MatMul", r"qkv/MatMul"),
+    "dequantize + GEMM": (r"/DequantizeLinear", r"/MatMul"),
     "attention as one kernel": (r"/Attention", r"mha"),
     "residual add + norm": (r"_norm/Add", r"Normalization"),
-    "activation + gating": (r"gate/Mul", r"gate/(Sigmoid|Gelu|Relu)"),
+    "activation + gating": (r"ffn\.gate/Mul", r"ffn\.gate/(Sigmoid|Gelu|Relu)"),
 }
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -14,10 +13,12 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, helper
 
 from trtkit.kernels.batch import Batch, Paging
-from trtkit.kernels.onnx.passes import Size, kv_width, passes, pool_names
+from trtkit.kernels.onnx.graph import scope_of
+from trtkit.kernels.onnx.passes import Size, attention_scope, kv_width, passes, pool_names
 from trtkit.kernels.onnx.support import overflow
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import inventory
 from trtkit.progress import counted
 
 # The largest activations of real models come at the first token, and at the first delimiters.
@@ -32,10 +33,10 @@ def largest_activation(
 ) -> tuple[float, str]:
     """The largest FP16 value, and where it is. One layer is in memory at a time. `folder` holds the weights."""
     values = dict(_inputs(spec, _tokens(spec, tokenizer)[:max_seq_len]))
-    parts, amax = list(_layers(model.graph.node)), (0.0, "")
+    parts, amax = list(_layers(spec, model.graph.node)), (0.0, "")
     for index, nodes in enumerate(counted(parts, "Checking that the model fits FP16", len(parts))):
         for name, found in _run(model, nodes, values, folder).items():
-            values[name], place = found, name.partition("/")[0]
+            values[name], place = found, scope_of(name)
             if found.dtype.kind != "f" or place == "positions":  # the mask is large on purpose
                 continue
             largest = float(np.abs(found.astype(np.float32, copy=False)).max())
@@ -66,8 +67,11 @@ def _inputs(spec: ModelSpec, tokens: list[int]) -> Arrays:
     return whole.inputs | dict.fromkeys(pool_names(spec), np.zeros((1, BLOCK_SIZE, kv_width(spec)), np.float16))
 
 
-def _layers(nodes: Sequence[NodeProto]) -> Iterator[list[NodeProto]]:
-    return (list(run) for _, run in groupby(nodes, lambda node: re.findall(r"^layers\.\d+", node.name)))
+def _layers(spec: ModelSpec, nodes: Sequence[NodeProto]) -> Iterator[list[NodeProto]]:
+    """The nodes before the layers, those of each layer, and those after."""
+    layer_of = {name: info.layer for name, info in inventory(spec).items()}
+    layer_of |= {attention_scope(layer): layer for layer in range(spec.layers)}
+    return (list(run) for _, run in groupby(nodes, lambda node: layer_of.get(scope_of(node.name))))
 
 
 def _run(model: ModelProto, nodes: list[NodeProto], values: Arrays, folder: Path) -> Arrays:

@@ -17,6 +17,10 @@ _IR_VERSION = 11  # the first that has this opset
 _ALIGNMENT = 64
 
 
+def scope_of(node_name: str) -> str:
+    return node_name.partition("/")[0]
+
+
 class Graph:
     """Values go by their names. A node's is `scope/Op.number`, by which a builder's log can be traced to a weight."""
 
@@ -54,13 +58,13 @@ class Graph:
             self._graph.initializer.append(numpy_helper.from_array(array, self._constants[key]))
         return self._constants[key]
 
-    def stored(self, name: str, kind: int, shape: Sequence[int], blocks: Iterable[NDArray[Any]]) -> str:
-        """A constant whose rows come a block at a time."""
-        name = f"stored.{name}"  # a weight may be called as an input is
+    def stored(self, name: str, kind: int, shape: Sequence[int], runs: Iterable[NDArray[Any]]) -> str:
+        """A constant in the data file, from one run of rows after another."""
+        name = f"stored.{name}"  # "positions" is both a weight and an input
         self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
         start = self._data.tell()
-        for block in blocks:
-            self._data.write(raw_bytes(np.ascontiguousarray(block)))
+        for run in runs:
+            self._data.write(raw_bytes(np.ascontiguousarray(run)))
         tensor = self._graph.initializer.add(name=name, data_type=kind, dims=shape, data_location=TensorProto.EXTERNAL)
         for key, value in {"location": DATA_FILE, "offset": start, "length": self._data.tell() - start}.items():
             tensor.external_data.add(key=key, value=str(value))

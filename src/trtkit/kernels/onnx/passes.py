@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from trtkit.kernels.batch import Batch
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import weight_name
 
 GRAPH_FILE = "model.onnx"
 DATA_FILE = "model.onnx.data"
@@ -58,11 +59,18 @@ class Pass:
 
 
 def kv_width(spec: ModelSpec) -> int:
-    return spec.kv_heads * spec.head_size
+    """Of a token's keys, or its values. It is the same in every layer, because `NEW_KV` is one tensor."""
+    [width] = {cache.heads * cache.key_size for cache in spec.caches}
+    return width
+
+
+def attention_scope(layer: int) -> str:
+    """What the names of a layer's attention nodes start with. Most other nodes are named after their weight."""
+    return weight_name("attention", layer)
 
 
 def padded_vocabulary(spec: ModelSpec) -> int:
-    """TensorRT does not fuse dequantization with a product of an odd width."""
+    """TensorRT does not fuse dequantization with a GEMM of an odd width."""
     return spec.vocab_size + -spec.vocab_size % 16
 
 
@@ -72,7 +80,7 @@ def pool_names(spec: ModelSpec) -> list[str]:
 
 
 def windows_of(spec: ModelSpec) -> list[int]:
-    return sorted({spec.window(layer) for layer in range(spec.layers)})
+    return sorted({cache.window for cache in spec.caches})
 
 
 def table_names(window: int) -> tuple[str, str]:
@@ -100,21 +108,31 @@ def profiles(spec: ModelSpec, limits: Limits) -> list[Size]:
 
     TensorRT reserves memory for a profile at its largest in every direction at once, so one would not do.
     """
-    pages, budget = limits.blocks_per_request, _COPIED_VALUES // (BLOCK_SIZE * spec.kv_values_per_token)
-    rows = _MOST_VALUES // padded_vocabulary(spec)
-    requests = min(limits.max_batch_size, rows // 2, budget)
-    # Its kernel for one query also needs these. A profile of two takes the kernel for prompts instead.
-    fewest = 1 if spec.heads >= 4 and spec.head_size % 8 == 0 else 2
-    short = Size(requests, fewest, min(pages, budget // requests, _ONE_TOKEN_PAGES))
-    long = Size(min(requests, max(1, budget // pages)), fewest if pages <= _ONE_TOKEN_PAGES else 2, pages)
-    cells = min(rows, _MASK_VALUES // (pages * BLOCK_SIZE * (spec.heads if spec.positions == "alibi" else 1)))
-    tokens = max(long.tokens, min(limits.max_num_tokens, limits.max_seq_len, _PROMPT_TOKENS, cells))
-    prompts = Size(min(long.requests, _PROMPT_REQUESTS, max(1, cells // tokens)), tokens, pages)
+    attentions = [layer.mixer for layer in spec.layer_specs]
+    pages = limits.blocks_per_request
+    page_budget = _COPIED_VALUES // (BLOCK_SIZE * max(cache.elements_per_token for cache in spec.caches))
+    logit_rows = _MOST_VALUES // padded_vocabulary(spec)
+    requests = min(limits.max_batch_size, logit_rows // 2, page_budget)
+
+    # TensorRT's attention kernel for one query takes only such heads. With two tokens, it uses its kernel for prompts.
+    has_decode_kernel = all(attention.heads >= 4 and attention.head_size % 8 == 0 for attention in attentions)
+    fewest = 1 if has_decode_kernel else 2
+    short = Size(requests, fewest, min(pages, page_budget // requests, _ONE_TOKEN_PAGES))
+    long = Size(min(requests, max(1, page_budget // pages)), fewest if pages <= _ONE_TOKEN_PAGES else 2, pages)
+
+    mask_heads = max(attention.heads if attention.alibi else 1 for attention in attentions)
+    pass_tokens = min(logit_rows, _MASK_VALUES // (pages * BLOCK_SIZE * mask_heads))
+    tokens = max(long.tokens, min(limits.max_num_tokens, limits.max_seq_len, _PROMPT_TOKENS, pass_tokens))
+    prompts = Size(min(long.requests, _PROMPT_REQUESTS, max(1, pass_tokens // tokens)), tokens, pages)
+
     # Each profile adds to the time of a build, so the last must save more than one pass.
-    return list(dict.fromkeys([prompts, long, short if requests > 2 * long.requests or long.tokens > fewest else long]))
+    needs_short = requests > 2 * long.requests or long.tokens > fewest
+    return list(dict.fromkeys([prompts, long, short] if needs_short else [prompts, long]))
 
 
 class _Span(NamedTuple):
+    """The tokens of one request that go in one pass."""
+
     request: int
     row: int  # of its first token, in the batch
     start: int  # that token's position

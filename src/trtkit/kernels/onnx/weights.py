@@ -12,80 +12,91 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from trtkit.errors import TrtkitError
+from trtkit.kernels.onnx.formats import GRAPH_WEIGHT_FORMATS, DequantizeLinear, HalfConstant
 from trtkit.kernels.onnx.graph import Graph
 from trtkit.kernels.onnx.passes import padded_vocabulary
 from trtkit.kernels.onnx.support import overflow
-from trtkit.model.formats import FLOAT8, to_float32
 from trtkit.model.weights import Weight
 from trtkit.storage.checkpoint import Checkpoint
 
 FP16_MAX = float(np.finfo(np.float16).max)
-_BLOCK_VALUES = 2**21  # moved at a time
 
 
 class GraphWeights:
     def __init__(self, graph: Graph, checkpoint: Checkpoint, advance: Callable[[float], None]) -> None:
         """`advance` hears of the number of values moved."""
         self._graph, self._checkpoint, self._advance = graph, checkpoint, advance
-        self._matrices: dict[str, str] = {}
+        self._biases = {info.bias_of.name: name for name, info in checkpoint.inventory.items() if info.bias_of}
+        self._placed: dict[str, str] = {}  # for each weight, its value in the graph
 
-    def vector(self, name: str, kind: int) -> str | None:
-        """None where the model has no such weight."""
-        if name not in self._checkpoint.inventory:
-            return None
-        values = self._checked(name, to_float32(self._checkpoint.block(name).values))
+    def vector(self, name: str, kind: int) -> str:
+        values = self._checked(name, self._checkpoint.block(name).dequantized())
         self._advance(values.size)
         dtype = np.float16 if kind == TensorProto.FLOAT16 else np.float32
-        return self._graph.stored(name, kind, values.shape, [values.astype(dtype)])
+        self._placed[name] = self._graph.stored(name, kind, values.shape, [values.astype(dtype)])
+        return self._placed[name]
+
+    def bias_of(self, name: str, kind: int) -> str | None:
+        """None where that matrix or norm has no bias."""
+        return self.vector(self._biases[name], kind) if name in self._biases else None
 
     def matrix(self, name: str) -> str:
         """[out, in] in FP16: a constant, or a node that dequantizes one."""
-        first = self._checkpoint.block(name, range(1))
-        if name == "head" and self._checkpoint.spec.tied_head and first.scales is None:
-            self._advance(math.prod(self._checkpoint.inventory[name].shape))
-            return self._matrices["embedding"]
+        info, weight_format = self._checkpoint.inventory[name], self._checkpoint.block(name, range(1)).format
+        match GRAPH_WEIGHT_FORMATS.get(weight_format):
+            case HalfConstant() if info.role == "head" and self._checkpoint.spec.tied_head:
+                self._advance(math.prod(info.shape))
+                value = self._placed["embedding"]
+            case HalfConstant():
+                halves = (self._checked(name, run.dequantized()).astype(np.float16) for run in self._row_runs(name))
+                value = self._graph.stored(name, TensorProto.FLOAT16, self._shape(name), halves)
+            case DequantizeLinear() as nodes:
+                value = self._dequantize_linear(name, nodes)
+            case _:
+                raise TrtkitError(f"The graph has no nodes for {weight_format} weights. Try --backend native.")
+        self._placed[name] = value
+        return value
+
+    def check_all_placed(self) -> None:
+        """A weight that no node reads would otherwise just be left out of the model."""
+        if unplaced := self._checkpoint.inventory.keys() - self._placed.keys():
+            raise TrtkitError(f"No node of the graph reads the weight {min(unplaced)}. Try --backend native.")
+
+    def _dequantize_linear(self, name: str, nodes: DequantizeLinear) -> str:
         graph, shape = self._graph, self._shape(name)
-        if first.scales is None:
-            blocks = (self._checked(name, to_float32(block.values)).astype(np.float16) for block in self._blocks(name))
-            self._matrices[name] = graph.stored(name, TensorProto.FLOAT16, shape, blocks)
-            return self._matrices[name]
         scales: list[NDArray[np.float16]] = []
-        kind = TensorProto.FLOAT8E4M3FN if first.values.dtype == FLOAT8 else TensorProto.INT8
-        codes = graph.stored(name, kind, shape, self._codes(name, scales))
-        return graph.op(
-            "DequantizeLinear", codes, graph.stored(f"{name}.scales", TensorProto.FLOAT16, shape[:1], scales), axis=0
-        )
+        codes = graph.stored(name, getattr(TensorProto, nodes.code_type), shape, self._codes(name, nodes, scales))
+        stored_scales = graph.stored(f"{name}.scales", TensorProto.FLOAT16, shape[:1], scales)
+        return graph.op("DequantizeLinear", codes, stored_scales, axis=0)
 
     def _shape(self, name: str) -> tuple[int, int]:
-        height, width = self._checkpoint.inventory[name].shape
-        return padded_vocabulary(self._checkpoint.spec) if name in ("embedding", "head") else height, width
+        info = self._checkpoint.inventory[name]
+        height, width = info.shape
+        return padded_vocabulary(self._checkpoint.spec) if info.kind in ("embedding", "head") else height, width
 
-    def _blocks(self, name: str) -> Iterator[Weight]:
-        height, width = self._checkpoint.inventory[name].shape
-        step = max(1, _BLOCK_VALUES // width)
-        for start in range(0, height, step):
-            block = self._checkpoint.block(name, range(start, start + step))
-            yield block
-            self._advance(block.values.size)
-        if padding := self._shape(name)[0] - height:
-            scales = None if block.scales is None else np.ones(padding, np.float32)
-            yield replace(block, values=np.zeros((padding, width), block.values.dtype), scales=scales)
+    def _row_runs(self, name: str) -> Iterator[Weight]:
+        """The matrix, some rows at a time, and then any rows of zeros that pad it."""
+        info = self._checkpoint.inventory[name]
+        for rows in info.row_runs():
+            run = self._checkpoint.block(name, rows)
+            yield run
+            self._advance(run.values.size)
+        if padding := self._shape(name)[0] - info.shape[0]:
+            scales = np.ones(padding, np.float32) if run.format.quantized else None
+            yield replace(run, values=np.zeros((padding, info.shape[1]), run.values.dtype), scales=scales)
 
-    def _codes(self, name: str, scales: list[NDArray[np.float16]]) -> Iterator[NDArray[Any]]:
+    def _codes(self, name: str, nodes: DequantizeLinear, scales: list[NDArray[np.float16]]) -> Iterator[NDArray[Any]]:
         """Also fills `scales`. TensorRT needs them positive, and builds without a word if they are not."""
-        for block in self._blocks(name):
-            assert block.scales is not None
-            if not (block.scales >= 0).all():
+        for run in self._row_runs(name):
+            assert run.scales is not None
+            if not (run.scales >= 0).all():
                 raise self._damaged(name)
-            if block.values.dtype == FLOAT8:
-                peaks = to_float32((block.values.view(np.uint8) & 127).max(axis=1).view(FLOAT8))
-            else:
-                peaks = np.maximum(to_float32(block.values.max(axis=1)), -to_float32(block.values.min(axis=1)))
-            self._checked(name, np.maximum(peaks, 1) * block.scales)
-            rounded = block.scales.astype(np.float16)
+            self._checked(name, np.maximum(nodes.row_amax(run.values), 1) * run.scales)
+            # A row whose scale rounds to zero in FP16 gets codes of zero and a scale of one.
+            rounded = run.scales.astype(np.float16)
             vanished = rounded == 0
             scales.append(np.where(vanished, np.float16(1), rounded))
-            yield block.values.view(np.uint8) * ~vanished[:, None] if vanished.any() else block.values
+            yield run.values.view(np.uint8) * ~vanished[:, None] if vanished.any() else run.values
 
     def _checked(self, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
         amax = float(np.abs(values).max())

@@ -14,6 +14,8 @@ from trtkit.storage.manifest import MANIFEST, check_contents
 if TYPE_CHECKING:
     from trtkit.runtime.executors.graph import GraphExecutor, Session
 
+_FP16_BYTES = 2
+
 
 def open_graph_executor(
     stored: EngineFolder, limits: Limits, *, kv_cache_tokens: int | None = None, threads: int | None = None
@@ -21,7 +23,7 @@ def open_graph_executor(
     spec, details = stored.spec, stored.manifest.details
     try:
         profiles, max_blocks = [Size(*size) for size in details["profiles"]], int(details["max_blocks"])
-        target = Target(**details["target"]) if stored.backend == "tensorrt" else None
+        target = Target(**details["target"]) if details["target"] else None  # a graph has none
     except (KeyError, TypeError, ValueError) as error:
         raise TrtkitError(f"{stored.folder / MANIFEST} is damaged ({error!r}). Build the engine again.") from error
     session = _plan_session(stored, target, profiles) if target else _onnx_session(stored, threads)
@@ -31,7 +33,8 @@ def open_graph_executor(
     if kv_cache_tokens:
         blocks = -(-kv_cache_tokens // BLOCK_SIZE)
     else:
-        blocks = max(1, session.spare_bytes() // (2 * BLOCK_SIZE * spec.kv_values_per_token * spec.layers))
+        token_bytes = sum(cache.bytes_per_token(_FP16_BYTES) for cache in spec.caches)
+        blocks = max(1, session.spare_bytes() // (BLOCK_SIZE * token_bytes))
     return GraphExecutor(spec, session, profiles, min(blocks, max_blocks, limits.usable_blocks))
 
 

@@ -26,7 +26,7 @@ class OnnxSession:
         options.intra_op_num_threads = threads or 0
         options.log_severity_level = 3
         options.enable_mem_pattern = False  # it would keep one for every shape
-        # Dequantizes once, at the start. Otherwise onnxruntime would round the products' inputs to 8 bits.
+        # Dequantizes once, at the start. Otherwise onnxruntime would round the GEMMs' inputs to 8 bits.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         with progress("Loading the graph"):

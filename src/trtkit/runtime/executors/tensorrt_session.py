@@ -20,7 +20,7 @@ from trtkit.progress import progress
 from trtkit.runtime.executors.graph import Tensors
 from trtkit.storage.checksums import json_checksum
 
-_KV_SHARE_OF_FREE_MEMORY = 0.8  # the rest is for a pass's outputs, and the kernels that TensorRT loads later
+_KV_FRACTION_OF_FREE_MEMORY = 0.8  # the rest is for a pass's outputs, and the kernels that TensorRT loads later
 
 
 class TensorrtSession:
@@ -60,7 +60,7 @@ class TensorrtSession:
         return torch.cuda.stream(self._stream)
 
     def spare_bytes(self) -> int:
-        return int(_KV_SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info()[0])
+        return int(_KV_FRACTION_OF_FREE_MEMORY * torch.cuda.mem_get_info()[0])
 
     def zeros(self, shape: tuple[int, ...]) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.float16, device=self.device)
