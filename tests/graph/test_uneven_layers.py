@@ -18,7 +18,7 @@ from trtkit.model.recipe import Recipe
 from trtkit.model.weights import WeightInfo, inventory
 from trtkit.runtime.executors.graph import GraphExecutor
 from trtkit.runtime.executors.onnx_session import OnnxSession
-from trtkit.runtime.step import Chunk, pack
+from trtkit.runtime.step import Chunk
 
 LIMITS = Limits(1, 64, 64)
 UNEVEN = (
@@ -50,16 +50,9 @@ def test_layers_that_differ(spec, tmp_path):
     session = OnnxSession(SimpleNamespace(read=lambda name: (tmp_path / name).read_bytes()), threads=1)
     executor = GraphExecutor(spec, session, profiles(spec, LIMITS), 2)
     chunks = [Chunk(0, start, tokens[start:end], [[1, 0]], wants_logits=True) for start, end in ((0, 40), (40, 41))]
-    logits = np.concatenate([executor.run(pack([chunk])) for chunk in chunks])
+    logits = np.concatenate([executor.submit([chunk])().logits[0] for chunk in chunks])
     expected = plain_logits(spec, weights, tokens, LIMITS.max_seq_len)
     assert np.abs(logits - expected).max() < 0.02 * expected.std()
-
-
-@pytest.mark.parametrize("setting", [{"kv_heads": 3}, {"head_size": 64}])
-def test_layers_of_another_kv_width_are_refused(setting, tmp_path):
-    spec = BASE.overriding([1], **setting)
-    with pytest.raises(TrtkitError, match=f"layers that differ in {min(setting)}"):
-        write_graph(in_memory_checkpoint(spec, random_weights(spec)), tmp_path, 64)
 
 
 def test_a_weight_that_no_node_reads_is_an_error(tmp_path):

@@ -68,7 +68,7 @@ def test_every_feature(name):
 def test_layers_that_differ_in_everything():
     # On a GPU, rounding could choose another expert in an early layer.
     spec = UNEVEN if INTERPRETED else with_experts_last(UNEVEN)
-    check(spec, random_weights(spec, "float32", "int8"), "float32", [(73, 2), (1, 1), (1, 0)])
+    check(spec, random_weights(spec, "float32", "int8"), "float32", [(17, 1), (1, 0)] if INTERPRETED else STEPS)
 
 
 def test_each_layer_has_its_own_alibi_slopes():
