@@ -18,7 +18,7 @@ from trtkit.kernels.cpu.jit.threads import KernelThreads
 from trtkit.kernels.cpu.ops import CpuOps
 from trtkit.kernels.cpu.precision import Precision
 from trtkit.kernels.cpu.recorder import Recorder
-from trtkit.kernels.cpu.sampler import Order, Sampler
+from trtkit.kernels.cpu.sampler import Sampler, SamplingTask
 from trtkit.model.cache_spec import CacheGroup, one_group
 from trtkit.model.decoder import forward
 from trtkit.model.kv_format import AUTO_KV, KvFormat
@@ -63,15 +63,15 @@ class CpuDecoder:
         self._buffers = ops.batches
         self._router_logits = ops.router_logits
         self._logits = ops.logits_target
-        self.sampler = Sampler(recorder.program, spec.vocab_size, limits.max_batch_size, self.threads)
+        self.sampler = Sampler(recorder.program, spec.vocab_size, limits.max_num_tokens, self.threads)
         self._workers: KernelThreads | None = KernelThreads(recorder.program, self.threads)
         self._stop_threads = weakref.finalize(self, self._workers.close)
         self._lock = threading.Lock()
 
-    def run(self, batch: Batch, orders: Sequence[Order] = ()) -> NDArray[np.float32]:
+    def run(self, batch: Batch, tasks: Sequence[SamplingTask] = ()) -> NDArray[np.float32]:
         """Writes the batch's keys and values to the cache. Returns [len(batch.logit_rows), vocabulary].
 
-        `sampler.drawn()` then has the tokens of `orders`.
+        `sampler.sampled_tokens()` then has the tokens of `tasks`.
         """
         self._check(batch)
         logits = np.empty((len(batch.logit_rows), self.spec.vocab_size), np.float32)
@@ -90,7 +90,7 @@ class CpuDecoder:
             buffers.token_count[0], buffers.logit_count[0] = len(batch.tokens), len(logits)
             buffers.request_count[0], buffers.table_width[0] = tables.shape
             self._logits.point_to(logits)
-            self.sampler.order(logits, orders)
+            self.sampler.set_tasks(logits, tasks)
             self._workers.run()
         return logits
 

@@ -6,13 +6,6 @@ from typing import NamedTuple
 
 from trtkit.kernels.cpu.jit.language import Floats, Ints, Longs
 
-# TRANSITIONAL: begin
-from trtkit.kernels.cpu.jit.language import LANES  # isort: skip
-from trtkit.kernels.cpu.memory import reserve  # isort: skip
-
-__all__ = ["LANES", "BatchBuffers", "Floats", "Longs", "NormParams", "reserve"]
-# TRANSITIONAL: end
-
 
 class BatchBuffers(NamedTuple):
     """A `Batch` with one cache group's paging, in memory that stays in place."""

@@ -9,13 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.kernels.cpu.jit import routines
-from trtkit.kernels.cpu.jit.threads import Call, Program
-from trtkit.kernels.cpu.records import reserve
-
-RUN = 512  # unnormalized probabilities that are summed together
-UNIFORM_STEPS = 2**53
-NOT_FINITE = -1  # in place of a token
+from trtkit.kernels.cpu import sampling
+from trtkit.kernels.cpu.jit.program import KernelCall, LateArray, Program
+from trtkit.kernels.cpu.memory import reserve
+from trtkit.kernels.cpu.sampling import RUN, UNIFORM_STEPS
 
 
 class SamplingTask(NamedTuple):
@@ -30,13 +27,21 @@ class Sampler:
     """Adds a kernel call to `program`, for up to `rows` tasks on rows of up to `width` logits."""
 
     def __init__(self, program: Program, width: int, rows: int, threads: int) -> None:
-        self.width, self.max_tasks, self._count = width, rows, program.counter()
-        self._settings, self._places = np.zeros(3 * rows, np.float32), np.zeros(3 * rows, np.int64)
-        self._tokens, stride = np.zeros(rows, np.int64), (width // RUN + 2) * RUN
-        self.call = Call(
-            "sampling.sample", logits=self._settings, settings=self._settings, places=self._places, tokens=self._tokens,
-            scratch=reserve(2 * threads * stride), stride=stride,
-        )  # fmt: skip
+        self.width, self._count = width, program.counter()
+        self._logits = LateArray()
+        self._settings = np.zeros(3 * rows, np.float32)  # for each task: temperature, top-p and min-p
+        self._places = np.zeros(3 * rows, np.int64)  # its row's start and width, and its random number
+        self._tokens = np.zeros(rows, np.int64)
+        stride = (width // RUN + 2) * RUN  # of the two scratch rows that each thread has
+        self.call = KernelCall(
+            sampling.sample,
+            logits=self._logits,
+            settings=self._settings,
+            places=self._places,
+            tokens=self._tokens,
+            scratch=reserve(2 * threads * stride),
+            stride=stride,
+        )
         program.add(self.call, self._count)
 
     def set_tasks(self, logits: NDArray[np.float32], tasks: Sequence[SamplingTask]) -> None:
@@ -50,11 +55,8 @@ class Sampler:
             settings += (task.temperature, task.top_p, task.min_p)
             places += (task.row * width, width, int(task.uniform * UNIFORM_STEPS))
         self._settings[: len(settings)], self._places[: len(places)] = settings, places
-        self._count[0], self.call.words[0] = len(tasks), logits.ctypes.data
-
-    # TRANSITIONAL: begin
-    order = set_tasks
-    # TRANSITIONAL: end
+        self._count[0] = len(tasks)
+        self._logits.point_to(logits)
 
     def sampled_tokens(self) -> list[int]:
         tokens: list[int] = self._tokens[: self._count[0]].tolist()
@@ -69,15 +71,9 @@ def sample(logits: NDArray[np.float32], task: SamplingTask) -> int:
     sampler: Sampler | None = getattr(_own, "sampler", None)
     if sampler is None or sampler.width < len(logits):
         sampler = Sampler(Program(), len(logits), 1, 1)
-        routines.load(sampler.call.routines())
-        sampler.call.bind()
+        sampler.call.load()
         _own.sampler = sampler
     logits = np.ascontiguousarray(logits, np.float32)
     sampler.set_tasks(logits[None], [task])
     sampler.call(0, 0)
     return sampler.sampled_tokens()[0]
-
-
-# TRANSITIONAL: begin
-Order = SamplingTask
-# TRANSITIONAL: end

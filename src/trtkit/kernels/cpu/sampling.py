@@ -10,7 +10,11 @@ import math
 
 from numpy import float32, float64
 
-from trtkit.kernels.cpu.jit.vectors import (
+from trtkit.kernels.cpu.jit.language import (
+    LANES,
+    Float32,
+    Floats,
+    Longs,
     exp,
     full,
     kernel,
@@ -22,9 +26,10 @@ from trtkit.kernels.cpu.jit.vectors import (
     store,
     where_less,
 )
-from trtkit.kernels.cpu.records import LANES, Floats, Longs
-from trtkit.kernels.cpu.sampler import NOT_FINITE, RUN, UNIFORM_STEPS
 
+RUN = 512  # unnormalized probabilities that are summed together
+UNIFORM_STEPS = 2**53  # a random number in [0, 1) is passed as an integer below this
+NOT_FINITE = -1  # in place of a token
 SPARSE = 256  # once only one weight in so many is still in question, gathering those beats more passes over all
 
 
@@ -54,7 +59,7 @@ def _exponentiate(weights: Floats, logits: Floats, count: int, max_logit: float,
 
 
 @kernel
-def _run_from(weights: Floats, floor: float) -> tuple[float, float]:
+def _run_from(weights: Floats, floor: Float32) -> tuple[float, float]:
     """The sum and the number of a run's weights that reach `floor`."""
     sums, counts = full(0.0), full(0.0)
     for at in range(0, RUN, LANES):
@@ -65,7 +70,7 @@ def _run_from(weights: Floats, floor: float) -> tuple[float, float]:
 
 
 @kernel
-def _gather(target: Floats, weights: Floats, count: int, low: float, high: float) -> int:
+def _gather(target: Floats, weights: Floats, count: int, low: Float32, high: Float32) -> int:
     found = 0
     for start in range(0, count, 4 * LANES):
         hits = full(0.0)

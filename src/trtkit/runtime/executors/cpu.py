@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import CpuDecoder, Precision
-from trtkit.kernels.cpu.sampler import NOT_FINITE, SamplingTask
+from trtkit.kernels.cpu.sampler import SamplingTask
+from trtkit.kernels.cpu.sampling import NOT_FINITE
 from trtkit.memory import available_memory
 from trtkit.model.cache_spec import CacheGroup, groups_by_window
 from trtkit.model.kv_format import AUTO_KV, KvFormat
@@ -59,7 +60,7 @@ class CpuExecutor:
             SamplingTask(row, own.params.temperature, own.params.top_p, own.params.min_p, own.uniform)
             for row, own in zip(rows_by_reduction(chunks).sampled, samples, strict=True)
             if is_plain(own)
-        ][: sampler.max_tasks]
+        ]
         logits = self._decoder.run(pack(chunks), tasks)
         tokens = zip(tasks, sampler.sampled_tokens(), strict=True)
         output = reduce_logits(logits, chunks, {task.row: token for task, token in tokens if token != NOT_FINITE})

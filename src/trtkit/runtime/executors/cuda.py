@@ -70,16 +70,16 @@ class CudaExecutor:
             # Attention's tiles of keys are up to two blocks long, so one may begin a block before the window.
             self.pools = [replace(pool, window=pool.window + BLOCK_SIZE) if pool.window else pool]
             self._state = DeviceState(spec, weights, limits, self.num_blocks, kv_plan)
-            self._sampler = CudaSampler(self._state.drawn, spec.vocab_size)
+            self._sampler = CudaSampler(self._state.sampled_tokens, spec.vocab_size)
             self._decoder = CudaDecoder(self._state, limits)
-            if self._state.drawn.is_cuda:
+            if self._state.sampled_tokens.is_cuda:
                 self.warm_up()
 
     def warm_up(self) -> None:
         """So that no request waits for a kernel to compile or a graph to be captured."""
         with progress("Compiling kernels and capturing CUDA graphs", 1) as advance:
-            self._decoder.warm_up(_logit_rows(len(self._state.drawn)), advance)
-            logits = self._state.drawn.new_zeros((1, self._state.spec.vocab_size), dtype=torch.float32)
+            self._decoder.warm_up(_logit_rows(len(self._state.sampled_tokens)), advance)
+            logits = self._state.sampled_tokens.new_zeros((1, self._state.spec.vocab_size), dtype=torch.float32)
             params = SamplingParams(presence_penalty=1, logprobs=1)
             self._sampler.start(logits, [SamplingMetadata(params, 0.5, [0, 0], 1, np.ones(logits.shape[1], bool))], [0])
 
@@ -96,7 +96,7 @@ class CudaExecutor:
             sampled = self._start_sampling(head, chunks)
             scored = self._start_scoring(head, first_scored, chunks) if rows.scored else []
             logits = split_logits(self._copy_logits(head, first_raw, len(batch.logit_rows)), chunks) if rows.raw else []
-        finished = torch.cuda.current_stream().record_event() if self._state.drawn.is_cuda else None
+        finished = torch.cuda.current_stream().record_event() if self._state.sampled_tokens.is_cuda else None
 
         def wait() -> StepOutput:
             if finished:
@@ -113,7 +113,7 @@ class CudaExecutor:
 
     def close(self) -> None:
         if hasattr(self, "_decoder"):
-            if self._state.drawn.is_cuda:
+            if self._state.sampled_tokens.is_cuda:
                 torch.cuda.synchronize()
             del self._decoder, self._sampler, self._state
             torch.cuda.empty_cache()
@@ -124,7 +124,7 @@ class CudaExecutor:
         slots = [chunk.slot for chunk in chunks for _ in chunk.samples]
         started, first = [], 0
         while first < len(samples):
-            end = min(first + _logit_rows(len(self._state.drawn)), len(samples))
+            end = min(first + _logit_rows(len(self._state.sampled_tokens)), len(samples))
             if end < len(samples):
                 end -= len(samples[end].draft_tokens)  # a chunk's rows stay together
             started.append(self._sampler.start(head(first, end), samples[first:end], slots[first:end]))
@@ -133,7 +133,7 @@ class CudaExecutor:
 
     def _start_scoring(self, head: Head, first: int, chunks: Sequence[Chunk]) -> list[Callable[[], list[Logprobs]]]:
         targets, top_ks = scoring_targets(chunks)
-        on_device, started = send(np.array(targets), self._state.drawn.device), []
+        on_device, started = send(np.array(targets), self._state.sampled_tokens.device), []
         for start in range(0, len(targets), _SCORED_ROWS):
             end = min(start + _SCORED_ROWS, len(targets))
             logprobs = head(first + start, first + end).log_softmax(-1)

@@ -72,11 +72,3 @@ def _type_of(value: Any) -> Any:
 def _name_of(dtype: np.dtype[Any]) -> str:
     """NumPy works a name out anew each time, and a program has thousands of arguments."""
     return dtype.name
-
-
-# TRANSITIONAL: begin
-def load(call: Any) -> None:
-    call.load()
-
-
-# TRANSITIONAL: end

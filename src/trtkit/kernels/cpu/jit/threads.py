@@ -67,23 +67,3 @@ class KernelThreads:
 def _yield_address() -> int:
     function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-# TRANSITIONAL: begin
-__all__ = ["Call", "KernelThreads", "Program"]
-
-
-class Call(KernelCall):
-    def __init__(self, name: str, **arguments: object) -> None:
-        from trtkit.kernels.cpu import sampling
-
-        super().__init__(getattr(sampling, name.removeprefix("sampling.")), **arguments)
-
-    def routines(self) -> KernelCall:
-        return self
-
-    def bind(self) -> None:
-        pass
-
-
-# TRANSITIONAL: end
