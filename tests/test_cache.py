@@ -1,12 +1,11 @@
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import trtkit.build
 from support.tiny_models import edit_config, save_tiny_model
 from support.tiny_tokenizers import save_tokenizer
+from trtkit.build import native
 from trtkit.cache import engine_for
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
@@ -29,15 +28,14 @@ def model(tmp_path, engines):
 
 @pytest.fixture
 def builds(monkeypatch):
-    made, build = [], trtkit.build.build
+    made, write_engine = [], native.write_engine
 
-    def slow_build(model, output, dry_run=False, **limits):
-        if not dry_run:
-            made.append(output)
-            time.sleep(0.1)
-        return build(model, output, dry_run=dry_run, **limits)
+    def slow_write(checkpoint, output, *rest):
+        made.append(output)
+        time.sleep(0.1)
+        write_engine(checkpoint, output, *rest)
 
-    monkeypatch.setattr(trtkit.build, "build", slow_build)
+    monkeypatch.setattr(native, "write_engine", slow_write)
     return made
 
 
@@ -116,8 +114,7 @@ def test_a_cache_that_cannot_be_written_is_explained(model, engines):
 def test_a_hub_models_engine_is_replaced_when_its_tokenizer_arrives_and_other_commits_stay(model, engines, monkeypatch):
     def engine_at(commit):
         source = Source("huggingface", model, "owner/name", commit)
-        for module in ("trtkit.cache", "trtkit.build.builder", "trtkit.convert"):
-            monkeypatch.setattr(sys.modules[module], "locate", lambda *_, **__: source)
+        monkeypatch.setattr("trtkit.cache.locate", lambda *_, **__: source)
         return engine_for("owner/name", quant="none")
 
     other, without = engine_at("a" * 40), engine_at("b" * 40)

@@ -29,7 +29,7 @@ def replies(results):
 
 
 def all_blocks_are_free(llm):
-    return not llm.engine.busy and llm.engine.scheduler.allocator.free_blocks == llm.engine.executor.num_blocks
+    return not llm.engine.busy and llm.engine.kv_cache_usage()[0] == 0
 
 
 def test_a_greedy_reply_follows_the_logits(llm):
@@ -102,7 +102,7 @@ def test_any_end_token_of_the_generation_config_ends_the_reply(llm, tmp_path):
 
 def test_the_pool_is_no_larger_than_the_limits_can_use(llm):
     with LLM(llm.folder, device="cpu", max_batch_size=1, max_seq_len=128, kv_cache_tokens=10**6) as small:
-        assert small.engine.executor.num_blocks == 4
+        assert small.engine.kv_cache_usage()[1] == 4
         [reply] = replies(small.generate([1] * 100, replace(GREEDY, max_tokens=None)))
         assert len(reply) == 28
 

@@ -32,7 +32,7 @@ def log_softmax(logits):
 def skip_unless_it_runs(quant, ranks):
     obstacle = machine_obstacle(Recipe(quant), engines=machine.trtllm().has_engines) or machine.gpu_shortage(ranks)
     if obstacle:
-        pytest.skip(obstacle)
+        pytest.skip(str(obstacle))
 
 
 def stored(model, folder, quant, **options):

@@ -14,8 +14,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from trtkit import machine
 from trtkit.build.tensorrt import target
 from trtkit.build.trtllm.checks import machine_obstacle
-from trtkit.errors import TrtkitError
-from trtkit.model.recipe import CODE_DTYPES, Recipe
+from trtkit.build.trtllm.formats import GEMMS
+from trtkit.errors import Unsupported
+from trtkit.model.recipe import Recipe
 from trtkit.progress import progress
 from trtkit.runtime.device import cuda_obstacle
 
@@ -60,10 +61,12 @@ def diagnose() -> Diagnosis:
             **_tensorrt_backends(driver),
         }
     engines = backends["trtllm engines"] is None
-    formats = {} if pytorch else {quant: machine_obstacle(Recipe(quant), engines=engines) for quant in CODE_DTYPES}
+    quants = [] if pytorch else [known.name for known in GEMMS if known.quantized]
+    formats = {quant: machine_obstacle(Recipe(quant), engines=engines) for quant in quants}
     libraries = {name: machine.installed_version(name) for name in _LIBRARIES}
     python = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    return Diagnosis(python, driver.cuda, list(driver.gpus), libraries, list(_conflicts()), backends, formats)
+    conflicts = list(_conflicts())
+    return Diagnosis(python, driver.cuda, list(driver.gpus), libraries, conflicts, _texts(backends), _texts(formats))
 
 
 def render(found: Diagnosis) -> str:
@@ -81,45 +84,47 @@ def render(found: Diagnosis) -> str:
         "Backends": verdicts(found.backends),
         "On trtllm": verdicts(found.trtllm_formats),
     }
-    rows = ((title * (index == 0), line) for title, lines in sections.items() for index, line in enumerate(lines))
+    rows = (("" if index else title, line) for title, lines in sections.items() for index, line in enumerate(lines))
     return "\n".join(f"{title:<11}{line}" for title, line in rows)
 
 
-def _tensorrt_backends(driver: machine.Driver) -> dict[str, str | None]:
-    def builder_obstacle(library: str) -> str | None:
+def _texts(obstacles: dict[str, Unsupported | None]) -> dict[str, str | None]:
+    return {name: str(obstacle) if obstacle else None for name, obstacle in obstacles.items()}
+
+
+def _tensorrt_backends(driver: machine.Driver) -> dict[str, Unsupported | None]:
+    def builder_obstacle(library: str) -> Unsupported | None:
         missing = target.library_obstacle(library) or target.onnx_obstacle()
         return missing or _import_failure(library, f"install {library} again")
 
     rtx = builder_obstacle(target.RTX)
-    try:
-        here = driver.obstacle or target.choose_target(None)
-    except TrtkitError as error:
-        here = str(error).rstrip(".")
-    if isinstance(here, str):
-        local: str | None = here
-    else:
-        local = (rtx if here.library == target.RTX else builder_obstacle(here.library)) or target.torch_obstacle()
+    local = driver.obstacle or target.age_obstacle(driver.gpus[0].sm)
+    if local is None:
+        library = target.choose_target(None).library
+        local = (rtx if library == target.RTX else builder_obstacle(library)) or target.torch_obstacle()
     return {"tensorrt, built for a named GPU": rtx, "tensorrt, built and run here": local}
 
 
-def _driver_age(driver: machine.Driver) -> str | None:
+def _driver_age(driver: machine.Driver) -> Unsupported | None:
     if driver.cuda and int(driver.cuda.partition(".")[0]) < _TRTLLM_CUDA:
-        return f"TensorRT-LLM needs CUDA {_TRTLLM_CUDA}, not {driver.cuda}; install NVIDIA driver 580 or later"
+        return Unsupported(
+            f"TensorRT-LLM needs CUDA {_TRTLLM_CUDA}, not {driver.cuda}", "install NVIDIA driver 580 or later"
+        )
     return None
 
 
-def _import_failure(module: str, usual_remedy: str) -> str | None:
+def _import_failure(module: str, usual_remedy: str) -> Unsupported | None:
     code = f"import sys; sys.path = [*filter(None, sys.path)]; import {module}"
     try:
         result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=_IMPORT_SECONDS)
     except subprocess.TimeoutExpired:
-        return f"importing {module} did not end within {_IMPORT_SECONDS} s; {usual_remedy}"
+        return Unsupported(f"importing {module} did not end within {_IMPORT_SECONDS} s", usual_remedy)
     if result.returncode == 0:
         return None
     errors = result.stderr.decode(errors="replace").strip()
     remedy = next((remedy for sign, remedy in _KNOWN_FAILURES.items() if sign in errors), usual_remedy)
     last = errors.splitlines()[-1][:300] if errors else f"status {result.returncode}"
-    return f"importing {module} fails ({last}); {remedy}"
+    return Unsupported(f"importing {module} fails ({last})", remedy)
 
 
 def _conflicts() -> Iterator[str]:

@@ -28,6 +28,15 @@ class Unsupported:
     def __str__(self) -> str:
         return f"{self.cause}; {self.remedy}" if self.remedy else self.cause
 
+    def error(self, advice: str = "") -> TrtkitError:
+        """`advice` is whole sentences, which follow."""
+        return TrtkitError(f"{self.sentence} {advice}".rstrip())
+
+    @property
+    def sentence(self) -> str:
+        text = str(self)
+        return f"{text[0].upper()}{text[1:]}."
+
 
 def install_extra(extra: str) -> str:
     """By path, since a package index may have someone else's project under this name."""

@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import sys
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.cache import engine_for
+from trtkit.build.backends import NATIVE
+from trtkit.cache import cached_engine, engine_for
 from trtkit.errors import TrtkitError
-from trtkit.model.kv_format import KvFormat
 from trtkit.progress import counted
-from trtkit.runtime.device import backend_for, device_for, open_stored
-from trtkit.runtime.engine import Engine
+from trtkit.runtime.config import EngineConfig
+from trtkit.runtime.device import choose_device
+from trtkit.runtime.loading import load_engine
 from trtkit.runtime.outputs import CompletionOutput, RequestOutput
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.shared import SharedEngine
-from trtkit.runtime.speculative.planner import Speculator
 from trtkit.runtime.text.prompts import CHAT_OPTIONS, Prompt, token_ids
 from trtkit.runtime.text.reply import OnPiece, Preparer, Reply, cache_salt_of
-from trtkit.runtime.text.tokenizer import Message, Tokenizer, end_tokens
+from trtkit.runtime.text.tokenizer import Message, Tokenizer
 from trtkit.storage.engine_folder import EngineFolder
 from trtkit.storage.source import Source, locate
 
@@ -39,6 +40,7 @@ Prompts = Prompt | Iterable[Prompt]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Results = Generator[RequestOutput, None, None]
+_Options = ParamSpec("_Options")
 
 
 @dataclass
@@ -54,64 +56,42 @@ class _Job:
         return RequestOutput(self.index, [], [CompletionOutput(0, "", [], "error")], error=self.error)
 
 
+def _with_options_of(
+    make_config: Callable[_Options, EngineConfig],
+) -> Callable[[Callable[[LLM, EngineConfig], None]], Callable[Concatenate[LLM, _Options], None]]:
+    """Gives a constructor the parameters of `EngineConfig`, in a way that editors and `help` both see."""
+
+    def decorate(initialize: Callable[[LLM, EngineConfig], None]) -> Callable[Concatenate[LLM, _Options], None]:
+        def __init__(self: LLM, /, *args: _Options.args, **kwargs: _Options.kwargs) -> None:
+            initialize(self, make_config(*args, **kwargs))
+
+        __init__.__signature__ = inspect.signature(EngineConfig.__init__)  # type: ignore[attr-defined]
+        return __init__
+
+    return decorate
+
+
 class LLM:
     """Opens a hub id, a Hugging Face folder, a checkpoint or an engine. Missing stages are made once and cached.
 
     A Hugging Face model defaults to `quant="int8", layers="ffn"`; a checkpoint or engine keeps its own format.
     On TensorRT-LLM, logits and log-probabilities need `logits=True`, which turns off the reuse of KV blocks.
-    `prompt_lookup`, which is on by default on a CPU, and a smaller `draft` model guess tokens ahead, for speed alone.
+    `prompt_lookup`, which is on by default on a CPU, and a smaller `draft` model decode speculatively.
     Several threads may call at once, and their requests share steps.
     """
 
-    def __init__(
-        self,
-        model: str | Path,
-        *,
-        quant: str | None = None,
-        layers: str | None = None,
-        kv_cache: str = "auto",
-        backend: str = "auto",
-        device: str = "auto",
-        logits: bool = False,
-        max_batch_size: int | None = None,
-        max_seq_len: int | None = None,
-        max_num_tokens: int | None = None,
-        kv_cache_tokens: int | None = None,
-        threads: int | None = None,
-        prompt_lookup: bool | None = None,
-        draft: str | Path | None = None,
-    ) -> None:
-        asked = _sizes(max_batch_size=max_batch_size, max_seq_len=max_seq_len, max_num_tokens=max_num_tokens)
-        resources = _sizes(kv_cache_tokens=kv_cache_tokens, threads=threads)
-        backend, kv_format = backend_for(backend, device), KvFormat(kv_cache)
-        drafted = None if draft is None else locate(draft)
-        if prompt_lookup or drafted:
-            backend = _speculating_backend(model, backend)
-        self.folder = engine_for(
-            model, quant=quant, layers=layers, kv_cache=kv_cache, backend=backend, logits=logits, **asked
-        )
+    @_with_options_of(EngineConfig)
+    def __init__(self, config: EngineConfig) -> None:
+        if config.device == "cuda":
+            choose_device(config.device)  # refuses a machine without a usable GPU before any long work
+        draft = None if config.draft is None else locate(config.draft)
+        self.folder = cached_engine(config)
         stored = EngineFolder(self.folder)
-        self.spec, self.recipe = stored.spec, stored.manifest.recipe
-        self.backend, self.device = stored.backend, device_for(stored, device)
-        if (self.backend, self.device) == ("native", "cpu"):
-            stored.prefetch_weights()  # while the tokenizer loads
-        self.tokenizer = Tokenizer(self.folder) if (self.folder / "tokenizer.json").exists() else None
-        ends = end_tokens(self.folder, self.tokenizer)
-        if prompt_lookup is None:
-            prompt_lookup = self.backend == "native" and self.device == "cpu"
-        with ExitStack() as on_failure:
-            # The draft comes first, since the main model's KV cache takes what is left of a GPU.
-            drafter = self._open_draft(drafted, stored, resources.get("threads")) if drafted else None
-            if drafter:
-                on_failure.callback(drafter.close)
-            self.engine = open_stored(
-                stored, asked, self.device, end_tokens=ends, logits=logits, kv_format=kv_format, **resources
-            )
-            on_failure.pop_all()
-        if isinstance(self.engine, Engine) and (prompt_lookup or drafter):
-            self.engine.speculator = Speculator(prompt_lookup, drafter)
-        self._shared = SharedEngine(self.engine)
-        self._finalizer = weakref.finalize(self, self._shared.close)
+        loaded = load_engine(stored, config, partial(_open_draft, draft, config.threads) if draft else None)
+        self.spec, self.recipe, self.backend = stored.spec, stored.manifest.recipe, stored.backend
+        self.engine, self.tokenizer, self.device = loaded.engine, loaded.tokenizer, loaded.device
+        self.shared = SharedEngine(self.engine)
+        self._finalizer = weakref.finalize(self, self.shared.close)
 
     def close(self) -> None:
         self._finalizer()
@@ -175,28 +155,21 @@ class LLM:
         """[positions, vocabulary]: row i scores the token that follows token i."""
         request = self.engine.prepare(token_ids(prompt, self.tokenizer, self.engine.max_length), None)
         request.cache_salt = cache_salt_of(prompt)
-        with self._shared.running([request]):
-            self._shared.run_until(lambda: request.finish_reason)
+        with self.shared.running([request]):
+            self.shared.run_until(lambda: request.finish_reason)
         if request.error:
             raise TrtkitError(request.error)
         assert request.logits is not None
         return request.logits
 
-    def _open_draft(self, source: Source, stored: EngineFolder, threads: int | None) -> DraftModel:
-        from trtkit.runtime.speculative.draft_engine import open_draft
-
-        # A draft's errors cost only time, so it gets the fastest format.
-        folder = engine_for(source.pinned, layers="all" if source.kind == "huggingface" else None, backend="native")
-        return open_draft(folder, stored, self.tokenizer, self.device, threads)
-
     def _results(self, jobs: list[_Job]) -> Results:
-        with self._shared.running([reply.request for job in jobs for reply in job.replies]):
+        with self.shared.running([reply.request for job in jobs for reply in job.replies]):
             for job in jobs:
                 if job.error:
                     yield job.refusal()
                     continue
                 for reply in job.replies:
-                    self._shared.run_until(reply.finished)
+                    self.shared.run_until(reply.finished)
                 outputs = [reply.output() for reply in job.replies]
                 error = next((reply.request.error for reply in job.replies if reply.request.error), None)
                 if error:
@@ -208,10 +181,10 @@ class LLM:
         yield from (job.refusal() for job in jobs if job.error)
         requests = [reply.request for job in jobs for reply in job.replies]
         unfinished = len(requests)
-        with self._shared.running(requests):
+        with self.shared.running(requests):
             while unfinished:
                 if not pieces:
-                    self._shared.run_until(lambda: pieces)
+                    self.shared.run_until(lambda: pieces)
                 piece = pieces.popleft()
                 unfinished -= piece.outputs[0].finish_reason is not None
                 yield piece
@@ -234,15 +207,14 @@ class LLM:
         return jobs
 
 
-def _speculating_backend(model: str | Path, backend: str) -> str:
-    """Speculation needs trtkit's own scheduler, which every backend has but TensorRT-LLM."""
-    source = locate(model, weights=False)
-    if (EngineFolder(source.folder).backend if source.kind == "engine" else backend).startswith("trtllm"):
-        raise TrtkitError(
-            "trtkit has no speculative decoding on TensorRT-LLM. Leave out --draft and --prompt-lookup, "
-            "or build for --backend native."
-        )
-    return "native" if backend == "auto" and source.kind != "engine" else backend
+def _open_draft(
+    source: Source, threads: int | None, main: EngineFolder, tokenizer: Tokenizer | None, device: str
+) -> DraftModel:
+    from trtkit.runtime.speculative.draft_engine import open_draft
+
+    # A draft model's errors cost only time, so it gets the fastest format.
+    folder = engine_for(source.pinned, layers="all" if source.kind == "huggingface" else None, backend=NATIVE.option)
+    return open_draft(folder, main, tokenizer, device, threads)
 
 
 def _collector(job: _Job, pieces: deque[RequestOutput]) -> OnPiece:
@@ -256,10 +228,3 @@ def _listed(prompts: Any) -> list[Prompt]:
         return [prompts]
     listed = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     return [listed] if listed and isinstance(listed[0], Integral) else listed
-
-
-def _sizes(**sizes: int | None) -> dict[str, int]:
-    for name, size in sizes.items():
-        if size is not None and not (isinstance(size, Integral) and size >= 1):
-            raise TrtkitError(f"{name} must be a whole number, 1 or more, not {size!r}.")
-    return {name: int(size) for name, size in sizes.items() if size is not None}

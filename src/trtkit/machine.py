@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
+from trtkit.errors import Unsupported
+
 TRTLLM_RELEASE = "1.2.1"  # the one that trtkit is written for
 INSTALL_TRTLLM = (
     f"use trtkit's Dockerfile, or install tensorrt-llm=={TRTLLM_RELEASE} with --extra-index-url https://pypi.nvidia.com"
 )
-NO_GPU = "no NVIDIA GPU was found"
+NO_GPU = Unsupported("no NVIDIA GPU was found")
 OLDEST_SM = 80  # of any backend
 OLDEST_FP8_SM = 89
 
@@ -35,11 +37,11 @@ class Gpu:
 class Driver:
     cuda: str | None = None  # the newest CUDA that it can run
     gpus: tuple[Gpu, ...] = ()  # those that CUDA_VISIBLE_DEVICES leaves
-    obstacle: str | None = NO_GPU  # why there are none
+    obstacle: Unsupported | None = NO_GPU  # why there are none
 
 
 @dataclass(frozen=True)
-class Trtllm:
+class TrtllmInstallation:
     version: str | None
     has_engines: bool  # releases after 1.2 have only the PyTorch backend
 
@@ -54,7 +56,8 @@ def driver() -> Driver:
     newest = f"{release.value // 1000}.{release.value % 1000 // 10}"
     status = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
     if status not in (0, _CUDA_ERROR_NO_DEVICE):
-        return Driver(newest, obstacle=f"the NVIDIA driver failed to start (CUDA error {status}); check nvidia-smi")
+        failure = Unsupported(f"the NVIDIA driver failed to start (CUDA error {status})", "check nvidia-smi")
+        return Driver(newest, obstacle=failure)
     gpus = tuple(_gpu(cuda, index) for index in range(count.value))
     return Driver(newest, gpus, None if gpus else NO_GPU)
 
@@ -70,13 +73,13 @@ def _gpu(cuda: ctypes.CDLL, index: int) -> Gpu:
     return Gpu(name.value.decode(), 10 * major.value + minor.value, memory.value)
 
 
-def trtllm() -> Trtllm | None:
+def trtllm() -> TrtllmInstallation | None:
     """Early 1.3 candidates still have engines, so this looks for their module instead of at the version."""
     package = find_spec("tensorrt_llm")
     if package is None or package.origin is None:  # a bare folder of that name, such as a checkout's, is no install
         return None
     engines = PathFinder.find_spec("_tensorrt_engine", package.submodule_search_locations or [])
-    return Trtllm(installed_version("tensorrt_llm"), engines is not None)
+    return TrtllmInstallation(installed_version("tensorrt_llm"), engines is not None)
 
 
 def trtllm_release() -> tuple[int, ...]:
@@ -98,31 +101,42 @@ def installed_version(distribution: str) -> str | None:
     return next((found.version for found in distributions(name=distribution)), None)
 
 
-def trtllm_obstacle(*, engines: bool) -> str | None:
-    """Why TensorRT-LLM cannot work here, with the remedy. `engines` asks for its engine backend."""
+def trtllm_missing(*, engines: bool) -> Unsupported | None:
+    """`engines` asks for its engine backend."""
     installed = trtllm()
     if installed is None:
-        return f"TensorRT-LLM is not installed; {INSTALL_TRTLLM}"
+        return Unsupported("TensorRT-LLM is not installed", INSTALL_TRTLLM)
     if engines and not installed.has_engines:
-        return (
-            f"TensorRT-LLM {installed.version} has only its PyTorch backend, which takes no engines; "
-            f"`trtkit run --backend trtllm` and `trtkit export hf` use that backend, or for engines {INSTALL_TRTLLM}"
+        return Unsupported(
+            f"TensorRT-LLM {installed.version} has only its PyTorch backend, which takes no engines",
+            f"`trtkit run --backend trtllm` and `trtkit export hf` use that backend, or for engines {INSTALL_TRTLLM}",
         )
-    found = driver()
-    if found.obstacle:
-        return f"TensorRT-LLM needs a GPU, and {found.obstacle}"
-    if found.gpus[0].sm < OLDEST_SM:
-        return f"TensorRT-LLM needs a GPU of SM{OLDEST_SM} or later, and this is a {found.gpus[0]}"
     return None
 
 
-def gpu_shortage(ranks: int) -> str | None:
+def trtllm_obstacle(*, engines: bool) -> Unsupported | None:
+    """Why TensorRT-LLM cannot work here."""
+    if missing := trtllm_missing(engines=engines):
+        return missing
+    found = driver()
+    if found.obstacle:
+        return Unsupported(f"TensorRT-LLM needs a GPU, and {found.obstacle.cause}", found.obstacle.remedy)
+    return too_old_for_trtllm(found.gpus[0])
+
+
+def too_old_for_trtllm(gpu: Gpu) -> Unsupported | None:
+    if gpu.sm >= OLDEST_SM:
+        return None
+    return Unsupported(f"TensorRT-LLM needs a GPU of SM{OLDEST_SM} or later, and this is a {gpu}")
+
+
+def gpu_shortage(ranks: int) -> Unsupported | None:
     # Under trtllm-llmapi-launch, the other GPUs may be on other nodes.
     if (count := len(driver().gpus)) >= ranks or os.environ.get("TLLM_SPAWN_PROXY_PROCESS") == "1":
         return None
-    return (
-        f"The model is split over {ranks} GPUs, and this machine shows {count}; "
-        "split its checkpoint anew with `trtkit convert --tp N`, or use --backend native"
+    return Unsupported(
+        f"The model is split over {ranks} GPUs, and this machine shows {count}",
+        "split its checkpoint anew with `trtkit convert --tp N`, or use --backend native",
     )
 
 

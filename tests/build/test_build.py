@@ -3,6 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from support.checkpoints import whole_weight
 from support.tiny_models import ORIGINAL_LENGTH, save_tiny_model
 from trtkit.build import build, native
 from trtkit.convert import convert
@@ -33,7 +34,7 @@ def test_an_engine_holds_the_checkpoints_weights(name, options, tmp_path, monkey
     assert "dequantize + GEMM" in engine.fusions
     check_packed(engine.spec, engine.weights)
     for weight, info in checkpoint.inventory.items():
-        expected, found = checkpoint.weight(weight), engine.weights[weight]
+        expected, found = whole_weight(checkpoint, weight), engine.weights[weight]
         np.testing.assert_array_equal(unpack(found.values, info.shape), expected.values, strict=True)
         np.testing.assert_array_equal(found.scales, expected.scales)
         assert found.values.ndim == 1 or found.values.ctypes.data % 64 == 0

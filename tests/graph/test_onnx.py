@@ -129,8 +129,8 @@ def test_what_the_graph_lacks_is_refused_by_name(name, tmp_path):
 
 def test_formats_that_the_graph_lacks(checkpoint_of):
     spec = Checkpoint(checkpoint_of("llama")).spec
-    assert "fp8-w8a8" in graph_obstacle(spec, Recipe("fp8-w8a8"))
-    assert "8-bit KV cache" in graph_obstacle(spec, replace(Recipe("int8"), kv_cache=KvFormat("int8")))
+    assert "fp8-w8a8" in graph_obstacle(spec, Recipe("fp8-w8a8")).cause
+    assert "8-bit KV cache" in graph_obstacle(spec, replace(Recipe("int8"), kv_cache=KvFormat("int8"))).cause
 
 
 def scaled_model(folder, **factors):

@@ -20,7 +20,7 @@ from trtkit import LLM, TrtkitError, doctor, machine
 from trtkit.build import build
 from trtkit.build.tensorrt import plan, target
 from trtkit.build.tensorrt import writer as engine
-from trtkit.build.tensorrt.target import RTX, STANDARD, Target, choose_target
+from trtkit.build.tensorrt.target import RTX, STANDARD, PlanTarget, choose_target
 from trtkit.cli import app
 from trtkit.quantize import quantize
 from trtkit.runtime.executors import tensorrt_session
@@ -148,10 +148,10 @@ def test_an_impossible_build_is_refused(options, message, checkpoint_of, gpus, t
 def test_standard_tensorrt_is_chosen_only_on_the_gpu_itself(gpus, installed):
     gpus(("RTX 4090", 8, 9))
     installed |= {STANDARD: "10.15.1", RTX: "1.7.1"}
-    assert choose_target(None) == choose_target("l4") == Target(STANDARD, "10.15.1", 89, "RTX 4090")
-    assert choose_target("rtx5090") == Target(RTX, "1.7.1", 120)
+    assert choose_target(None) == choose_target("l4") == PlanTarget(STANDARD, "10.15.1", 89, "RTX 4090")
+    assert choose_target("rtx5090") == PlanTarget(RTX, "1.7.1", 120)
     installed[STANDARD] = "10.14.1"
-    assert choose_target(None) == Target(RTX, "1.7.1", 89)
+    assert choose_target(None) == PlanTarget(RTX, "1.7.1", 89)
 
 
 def test_doctor_says_that_tensorrt_llm_needs_another_environment(trtllm, installed, monkeypatch):

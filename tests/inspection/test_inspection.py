@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from support.checkpoints import whole_weight
 from support.tiny_models import TINY_MODELS, edit_config, save_tiny_model, tiny_model
 from trtkit.build import build
 from trtkit.convert import convert
@@ -129,7 +130,7 @@ def test_a_checkpoint_and_its_engine_show_what_they_hold(name, tmp_path):
     source = save_tiny_model(name, tmp_path / "model")
     checkpoint = Checkpoint(quantize(source, tmp_path / "checkpoint", layers="all", tp=2))
     built = build(checkpoint.folder, tmp_path / "engine", max_seq_len=100)
-    weights = [checkpoint.weight(key) for key in checkpoint.inventory]
+    weights = [whole_weight(checkpoint, key) for key in checkpoint.inventory]
 
     found, engine = inspect(checkpoint.folder), inspect(built.folder)
 

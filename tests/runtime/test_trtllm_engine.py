@@ -211,7 +211,7 @@ def test_a_small_step_still_holds_a_chunk_of_a_long_prompt(backend, trtllm, tmp_
 
 def test_an_engine_whose_step_holds_no_chunk_refuses_a_longer_prompt(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr("trtkit.build.builder.step_tokens", lambda limits: 0)
+        earlier.setattr("trtkit.build.trtllm.building.step_tokens", lambda limits: 0)
         engine = build(save_tiny_model("mistral", tmp_path / "model"), tmp_path / "engine", max_num_tokens=64).folder
     with LLM(engine) as llm, pytest.raises(ContextLengthError, match=r"65 tokens.*take 64"):
         llm.generate([1] * 65, GREEDY)

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from trtkit.bench import random_weights as made_up
 from trtkit.bench.hardware import Hardware
-from trtkit.cache import engine_for
+from trtkit.build.backends import NATIVE, backend_of
+from trtkit.cache import cached_engine
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
 from trtkit.measure.speed import Speed, measure_speed
-from trtkit.model.costs import KV_BYTES, cached_tokens_seen, kv_bytes_per_layer, share_read, stored_bytes
+from trtkit.model.costs import fraction_read, kv_bytes_read, kv_element_bytes
 from trtkit.model.families import describe
-from trtkit.model.kv_format import KvFormat
+from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
-from trtkit.model.recipe import Recipe
+from trtkit.model.recipe import DEFAULT_LAYERS, DEFAULT_QUANT, Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, inventory
 from trtkit.progress import progress
 from trtkit.runtime.base import BaseEngine
-from trtkit.runtime.device import backend_for, choose_device, device_for, kv_format_for, open_engine
+from trtkit.runtime.config import LIMIT_OPTIONS, EngineConfig
+from trtkit.runtime.device import choose_device, device_for, kv_format_for, open_engine
+from trtkit.runtime.engine import Engine
+from trtkit.runtime.executors.cpu import CpuExecutor
 from trtkit.runtime.params import SamplingParams
 from trtkit.storage.engine_folder import (
     DEFAULT_BATCH_SIZE,
     DEFAULT_NUM_TOKENS,
     DEFAULT_SEQ_LEN,
-    GRAPH_BACKENDS,
     EngineFolder,
     check_limits,
 )
@@ -55,127 +59,124 @@ class Benchmark(Speed):
 def bench(
     model: str | Path,
     *,
-    quant: str | None = None,
-    layers: str | None = None,
-    kv_cache: str = "auto",
-    backend: str = "auto",
-    device: str = "auto",
     random_weights: bool = False,
     concurrency: int = 1,
     input_len: int = 128,
     output_len: int = 128,
     runs: int = 3,
-    threads: int | None = None,
-    prompt_lookup: bool = False,
-    draft: str | Path | None = None,
+    **options: Any,
 ) -> Benchmark:
-    """Times `concurrency` greedy requests that arrive together. `random_weights` needs only the model's config."""
+    """Times `concurrency` greedy requests that arrive together. `random_weights` needs only the model's config.
+
+    `options` are those of `LLM`, but for the limits, which follow from the requests. Prompt lookup is off by default.
+    """
+    threads = options.get("threads")
     if min(concurrency, input_len, runs, 1 if threads is None else threads) < 1 or output_len < 2:
         raise TrtkitError(
             "Concurrency, input length, runs and threads must be at least 1, and the output length at least 2."
         )
-    backend, kv_format = backend_for(backend, device), KvFormat(kv_cache)
-    length, speculates = input_len + output_len, prompt_lookup or draft is not None
-    stored = None
-    if random_weights:
-        spec, recipe = _described(model, quant, layers)
-        if backend in ("trtllm", "tensorrt") or speculates:
-            raise TrtkitError("--random-weights is for the native backend, without speculation. Give real weights.")
-        backend, runs_on = "native", choose_device(device)
-        kv_format = kv_format if kv_format.quantized else recipe.kv_cache
-    else:
-        # Within the default limits, the engine is the one that other commands use.
-        folder = engine_for(
-            model,
-            quant=quant,
-            layers=layers,
-            kv_cache=kv_cache,
-            backend=backend,
-            max_batch_size=concurrency if concurrency > DEFAULT_BATCH_SIZE else None,
-            max_seq_len=length if length > DEFAULT_SEQ_LEN else None,
-        )
-        stored = EngineFolder(folder)
-        spec, recipe, backend = stored.spec, stored.manifest.recipe, stored.backend
-        runs_on, kv_format = device_for(stored, device), kv_format_for(stored, kv_cache)
-    recipe = replace(recipe, kv_cache=kv_format)
-    limits = Limits(concurrency, length, max(DEFAULT_NUM_TOKENS, concurrency))
+    config = EngineConfig(model, **options)
+    config.refuse((*LIMIT_OPTIONS, "kv_cache_tokens", "logits"), "bench")
+    config = replace(config, prompt_lookup=bool(config.prompt_lookup))
+    if config.device == "cuda":
+        choose_device(config.device)  # refuses a machine without a usable GPU before any long work
+    limits = Limits(concurrency, input_len + output_len, max(DEFAULT_NUM_TOKENS, concurrency))
+    timed = _with_random_weights(config) if random_weights else _with_real_weights(config, limits)
+    spec, stored = timed.spec, timed.stored
     check_limits(spec, limits)
 
-    hardware = Hardware.of(runs_on, threads)
+    hardware = Hardware.of(timed.device, config.threads)
     bandwidth = hardware.bandwidth()
     memory_before = hardware.memory_in_use()
     with ExitStack() as opened:
         if stored:
-            llm = LLM(
-                stored.folder,
-                kv_cache=kv_cache,
-                device=device,
-                max_batch_size=concurrency,
-                max_seq_len=length,
-                threads=threads,
-                prompt_lookup=prompt_lookup,
-                draft=draft,
-            )
-            engine = opened.enter_context(llm).engine
+            sized = replace(config, max_batch_size=concurrency, max_seq_len=limits.max_seq_len, quant=None, layers=None)
+            engine = opened.enter_context(LLM(stored.folder, **sized.chosen_options())).engine
         else:
-            engine = opened.enter_context(closing(_random_engine(spec, recipe, limits, runs_on, threads)))
+            engine = opened.enter_context(closing(_random_engine(timed, limits, config.threads)))
         with progress("Timing"), hardware.memory_samples() as memory:
             params = SamplingParams(max_tokens=output_len, temperature=0, ignore_eos=True)
             speed = measure_speed(engine, spec.vocab_size, concurrency, input_len, params, runs)
-    if runs_on == "cpu":  # where it moves with the host's other work
+    if timed.device == "cpu":  # where it moves with the host's other work
         bandwidth = max(bandwidth, hardware.bandwidth())
 
-    read = _bytes_read(spec, _stored_sizes(spec, recipe, stored), concurrency, input_len + output_len // 2, kv_format)
-    if stored and backend.startswith("trtllm"):
-        read /= stored_layout(stored.manifest.details, stored.folder).tp
-    share = read * speed.decode_tokens_per_s / concurrency / bandwidth
+    read = timed.bytes_read(engine, concurrency, input_len + output_len // 2)
+    utilization = read * speed.decode_tokens_per_s / concurrency / bandwidth
     return Benchmark(
         **asdict(speed),
-        backend=backend,
+        backend=stored.backend if stored else NATIVE.name,
         device=hardware.name,
-        recipe=str(recipe),
+        recipe=str(timed.recipe),
         concurrency=concurrency,
         input_len=input_len,
         output_len=output_len,
         peak_memory_mb=max(0, round((max(memory) - memory_before) / 1e6)),
         bandwidth_gb_per_s=round(bandwidth / 1e9, 1),
-        decode_share_of_bandwidth=None if speculates else round(share, 3),
+        decode_share_of_bandwidth=None if config.speculates else round(utilization, 3),
     )
 
 
 def step_bytes(spec: ModelSpec, weights: Mapping[str, Weight], requests: int, length: int) -> float:
-    """The least that a decode step reads."""
+    """The least that a decode step reads, with a 16-bit KV cache."""
     sizes = {name: weight.values.nbytes for name, weight in weights.items()}
-    return _bytes_read(spec, sizes, requests, length, KvFormat())
+    return _bytes_read(spec, sizes, [kv_element_bytes(AUTO_KV)] * spec.layers, requests, length)
 
 
-def _bytes_read(spec: ModelSpec, sizes: Mapping[str, int], requests: int, length: int, kv_format: KvFormat) -> float:
-    read = sum(sizes[name] * share_read(spec, info, requests) for name, info in inventory(spec).items())
-    kv_bytes = kv_bytes_per_layer(spec) // (KV_BYTES if kv_format.quantized else 1)
-    return read + requests * cached_tokens_seen(spec, length) * kv_bytes
+@dataclass(frozen=True)
+class _TimedModel:
+    spec: ModelSpec
+    recipe: Recipe  # with the KV format that it runs with
+    device: str
+    stored: EngineFolder | None = None  # None for random weights
+
+    def bytes_read(self, engine: BaseEngine, requests: int, length: int) -> float:
+        """By one decode step, on one GPU of several."""
+        spec, recipe, stored = self.spec, self.recipe, self.stored
+        backend, dtype = (backend_of(stored), stored.manifest.dtype) if stored else (NATIVE, "bfloat16")
+        sizes = {name: backend.held_format(x, recipe, dtype).nbytes(x.shape) for name, x in inventory(spec).items()}
+        element_bytes: Sequence[int] = [kv_element_bytes(recipe.kv_cache)] * spec.layers
+        if isinstance(engine, Engine) and isinstance(engine.executor, CpuExecutor):
+            element_bytes = engine.executor.kv_element_bytes  # it keeps some layers in float32
+        tp = stored_layout(stored.manifest.details, stored.folder).tp if stored and backend.runs_on_trtllm else 1
+        return _bytes_read(spec, sizes, element_bytes, requests, length) / tp
 
 
-def _stored_sizes(spec: ModelSpec, recipe: Recipe, stored: EngineFolder | None) -> dict[str, int]:
-    """TensorRT-LLM widens weight-only FP8 and the head, and a graph holds its floats in 16 bits."""
-    on_trtllm = stored is not None and stored.backend.startswith("trtllm")
-    dtype = stored.manifest.dtype if stored and stored.backend not in GRAPH_BACKENDS else "float16"
-    return {
-        name: stored_bytes(info, dtype, Recipe() if on_trtllm and (recipe.quant == "fp8" or name == "head") else recipe)
-        for name, info in inventory(spec).items()
-    }
+def _bytes_read(
+    spec: ModelSpec, sizes: Mapping[str, int], element_bytes: Sequence[int], requests: int, length: int
+) -> float:
+    weights = sum(sizes[name] * fraction_read(spec, info, requests) for name, info in inventory(spec).items())
+    return weights + requests * kv_bytes_read(spec.caches, element_bytes, length)
 
 
-def _random_engine(spec: ModelSpec, recipe: Recipe, limits: Limits, device: str, threads: int | None) -> BaseEngine:
-    with progress("Making random weights"):
-        weights = made_up.random_weights(spec, recipe, shared=device == "cuda")
-    return open_engine(spec, weights, limits, device, kv_format=recipe.kv_cache, threads=threads)
+def _with_real_weights(config: EngineConfig, limits: Limits) -> _TimedModel:
+    # Within the default limits, the engine is the one that other commands use.
+    built_for = replace(
+        config,
+        max_batch_size=limits.max_batch_size if limits.max_batch_size > DEFAULT_BATCH_SIZE else None,
+        max_seq_len=limits.max_seq_len if limits.max_seq_len > DEFAULT_SEQ_LEN else None,
+    )
+    stored = EngineFolder(cached_engine(built_for))
+    recipe = replace(stored.manifest.recipe, kv_cache=kv_format_for(stored, config.kv_cache))
+    return _TimedModel(stored.spec, recipe, device_for(stored, config.device), stored)
 
 
-def _described(model: str | Path, quant: str | None, layers: str | None) -> tuple[ModelSpec, Recipe]:
-    source = locate(model, weights=False)
+def _with_random_weights(config: EngineConfig) -> _TimedModel:
+    if config.backend not in ("auto", NATIVE.option) or config.speculates:
+        raise TrtkitError("--random-weights is for the native backend, without speculation. Give real weights.")
+    source = locate(config.model, weights=False)
     if source.kind == "huggingface":
-        spec, usual = describe(read_json(source.folder / CONFIG), source.name).spec, Recipe("int8", "ffn")
+        spec = describe(read_json(source.folder / CONFIG), source.name).spec
+        usual = Recipe(DEFAULT_QUANT, DEFAULT_LAYERS)
     else:
         manifest = read_manifest(source.folder)
         spec, usual = manifest.spec, manifest.recipe
-    return spec, Recipe(quant or usual.quant, layers or usual.layers, kv_cache=usual.kv_cache)
+    asked = KvFormat(config.kv_cache)
+    kv_format = asked if asked.quantized else usual.kv_cache
+    recipe = Recipe(config.quant or usual.quant, config.layers or usual.layers, kv_cache=kv_format)
+    return _TimedModel(spec, recipe, choose_device(config.device))
+
+
+def _random_engine(timed: _TimedModel, limits: Limits, threads: int | None) -> BaseEngine:
+    with progress("Making random weights"):
+        weights = made_up.random_weights(timed.spec, timed.recipe, shared=timed.device == "cuda")
+    return open_engine(timed.spec, weights, limits, timed.device, kv_format=timed.recipe.kv_cache, threads=threads)

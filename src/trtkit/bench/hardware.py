@@ -32,7 +32,7 @@ class Hardware:
         from trtkit.kernels.cpu import default_threads
 
         threads, process = threads or default_threads(), psutil.Process()
-        name = f"{platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
+        name = f"{platform.machine()} CPU, {threads} {'threads' if threads > 1 else 'thread'}"
         return cls(name, partial(cpu_read_bandwidth, threads), lambda: process.memory_info().rss)
 
     @contextmanager

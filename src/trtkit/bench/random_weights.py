@@ -43,10 +43,10 @@ def random_weights(spec: ModelSpec, recipe: Recipe, *, shared: bool = False) -> 
             weights[name] = Weight.floats(
                 _stored(rng.normal(info.role == "norm", 0.1, shape).astype(np.float32), dtype)
             )
-        elif name == "head" and recipe.keeps_tied_head(spec):
+        elif info.role == "head" and recipe.keeps_tied_head(spec):
             weights[name] = weights["embedding"]
         else:
-            if recipe.covers(info):
+            if held_as.quantized:
                 spread, scales = _CODE_SPREAD, np.full(info.shape[:-1], spread / _CODE_SPREAD, np.float32)
             size, start = math.prod(shape), 64 * int(rng.integers(_PERIOD // 64 - 1))
             values = _aligned(repeated(dtype, spread, size)[start:], size)
@@ -54,7 +54,7 @@ def random_weights(spec: ModelSpec, recipe: Recipe, *, shared: bool = False) -> 
                 values, window = _aligned(np.empty(size + 64, dtype), size), values
                 values[:] = window
             weights[name] = Weight(
-                values.reshape(shape), held_as, scales, _INPUT_SCALE if recipe.scales_input_of(info) else None
+                values.reshape(shape), held_as, scales, _INPUT_SCALE if held_as.quantizes_activations else None
             )
     return weights
 

@@ -1,47 +1,24 @@
-"""Chooses a backend and limits, and hands the checkpoint to that backend."""
+"""`trtkit build`: settles the backend and the limits, and hands the model to that backend."""
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from trtkit.build import native
+from trtkit.build.backends import backends_for
 from trtkit.build.build_input import BuildInput
-from trtkit.build.fit import find_gpu
-from trtkit.build.tensorrt.target import Target, build_obstacle, check_format, choose_target
-from trtkit.build.trtllm import checks, command, fusions
-from trtkit.build.trtllm.support import engine_obstacle, step_tokens
+from trtkit.build.choice import BackendChoice, BackendChooser, Demands
+from trtkit.build.job import BuildJob, BuildResult, CheckpointMaker, is_config_only
+from trtkit.convert import as_checkpoint
+from trtkit.convert.model import open_model
+from trtkit.convert.settings import check_settings
+from trtkit.convert.source_tensors import fp8_block
 from trtkit.errors import TrtkitError
-from trtkit.inspection.backends import trtllm_obstacle
-from trtkit.kernels.onnx.passes import profiles
-from trtkit.kernels.onnx.support import check_graph_support
-from trtkit.model.limits import Limits
-from trtkit.storage.checkpoint import Checkpoint
-from trtkit.storage.engine_folder import check_backend, choose_limits
-from trtkit.storage.output import check_output, scratch_beside
-from trtkit.storage.source import Source, locate, weight_files
-
-WIDENED_FP8 = (
-    "TensorRT-LLM has no weight-only FP8, so the weights are widened to 16 bits. That keeps the measured accuracy and "
-    "saves no GPU memory. For FP8 on the GPU, quantize with --quant fp8-w8a8."
-)
-
-
-@dataclass(frozen=True)
-class BuildResult:
-    folder: Path
-    backend: str
-    reason: str  # why this backend
-    limits: Limits
-    fusions: list[str]
-    fusions_off: dict[str, str] = field(default_factory=dict)  # with the reason for each
-    notes: list[str] = field(default_factory=list)
-    command: str | None = None  # the trtllm-build command that makes the same engine files
-    target: str | None = None  # the GPU and the TensorRT that a plan is tied to
-    profiles: list[str] = field(default_factory=list)  # a plan's
+from trtkit.model.recipe import Recipe
+from trtkit.storage.engine_folder import choose_limits
+from trtkit.storage.output import check_output
+from trtkit.storage.source import Source, locate, stored_recipe
 
 
 def build(
@@ -63,156 +40,63 @@ def build(
     `gpu` names the card that a `tensorrt` engine is for, where that is not this machine's. A dry run for `trtllm`
     refuses what could not run on it.
     """
-    check_backend(backend)
-    command.check_flags(flags)
-    if gpu is not None and backend != "tensorrt" and not (backend == "trtllm" and dry_run):
+    preferred = backends_for(backend)[0]
+    if gpu is not None and (backend == "auto" or not preferred.takes_named_gpu(dry_run=dry_run)):
         raise TrtkitError(
             "Only a TensorRT plan can be built for a named GPU. Add --backend tensorrt, or drop --gpu. "
             "To judge a GPU for TensorRT-LLM, add --backend trtllm --dry-run."
         )
     source = locate(model, weights=False)
-    subject = BuildInput.of(source)
-    limits = choose_limits(subject.spec, max_batch_size, max_seq_len, max_num_tokens)
-    folder = Path(output).expanduser().resolve()
-    check_output(folder, source=source.folder)
     if dry_run:
-        _check_readable(source, subject)
-    backend, reason = choose_backend(source, subject, backend, dry_run=dry_run)
-    if flags and backend != "trtllm":
-        raise TrtkitError(f"The flags after -- are for trtllm-build, and the backend is {backend} ({reason}).")
-
-    if backend == "tensorrt":
-        target = plan_target(subject, gpu, dry_run=dry_run)
-        sizes = [str(size) for size in profiles(subject.spec, limits)]
-        planned = BuildResult(folder, backend, reason, limits, [], target=str(target), profiles=sizes)
-        if dry_run:
-            notes = [f"This machine cannot build it: {obstacle}."] if (obstacle := build_obstacle(target)) else []
-            return replace(planned, notes=[*notes, "TensorRT chooses the fusions, so only a build can list them."])
-        from trtkit.build.tensorrt.writer import write_engine as write_plan_engine
-
-        with _checkpoint(model, source, folder) as checkpoint:
-            written = write_plan_engine(checkpoint, folder, limits, source.folder, target)
-        off = {name: why for name, why in written.fusions.items() if why}
-        return replace(
-            planned, fusions=[x for x in written.fusions if x not in off], fusions_off=off, notes=written.notes
+        _check_readable(source)
+    demands = Demands(backend, features=("logits",) if logits else ())
+    chooser = BackendChooser(source, stored_recipe(source) or Recipe(), demands, "dry run" if dry_run else "build")
+    choice = chooser.choose()
+    if flags and not choice.backend.takes_build_flags:
+        raise TrtkitError(
+            f"The flags after -- are for trtllm-build, and the backend is {choice.backend} ({choice.reason})."
         )
+    limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len, "max_num_tokens": max_num_tokens}
+    make_checkpoint = partial(as_checkpoint, model, beside=output)
+    return build_chosen(chooser, choice, make_checkpoint, output, limits, logits=logits, gpu=gpu, flags=flags)
 
-    if backend == "native":
-        fused = native.fusions(subject.spec, subject.recipe.quant != "none")
-        if not dry_run:
-            with _checkpoint(model, source, folder) as checkpoint:
-                native.write_engine(checkpoint, folder, limits, fused, source.folder)
-        return BuildResult(folder, backend, reason, limits, fused)
 
-    if gpu is not None:
-        _check_card(subject, gpu, limits)
-    found, notes = fusions.planned_fusions(subject, flags), list(_trtllm_notes(subject, source, logits, dry_run, gpu))
-    if not found[fusions.PAGED_CONTEXT] and step_tokens(limits) > limits.max_num_tokens:
-        limits = replace(limits, max_num_tokens=step_tokens(limits))
-        notes.append(f"max_num_tokens is raised to {limits.max_num_tokens}, so that a step holds a chunk of a prompt.")
-    if not dry_run:
-        from trtkit.build.trtllm.writer import write_engine
-
-        with _checkpoint(model, source, folder) as checkpoint:
-            found = write_engine(subject, checkpoint, folder, limits, source.folder, logits, flags)
-    stored = source.folder if source.kind == "checkpoint" else Path("CHECKPOINT")
-    return BuildResult(
-        folder,
-        backend,
-        reason,
-        limits,
-        [name for name, why in found.items() if not why],
-        {name: why for name, why in found.items() if why},
-        notes,
-        shlex.join(["trtllm-build", *command.arguments(subject, stored, folder, limits, logits, flags)]),
+def build_chosen(
+    chooser: BackendChooser,
+    choice: BackendChoice,
+    make_checkpoint: CheckpointMaker,
+    output: str | Path,
+    limits: Mapping[str, int | None],
+    *,
+    logits: bool = False,
+    gpu: str | None = None,
+    flags: Sequence[str] = (),
+) -> BuildResult:
+    """Every engine and export is made through here, so that no backend is handed what it does not support."""
+    chooser.check(choice.backend)
+    subject = chooser.subject_for(choice.backend)
+    job = BuildJob(
+        backend=choice.backend,
+        reason=choice.reason,
+        source=chooser.source,
+        subject=subject,
+        make_checkpoint=make_checkpoint,
+        folder=Path(output).expanduser().resolve(),
+        limits=choose_limits(subject.spec, **limits),
+        logits=logits,
+        gpu=gpu,
+        flags=flags,
+        dry_run=chooser.purpose == "dry run",
     )
+    check_output(job.folder, source=job.source.folder)
+    return choice.backend.build(job)
 
 
-def choose_backend(source: Source, subject: BuildInput, asked: str, *, dry_run: bool = False) -> tuple[str, str]:
-    """The backend, and why. One that is asked for by name never turns into another, and a dry run needs no GPU."""
-    if asked == "native":
-        return asked, "asked for by name"
-    if asked == "tensorrt":
-        check_graph_support(subject.spec, subject.recipe)
-        return asked, "asked for by name"
-    if asked == "trtllm":
-        if obstacle := engine_obstacle(subject):
-            raise TrtkitError(f"{obstacle}. --backend native runs it on a CPU or one GPU.")
-        if obstacle := checks.kv_cache_obstacle(source):
-            raise TrtkitError(obstacle)
-        if not dry_run and (obstacle := checks.machine_obstacle(subject.recipe)):
-            raise TrtkitError(f"{obstacle}. `trtkit build --dry-run` shows the plan on any machine.")
-        return asked, "asked for by name"
-    obstacle = checks.machine_obstacle(subject.recipe) or engine_obstacle(subject)
-    if obstacle is None and subject.recipe.quant == "fp8" and subject.layout.ranks == 1:
-        obstacle = "TensorRT-LLM has no weight-only FP8, and would widen the weights to 16 bits"
-    if obstacle is None and checks.kv_cache_obstacle(source):
-        obstacle = "TensorRT-LLM's one scale for a layer's KV cache would ruin this model's replies"
-    if obstacle:
-        return "native", obstacle.partition(";")[0]  # the rest is a remedy, which nobody asked for
-    return "trtllm", "TensorRT-LLM is installed, and can build this model and format"
-
-
-def plan_target(subject: BuildInput, gpu: str | None, *, dry_run: bool = False) -> Target:
-    target = choose_target(gpu)
-    check_format(target, subject.recipe)
-    if not dry_run and (obstacle := build_obstacle(target)):
-        raise TrtkitError(f"Cannot build the plan: {obstacle}.")
-    return target
-
-
-def _check_readable(source: Source, subject: BuildInput) -> None:
+def _check_readable(source: Source) -> None:
     """Makes the checks with which `convert` starts, as far as its files are here."""
-    from trtkit.convert.model import open_model
-    from trtkit.convert.settings import check_settings
-    from trtkit.convert.source_tensors import fp8_block
-
-    if _is_config_only(source):
-        fp8_block((description := subject.description).config)
+    description = BuildInput.of(source).description
+    if is_config_only(source):
+        fp8_block(description.config)
         check_settings(description)
     else:
         open_model(source)
-
-
-def _is_config_only(source: Source) -> bool:
-    """A hub model, of which a dry run fetches no more, or a folder whose weights have yet to be downloaded."""
-    return source.kind == "huggingface" and bool(source.revision or not weight_files(source.folder))
-
-
-def _check_card(subject: BuildInput, name: str, limits: Limits) -> None:
-    """It must hold the weights, and the KV cache of one request of the full length."""
-    card = find_gpu(name)
-    if obstacle := trtllm_obstacle(subject, card, 1, limits.max_seq_len, engines=True):
-        raise TrtkitError(
-            f"This engine could not run on the {card.name}: {obstacle}. "
-            "`trtkit inspect --gpu` lists the formats and backends that could."
-        )
-
-
-def _trtllm_notes(subject: BuildInput, source: Source, logits: bool, dry_run: bool, gpu: str | None) -> Iterator[str]:
-    if gpu is not None:
-        yield f"The model and its format pass the checks for {subject.layout.ranks} x {find_gpu(gpu).name}."
-    elif obstacle := checks.machine_obstacle(subject.recipe):
-        yield f"This machine cannot build it: {obstacle}."
-    if source.kind == "huggingface" and dry_run:
-        yield "CHECKPOINT stands for the output of `trtkit convert`."
-    if dry_run and _is_config_only(source):
-        why = "a dry run downloads no weights" if source.revision else "the folder has no weights"
-        yield f"Only the model's config was checked: {why}."
-    if subject.recipe.quant == "fp8":
-        yield WIDENED_FP8
-    elif subject.recipe.quant != "none" and subject.recipe.layers == "all":
-        yield "The output head is widened to 16 bits, with the values that its codes stand for."
-    if logits:
-        yield "An engine that returns logits reuses no KV blocks."
-
-
-@contextmanager
-def _checkpoint(model: str | Path, source: Source, output: Path) -> Iterator[Checkpoint]:
-    if source.kind == "checkpoint":
-        yield Checkpoint(source.folder)
-        return
-    from trtkit.convert import convert
-
-    with scratch_beside(output) as scratch:
-        yield Checkpoint(convert(model, scratch / "checkpoint"))

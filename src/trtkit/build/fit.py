@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from trtkit.errors import TrtkitError
-from trtkit.model.costs import cached_tokens_seen, kv_bytes_per_layer, share_read, stored_bytes
+from trtkit import machine
+from trtkit.build.backend import Backend
+from trtkit.build.build_input import BuildInput
+from trtkit.errors import TrtkitError, Unsupported
+from trtkit.model.costs import fraction_read, kv_bytes_per_token, kv_bytes_read, kv_element_bytes
+from trtkit.model.formats import WeightFormat
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import inventory
+from trtkit.model.weights import WeightInfo, inventory
 from trtkit.storage.placement import Placement
 
-USABLE_SHARE = 0.9  # of a GPU's memory; the rest is left to the CUDA context and activations
+USABLE_FRACTION = 0.9  # of a GPU's memory; the rest is left to the CUDA context and activations
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuModel:
     name: str
     memory_gib: int
     bandwidth_gb_per_s: int
@@ -27,30 +32,30 @@ class Gpu:
 
 # Nominal figures. A name without a suffix is the SXM card.
 GPUS = (
-    Gpu("T4", 16, 320, 75),
-    Gpu("L4", 24, 300, 89),
-    Gpu("A10", 24, 600, 86),
-    Gpu("A10G", 24, 600, 86),
-    Gpu("L40", 48, 864, 89),
-    Gpu("L40S", 48, 864, 89),
-    Gpu("A100-40GB", 40, 1555, 80),
-    Gpu("A100-80GB", 80, 2039, 80),
-    Gpu("H20", 96, 4000, 90),
-    Gpu("H100", 80, 3350, 90),
-    Gpu("H100-PCIe", 80, 2000, 90),
-    Gpu("H100-NVL", 94, 3900, 90),
-    Gpu("H200", 141, 4800, 90),
-    Gpu("B200", 180, 8000, 100),
-    Gpu("GB200", 186, 8000, 100),
-    Gpu("B300", 268, 8000, 103),  # sold as 288 GB
-    Gpu("RTX-3090", 24, 936, 86),
-    Gpu("RTX-4090", 24, 1008, 89),
-    Gpu("RTX-5090", 32, 1792, 120),
-    Gpu("RTX-A6000", 48, 768, 86),
-    Gpu("RTX-6000-Ada", 48, 960, 89),
-    Gpu("RTX-PRO-6000", 96, 1792, 120),
-    Gpu("RTX-PRO-6000-Server", 96, 1597, 120),
-    Gpu("DGX-Spark", 119, 273, 121),  # sold as 128 GB, which its CPU shares
+    GpuModel("T4", 16, 320, 75),
+    GpuModel("L4", 24, 300, 89),
+    GpuModel("A10", 24, 600, 86),
+    GpuModel("A10G", 24, 600, 86),
+    GpuModel("L40", 48, 864, 89),
+    GpuModel("L40S", 48, 864, 89),
+    GpuModel("A100-40GB", 40, 1555, 80),
+    GpuModel("A100-80GB", 80, 2039, 80),
+    GpuModel("H20", 96, 4000, 90),
+    GpuModel("H100", 80, 3350, 90),
+    GpuModel("H100-PCIe", 80, 2000, 90),
+    GpuModel("H100-NVL", 94, 3900, 90),
+    GpuModel("H200", 141, 4800, 90),
+    GpuModel("B200", 180, 8000, 100),
+    GpuModel("GB200", 186, 8000, 100),
+    GpuModel("B300", 268, 8000, 103),  # sold as 288 GB
+    GpuModel("RTX-3090", 24, 936, 86),
+    GpuModel("RTX-4090", 24, 1008, 89),
+    GpuModel("RTX-5090", 32, 1792, 120),
+    GpuModel("RTX-A6000", 48, 768, 86),
+    GpuModel("RTX-6000-Ada", 48, 960, 89),
+    GpuModel("RTX-PRO-6000", 96, 1792, 120),
+    GpuModel("RTX-PRO-6000-Server", 96, 1597, 120),
+    GpuModel("DGX-Spark", 119, 273, 121),  # sold as 128 GB, which its CPU shares
 )
 _ALIASES = {"a100": "a10080gb", "h10080gb": "h100", "b300ac": "b300", "gb10": "dgxspark"}
 
@@ -66,11 +71,7 @@ class Fit:
     decode_tokens_per_s: float  # for the whole batch, if memory bandwidth were the only limit
 
 
-def kv_bits(kv_cache: str) -> int:
-    return 16 if kv_cache == "auto" else 8
-
-
-def find_gpu(name: str) -> Gpu:
+def find_gpu(name: str) -> GpuModel:
     """Also by the names that nvidia-smi gives, such as "NVIDIA GeForce RTX 4090"."""
     wanted = _simplified(name)
     for gpu in GPUS:
@@ -84,28 +85,60 @@ def _simplified(name: str) -> str:
     return re.sub(rf"{words}|[\W_]", "", name.lower())
 
 
-class Planner:
-    def __init__(self, spec: ModelSpec, layout: Layout, gpu: Gpu, batch_size: int, seq_len: int) -> None:
+def unsupported_on_card(
+    backend: Backend, subject: BuildInput, card: GpuModel, batch_size: int, seq_len: int
+) -> Unsupported | None:
+    """Why such cards could not run `batch_size` requests of `seq_len` tokens, for a model that the backend supports."""
+    if obstacle := backend.unsupported_on(machine.Gpu(card.name, card.sm, card.memory_gib * 2**30), subject):
+        return obstacle
+    layout = subject.layout if backend.runs_on_trtllm else replace(subject.layout, tp=1, pp=1, ep=1)
+    planner = FitPlanner(subject.spec, layout, card, batch_size, seq_len)
+    fit = planner.fit(subject.estimated_dtype, subject.recipe, backend.held_format)
+    if fit.fits:
+        return None
+    return Unsupported(
+        f"the weights and {batch_size:,} x {seq_len:,} tokens of KV cache take "
+        f"{(fit.weight_bytes + fit.kv_bytes) / 2**30:,.1f} GiB of a GPU, and the {card.name} has "
+        f"{card.memory_gib * USABLE_FRACTION:.1f} GiB to use",
+        "use more GPUs, a smaller format or shorter sequences",
+    )
+
+
+def _as_stored(weight: WeightInfo, recipe: Recipe, dtype: str) -> WeightFormat:
+    return recipe.format_of(weight, dtype)
+
+
+class FitPlanner:
+    """Judges by the first rank, which holds at least as much of every weight as any other."""
+
+    def __init__(self, spec: ModelSpec, layout: Layout, gpu: GpuModel, batch_size: int, seq_len: int) -> None:
         self._spec, self._layout, self._gpu, self._batch_size, self._seq_len = spec, layout, gpu, batch_size, seq_len
         self._weights = inventory(spec)
         pieces = Placement(spec, layout).pieces
-        # The first rank holds at least as much of every weight as any other.
-        self._shares = {
+        self._fraction_held = {
             name: sum(piece.size for piece in pieces[name] if piece.rank == 0 and not piece.transposed)
             / math.prod(weight.shape)
             for name, weight in self._weights.items()
         }
 
-    def fit(self, dtype: str, recipe: Recipe) -> Fit:
-        spec, held, read = self._spec, 0.0, 0.0
+    def fit(
+        self, dtype: str, recipe: Recipe, held_format: Callable[[WeightInfo, Recipe, str], WeightFormat] = _as_stored
+    ) -> Fit:
+        spec, layout = self._spec, self._layout
+        head_is_embedding = layout.ranks == 1 and recipe.keeps_tied_head(spec)
+        weight_bytes = bytes_read = 0.0
         for name, weight in self._weights.items():
-            size = stored_bytes(weight, dtype, recipe) * self._shares[name]
-            held += 0 if name == "head" and self._layout.ranks == 1 and recipe.keeps_tied_head(spec) else size
-            read += size * share_read(spec, weight, self._batch_size)
-        layer_bytes = kv_bytes_per_layer(spec, self._layout.tp) * kv_bits(recipe.kv_cache.dtype) // 16
-        read *= self._layout.pp  # the stages take turns
-        read += self._batch_size * cached_tokens_seen(spec, self._seq_len) * layer_bytes
-        token_bytes, tokens = layer_bytes * len(self._layout.layers_of(spec, 0)), self._batch_size * self._seq_len
-        room = max(int(self._gpu.memory_gib * 2**30 * USABLE_SHARE - held) // token_bytes, 0)
-        ceiling = self._batch_size * self._gpu.bandwidth_gb_per_s * 1e9 / read
-        return Fit(round(held), tokens * token_bytes, tokens <= room, room, round(ceiling, 1))
+            size = held_format(weight, recipe, dtype).nbytes(weight.shape) * self._fraction_held[name]
+            weight_bytes += 0 if weight.role == "head" and head_is_embedding else size
+            bytes_read += size * fraction_read(spec, weight, self._batch_size)
+        bytes_read *= layout.pp  # the pipeline stages take turns
+
+        caches = [cache.on_rank(layout.tp) for cache in spec.caches]
+        element_bytes = [kv_element_bytes(recipe.kv_cache)] * spec.layers
+        bytes_read += self._batch_size * kv_bytes_read(caches, element_bytes, self._seq_len)
+        token_bytes = kv_bytes_per_token((caches[layer] for layer in layout.layers_of(spec, 0)), recipe.kv_cache)
+
+        tokens = self._batch_size * self._seq_len
+        room = max(int(self._gpu.memory_gib * 2**30 * USABLE_FRACTION - weight_bytes) // token_bytes, 0)
+        ceiling = self._batch_size * self._gpu.bandwidth_gb_per_s * 1e9 / bytes_read
+        return Fit(round(weight_bytes), tokens * token_bytes, tokens <= room, room, round(ceiling, 1))

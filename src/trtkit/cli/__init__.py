@@ -12,8 +12,8 @@ import typer
 from typer import Option
 from typer.core import TyperCommand
 
-from trtkit.cli import cache, inspect, pipeline, report, run, serve
 from trtkit.cli.printing import BAD_INPUT, MISSED_LIMIT
+from trtkit.cli.run import run as run_command
 from trtkit.errors import AccuracyError, TrtkitError
 from trtkit.progress import note
 from trtkit.version import __version__
@@ -39,31 +39,47 @@ class _App(typer.Typer):
         return super().command(name, cls=_Command, **options)
 
 
-app = _App(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (
-    run.run,
-    pipeline.convert,
-    pipeline.quantize,
-    pipeline.build,
-    report.report,
-    serve.serve,
-    serve.triton,
-    inspect.inspect,
-    inspect.bench,
-    inspect.doctor,
-):
-    app.command()(command)
+def _make_app(*, only_run: bool = False) -> typer.Typer:
+    """`only_run` spares `trtkit run` the time that it takes to import the other commands and set up their options."""
+    app = _App(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    app.command()(run_command)
+    if only_run:
+        return app
 
-export = _App(no_args_is_help=True, help="Write a model in a form that another program loads.")
-export.command("hf")(pipeline.export_hf)
-export.command("onnx")(pipeline.export_onnx)
-export.command("triton")(serve.export_triton)
-app.add_typer(export, name="export")
+    from trtkit.cli import cache, inspect, pipeline, report, serve
 
-cache_commands = _App(no_args_is_help=True, help="List or remove what trtkit has kept under TRTKIT_HOME.")
-cache_commands.command("list")(cache.list_cache)
-cache_commands.command("clean")(cache.clean_cache)
-app.add_typer(cache_commands, name="cache")
+    for command in (
+        pipeline.convert,
+        pipeline.quantize,
+        pipeline.build,
+        report.report,
+        serve.serve,
+        serve.triton,
+        inspect.inspect,
+        inspect.bench,
+        inspect.doctor,
+    ):
+        app.command()(command)
+
+    export = _App(no_args_is_help=True, help="Write a model in a form that another program loads.")
+    export.command("hf")(pipeline.export_hf)
+    export.command("onnx")(pipeline.export_onnx)
+    export.command("triton")(serve.export_triton)
+    app.add_typer(export, name="export")
+
+    cache_commands = _App(no_args_is_help=True, help="List or remove what trtkit has kept under TRTKIT_HOME.")
+    cache_commands.command("list")(cache.list_cache)
+    cache_commands.command("clean")(cache.clean_cache)
+    app.add_typer(cache_commands, name="cache")
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`app`, with every command, is made only for those who ask for it."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _make_app()
 
 
 def _print_version(wanted: bool) -> None:
@@ -72,7 +88,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
 ) -> None:
@@ -95,7 +110,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
     try:
-        app(prog_name="trtkit")
+        _make_app(only_run=sys.argv[1:2] == ["run"])(prog_name="trtkit")
     except TrtkitError as error:
         _fail(f"error: {error}", MISSED_LIMIT if isinstance(error, AccuracyError) else BAD_INPUT)
     except MemoryError:

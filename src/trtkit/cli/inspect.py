@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from trtkit.cli.options import AsJson, Backend, Device, Draft, KvCache, Layers, Model, Quant, Threads, count
+from trtkit.cli.options import AsJson, KvCache, Model, count, engine_options
 from trtkit.cli.printing import print_result
+from trtkit.runtime.config import LIMIT_OPTIONS
 
 
 def inspect(
@@ -26,13 +27,9 @@ def inspect(
     print(json.dumps(asdict(found), default=str) if as_json else render(found))
 
 
+@engine_options(without=(*LIMIT_OPTIONS, "kv_cache_tokens", "logits", "prompt_lookup"))
 def bench(
     model: Model,
-    quant: Quant = None,
-    layers: Layers = None,
-    kv_cache: KvCache = "auto",
-    backend: Backend = "auto",
-    device: Device = "auto",
     random_weights: Annotated[
         bool, Option("--random-weights", help="Time made-up weights, which needs only the model's config.")
     ] = False,
@@ -40,31 +37,24 @@ def bench(
     input_len: Annotated[int, count("Tokens in each prompt.")] = 128,
     output_len: Annotated[int, count("Tokens in each reply.")] = 128,
     runs: Annotated[int, count("Timed runs, of which the median is given.")] = 3,
-    threads: Threads = None,
     prompt_lookup: Annotated[
-        bool, Option(help="Guess tokens ahead from the text so far.", rich_help_panel="Speculation")
+        bool, Option(help="Draft tokens from n-gram matches in the text so far.", rich_help_panel="Speculation")
     ] = False,
-    draft: Draft = None,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
     """Measure speed, latency and memory on this machine."""
     from trtkit.bench import bench
 
     measured = bench(
         model,
-        quant=quant,
-        layers=layers,
-        kv_cache=kv_cache,
-        backend=backend,
-        device=device,
         random_weights=random_weights,
         concurrency=concurrency,
         input_len=input_len,
         output_len=output_len,
         runs=runs,
-        threads=threads,
         prompt_lookup=prompt_lookup,
-        draft=draft,
+        **options,
     )
     print_result({name: value for name, value in asdict(measured).items() if as_json or value is not None}, as_json)
 

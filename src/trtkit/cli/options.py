@@ -1,9 +1,13 @@
 """The options that several commands share."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from trtkit.runtime.config import option_defaults
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A hub id, or the folder of a Hugging Face model, a checkpoint or an engine.")
@@ -53,16 +57,53 @@ PromptLookup = Annotated[
     bool | None,
     Option(
         "--prompt-lookup/--no-prompt-lookup",
-        help="Guess tokens ahead from the text so far. On by default on a CPU.",
+        help="Draft tokens from n-gram matches in the text so far. On by default on a CPU.",
         rich_help_panel="Speculation",
     ),
 ]
 Draft = Annotated[
     str | None,
-    Option(metavar="MODEL", help="A smaller model that guesses tokens ahead.", rich_help_panel="Speculation"),
+    Option(metavar="MODEL", help="A smaller model that proposes draft tokens.", rich_help_panel="Speculation"),
 ]
+Logits = Annotated[bool, Option("--logits", help="Lets TensorRT-LLM return log-probabilities.")]
 MaxQueue = Annotated[
     int, Option(min=0, metavar="N", help="Replies that may wait beyond a full batch.", rich_help_panel="Limits")
 ]
 Host = Annotated[str, Option(metavar="ADDRESS", help="Only this machine can connect, unless you give another.")]
 Port = Annotated[int, Option(min=0, max=65535, metavar="N")]
+
+# How each field of `EngineConfig` is spelled and explained. Its default comes from there.
+_ENGINE_OPTIONS = {
+    "quant": Quant,
+    "layers": Layers,
+    "kv_cache": KvCache,
+    "backend": Backend,
+    "device": Device,
+    "logits": Logits,
+    "max_batch_size": MaxBatchSize,
+    "max_seq_len": MaxSeqLen,
+    "max_num_tokens": MaxNumTokens,
+    "kv_cache_tokens": KvCacheTokens,
+    "threads": Threads,
+    "prompt_lookup": PromptLookup,
+    "draft": Draft,
+}
+_CommandFunction = Callable[..., None]
+
+
+def engine_options(*, without: tuple[str, ...] = ()) -> Callable[[_CommandFunction], _CommandFunction]:
+    """Offers the options of `EngineConfig` in the place of a command's `**options`, which receives them."""
+
+    def decorate(command: _CommandFunction) -> _CommandFunction:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=_ENGINE_OPTIONS[name])
+            for name, default in option_defaults().items()
+            if name not in without
+        ]
+        # Typer reads a function's signature and its annotations.
+        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        return command
+
+    return decorate

@@ -45,9 +45,10 @@ def quantize(
     model: Model,
     output: Output,
     quant: Annotated[
-        str, Option(metavar="int8|fp8|fp8-w8a8", help="Weight-only INT8 or FP8, or FP8 weights and activations.")
-    ] = "int8",
-    layers: Annotated[str, Option(metavar="ffn|all", help="all adds attention and the output head.")] = "ffn",
+        str | None,
+        Option(metavar="int8|fp8|fp8-w8a8", help="Weight-only INT8 (the default) or FP8, or FP8 with activations."),
+    ] = None,
+    layers: Layers = None,
     text: Annotated[
         Path | None, Option(metavar="FILE", help="To calibrate and tune on. By default the model writes its own.")
     ] = None,
@@ -66,8 +67,10 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Quantize a Hugging Face model or a float checkpoint through ModelOpt."""
+    from trtkit.model.recipe import DEFAULT_LAYERS, DEFAULT_QUANT
     from trtkit.quantize import quantize
 
+    quant, layers = DEFAULT_QUANT if quant is None else quant, DEFAULT_LAYERS if layers is None else layers
     storage: dict[str, Any] = {"dtype": dtype, "tp": tp, "pp": pp, "ep": ep, "lora": lora}
     tuning: dict[str, Any] = {"text": text, "tune": tune, "max_kl": max_kl}
     folder = quantize(model, output, quant=quant, layers=layers, kv_cache=kv_cache, **tuning, **storage)

@@ -6,26 +6,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from trtkit.cli.options import (
-    Backend,
-    Device,
-    Draft,
-    KvCache,
-    KvCacheTokens,
-    Layers,
-    MaxBatchSize,
-    MaxNumTokens,
-    MaxSeqLen,
-    Model,
-    PromptLookup,
-    Quant,
-    Threads,
-    count,
-    sampling,
-)
+from trtkit.cli.options import Model, count, engine_options, sampling
 from trtkit.errors import TrtkitError
 
 
+@engine_options(without=("logits",))
 def run(
     model: Model,
     prompt: Annotated[
@@ -36,19 +21,14 @@ def run(
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="The chat's system message.")] = None,
-    quant: Quant = None,
-    layers: Layers = None,
-    kv_cache: KvCache = "auto",
-    backend: Backend = "auto",
-    device: Device = "auto",
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each request.")] = False,
     max_tokens: Annotated[int, count("The longest reply.", "Sampling")] = 512,
     temperature: Annotated[
         float | None, sampling("0 (greedy) by default, or 1 with --top-k, --top-p, --min-p or --seed.")
     ] = None,
     top_k: Annotated[int | None, sampling("Keep the N likeliest tokens.", "N")] = None,
-    top_p: Annotated[float | None, sampling("Keep the fewest tokens that hold this share of probability.")] = None,
-    min_p: Annotated[float | None, sampling("Keep tokens with at least this share of the likeliest's.")] = None,
+    top_p: Annotated[float | None, sampling("Keep the fewest tokens that hold this much probability.")] = None,
+    min_p: Annotated[float | None, sampling("Keep tokens with at least this fraction of the top probability.")] = None,
     seed: Annotated[int | None, sampling("Makes sampled replies repeatable.", "N")] = None,
     repetition_penalty: Annotated[float, sampling("Above 1, discourages tokens of the prompt and reply.")] = 1.0,
     presence_penalty: Annotated[float, sampling("Taken from the logit of each token of the reply.")] = 0.0,
@@ -58,13 +38,7 @@ def run(
         bool, Option("--ignore-eos", help="Go on past end tokens.", rich_help_panel="Sampling")
     ] = False,
     logprobs: Annotated[int | None, sampling("With --json: log-probabilities, with N alternatives.", "N")] = None,
-    max_batch_size: MaxBatchSize = None,
-    max_seq_len: MaxSeqLen = None,
-    max_num_tokens: MaxNumTokens = None,
-    kv_cache_tokens: KvCacheTokens = None,
-    threads: Threads = None,
-    prompt_lookup: PromptLookup = None,
-    draft: Draft = None,
+    **options: Any,
 ) -> None:
     """Generate text. Downloads, converts, quantizes and builds first if need be, once."""
     from trtkit.cli.prompt_file import STDIN, Entry, read_entries, read_text
@@ -97,22 +71,8 @@ def run(
     if as_json and not entries:
         raise TrtkitError("--json needs a prompt or --input.")
 
-    with LLM(
-        model,
-        quant=quant,
-        layers=layers,
-        kv_cache=kv_cache,
-        backend=backend,
-        device=device,
-        logits=any(entry.params.logprobs is not None for entry in entries),
-        max_batch_size=max_batch_size,
-        max_seq_len=max_seq_len,
-        max_num_tokens=max_num_tokens,
-        kv_cache_tokens=kv_cache_tokens,
-        threads=threads,
-        prompt_lookup=prompt_lookup,
-        draft=draft,
-    ) as llm:
+    logits = any(entry.params.logprobs is not None for entry in entries)
+    with LLM(model, logits=logits, **options) as llm:
         runner = Runner(llm, raw, system)
         if not entries:
             runner.converse(params)

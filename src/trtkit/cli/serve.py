@@ -3,62 +3,35 @@
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from trtkit.cli.options import (
-    AsJson,
-    Backend,
-    Device,
-    Draft,
-    Host,
-    KvCache,
-    KvCacheTokens,
-    Layers,
-    MaxBatchSize,
-    MaxNumTokens,
-    MaxQueue,
-    MaxSeqLen,
-    Model,
-    Port,
-    PromptLookup,
-    Quant,
-    Threads,
-    count,
-)
+from trtkit.cli.options import AsJson, Host, MaxQueue, Model, Port, count, engine_options
 from trtkit.cli.printing import print_result
+from trtkit.serve import limits
 
 SharePrefixes = Annotated[
     bool, Option("--share-prefixes", help="Reuse KV blocks across callers, who can then guess each other's prompts.")
 ]
 
 
+@engine_options()
 def serve(
     model: Model,
-    host: Host = "127.0.0.1",
-    port: Port = 8000,
+    host: Host = limits.DEFAULT_HOST,
+    port: Port = limits.DEFAULT_HTTP_PORT,
     name: Annotated[str | None, Option("--name", metavar="NAME", help="For clients. By default, MODEL.")] = None,
     api_key: Annotated[
         list[str] | None, Option(metavar="KEY", help="Clients must give one. May be repeated. Or set TRTKIT_API_KEY.")
     ] = None,
     share_prefixes: SharePrefixes = False,
-    quant: Quant = None,
-    layers: Layers = None,
-    kv_cache: KvCache = "auto",
-    backend: Backend = "auto",
-    device: Device = "auto",
-    logits: Annotated[bool, Option("--logits", help="Lets TensorRT-LLM return log-probabilities.")] = False,
-    max_batch_size: MaxBatchSize = None,
-    max_seq_len: MaxSeqLen = None,
-    max_num_tokens: MaxNumTokens = None,
-    kv_cache_tokens: KvCacheTokens = None,
-    threads: Threads = None,
-    prompt_lookup: PromptLookup = None,
-    draft: Draft = None,
-    max_queue: MaxQueue = 1024,
-    max_body_bytes: Annotated[int, count("The largest request.", "Limits")] = 4 * 2**20,
-    drain_seconds: Annotated[int, count("How long a shutdown waits for requests.", "Limits")] = 30,
+    max_queue: MaxQueue = limits.DEFAULT_MAX_QUEUE,
+    max_body_bytes: Annotated[int, count("The largest request.", "Limits")] = limits.DEFAULT_MAX_BODY_BYTES,
+    drain_seconds: Annotated[
+        int, count("How long a shutdown waits for requests.", "Limits")
+    ] = limits.DEFAULT_DRAIN_SECONDS,
+    **options: Any,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's API."""
     from trtkit.serve import serve
@@ -71,25 +44,14 @@ def serve(
         # Read here, since Typer would take an empty variable for none, and open the server to all.
         api_key=api_key or os.environ.get("TRTKIT_API_KEY"),
         share_prefixes=share_prefixes,
-        quant=quant,
-        layers=layers,
-        kv_cache=kv_cache,
-        backend=backend,
-        device=device,
-        logits=logits,
-        max_batch_size=max_batch_size,
-        max_seq_len=max_seq_len,
-        max_num_tokens=max_num_tokens,
-        kv_cache_tokens=kv_cache_tokens,
-        threads=threads,
-        prompt_lookup=prompt_lookup,
-        draft=draft,
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
         drain_seconds=drain_seconds,
+        **options,
     )
 
 
+@engine_options(without=("logits", "draft"))
 def export_triton(
     model: Model,
     output: Annotated[
@@ -97,20 +59,10 @@ def export_triton(
     ],
     name: Annotated[str, Option("--name", metavar="NAME", help="What clients call the model.")] = "ensemble",
     image: Annotated[str | None, Option("--image", metavar="IMAGE", help="Another image of Triton than 26.05.")] = None,
-    quant: Quant = None,
-    layers: Layers = None,
-    kv_cache: KvCache = "auto",
-    backend: Backend = "auto",
-    device: Device = "auto",
-    max_batch_size: MaxBatchSize = None,
-    max_seq_len: MaxSeqLen = None,
-    max_num_tokens: MaxNumTokens = None,
-    kv_cache_tokens: KvCacheTokens = None,
-    threads: Threads = None,
-    prompt_lookup: PromptLookup = None,
-    max_queue: MaxQueue = 1024,
+    max_queue: MaxQueue = limits.DEFAULT_MAX_QUEUE,
     share_prefixes: SharePrefixes = False,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
     """Write a model repository for Triton Inference Server, and say how to start it."""
     from trtkit.serve import export_triton
@@ -120,19 +72,9 @@ def export_triton(
         output,
         name=name,
         image=image,
-        quant=quant,
-        layers=layers,
-        kv_cache=kv_cache,
-        backend=backend,
-        device=device,
-        max_batch_size=max_batch_size,
-        max_seq_len=max_seq_len,
-        max_num_tokens=max_num_tokens,
-        kv_cache_tokens=kv_cache_tokens,
-        threads=threads,
-        prompt_lookup=prompt_lookup,
         max_queue=max_queue,
         share_prefixes=share_prefixes,
+        **options,
     )
     print_result({name: value for name, value in asdict(repository).items() if value or as_json}, as_json)
 
@@ -140,12 +82,12 @@ def export_triton(
 def triton(
     repository: Annotated[Path, Argument(metavar="DIR", help="The output of `trtkit export triton`.")],
     flags: Annotated[list[str] | None, Argument(metavar="[-- FLAGS]", help="More flags for tritonserver.")] = None,
-    host: Host = "127.0.0.1",
-    http_port: Port = 8000,
-    grpc_port: Port = 8001,
-    metrics_port: Port = 8002,
+    host: Host = limits.DEFAULT_HOST,
+    http_port: Port = limits.DEFAULT_HTTP_PORT,
+    grpc_port: Port = limits.DEFAULT_GRPC_PORT,
+    metrics_port: Port = limits.DEFAULT_METRICS_PORT,
 ) -> None:
-    """Try a model repository on the real Triton server, without Docker. Installs the server on first use."""
+    """Try a model repository on Triton Inference Server, without Docker. Installs it on first use."""
     from trtkit.serve import run_triton
 
     run_triton(

@@ -54,7 +54,7 @@ class Runner:
         started, generated, refused = time.perf_counter(), 0, 0
         prompts = [self._dressed(entry.prompt) for entry in entries]
         with closing(self.llm.generate_each(prompts, [entry.params for entry in entries])) as results:
-            # At a terminal the results themselves show the progress, and a bar would be drawn over them.
+            # At a terminal the results themselves show the progress, and a bar would be painted over them.
             shows_bar = len(entries) > 1 and not sys.stdout.isatty()
             for result in counted(results, "Generating", len(entries)) if shows_bar else results:
                 refused += result.error is not None

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
-from trtkit.build.fit import USABLE_SHARE, kv_bits
-from trtkit.inspection.summary import Inspection, Stored
-from trtkit.model.costs import Cost
+from trtkit.build.fit import USABLE_FRACTION
+from trtkit.inspection.summary import JUDGED_BACKENDS, Inspection, Stored, attention_kind
+from trtkit.model.costs import Cost, kv_element_bytes
+from trtkit.model.kv_format import KvFormat
+from trtkit.model.layers import AttentionSpec, FfnSpec
 from trtkit.model.spec import ModelSpec
-from trtkit.storage.engine_folder import PYTORCH_BACKEND
 
 _KINDS = {"huggingface": "Hugging Face model", "checkpoint": "checkpoint", "engine": "engine"}
-_BACKENDS = {
-    "native": "Native backend",
-    "trtllm": "TensorRT-LLM",
-    PYTORCH_BACKEND: "TensorRT-LLM, PyTorch",
-    "tensorrt": "TensorRT",
-}
 
 
 def render(inspection: Inspection) -> str:
@@ -35,34 +31,48 @@ def render(inspection: Inspection) -> str:
 def _facts(inspection: Inspection) -> Iterator[tuple[str, str]]:
     spec = inspection.spec
     yield "Family", f"{inspection.family}: {spec.layers} layers, hidden size {spec.hidden_size:,}"
-    active = f" ({inspection.active_parameters:,} active for a token)" if spec.experts else ""
+    has_experts = inspection.active_parameters < inspection.parameters
+    active = f" ({inspection.active_parameters:,} active for a token)" if has_experts else ""
     yield "Parameters", f"{inspection.parameters:,}{active}"
-    yield "Vocabulary", f"{spec.vocab_size:,}" + ", tied to the head" * spec.tied_head
-    cache = f"a cache of rank {spec.mla.kv_lora_rank}" if spec.mla else f"{spec.kv_heads} for keys and values"
-    yield "Attention", f"{inspection.attention}: {spec.heads} heads of size {spec.head_size}, {cache}"
+    yield "Vocabulary", f"{spec.vocab_size:,}{', tied to the head' if spec.tied_head else ''}"
+    yield from _each_kind("Attention", (_attention(layer.mixer) for layer in spec.layer_specs))
     yield "Positions", _positions(spec)
-    yield "FFN", _ffn(spec)
-    bits = kv_bits(inspection.kv_cache)
+    yield from _each_kind("FFN", (_ffn(layer.ffn) for layer in spec.layer_specs))
+    bits = 8 * kv_element_bytes(KvFormat(inspection.kv_cache))
     yield "KV cache", f"{_size(inspection.kv_bytes_per_token)} a token, in {bits} bits"
     yield "tp sizes", ", ".join(map(str, inspection.tp_sizes))
-    for backend, label in _BACKENDS.items():
-        obstacle = inspection.obstacles[backend]
-        yield label, f"cannot build it: {obstacle}" if obstacle else "supports this architecture"
+    for backend in JUDGED_BACKENDS:
+        obstacle = inspection.obstacles[backend.name]
+        yield backend.title, f"cannot build it: {obstacle}" if obstacle else "supports this architecture"
+
+
+def _each_kind(label: str, of_layers: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """A line for each kind of layer, the most common first."""
+    kinds = Counter(of_layers).most_common()
+    for index, (text, count) in enumerate(kinds):
+        yield "" if index else label, text if len(kinds) == 1 else f"{text}, in {count} of the layers"
+
+
+def _attention(attention: AttentionSpec) -> str:
+    mla = attention.mla
+    cache = f"a cache of rank {mla.kv_lora_rank}" if mla else f"{attention.kv_heads} for keys and values"
+    return f"{attention_kind(attention)}: {attention.heads} heads of size {attention.head_size}, {cache}"
 
 
 def _positions(spec: ModelSpec) -> str:
     text = f"{spec.max_positions:,}, " + {"rope": "RoPE", "alibi": "ALiBi", "learned": "learned"}[spec.positions]
-    if spec.rope and spec.rope.scaling != "none":
-        text += f" with {spec.rope.scaling} scaling"
-    if windowed := [size for size in spec.windows if size]:
-        text += f"; a window of {windowed[0]:,} in {len(windowed)} of the layers"
+    ropes = (layer.mixer.rope for layer in spec.layer_specs)
+    if scalings := dict.fromkeys(rope.scaling for rope in ropes if rope and rope.scaling != "none"):
+        text += f" with {' and '.join(scalings)} scaling"
+    for window, count in Counter(cache.window for cache in spec.caches if cache.window).items():
+        text += f"; a window of {window:,} in {count} of the layers"
     return text
 
 
-def _ffn(spec: ModelSpec) -> str:
-    activation = "gated " * spec.gated + spec.activation
-    if not (experts := spec.experts):
-        return f"width {spec.ffn_width:,}, {activation}"
+def _ffn(ffn: FfnSpec) -> str:
+    activation = f"gated {ffn.activation}" if ffn.gated else ffn.activation
+    if not (experts := ffn.experts):
+        return f"width {ffn.width:,}, {activation}"
     shared = f" and a shared one of {experts.shared_width:,}" if experts.shared_width else ""
     return f"{experts.top_k} of {experts.count} experts of width {experts.width:,}{shared}, {activation}"
 
@@ -105,7 +115,7 @@ def _formats(inspection: Inspection) -> str:
         sizes = _size(inspection.weight_bytes[name]), _size(fit.weight_bytes)
         rows.append([name, *sizes, "yes" if fit.fits else "no", f"{fit.kv_tokens:,}", ceiling])
     needed = _size(next(iter(inspection.fits.values())).kv_bytes)
-    card = f"{gpu.name} ({USABLE_SHARE:.0%} of {gpu.memory_gib} GiB, {gpu.bandwidth_gb_per_s:,} GB/s)"
+    card = f"{gpu.name} ({USABLE_FRACTION:.0%} of {gpu.memory_gib} GiB, {gpu.bandwidth_gb_per_s:,} GB/s)"
     return (
         f"On {inspection.gpus} x {card}, "
         f"{inspection.batch_size:,} x {inspection.seq_len:,} tokens take {needed} of KV cache on each GPU.\n"
@@ -116,9 +126,9 @@ def _formats(inspection: Inspection) -> str:
 def _backends_on_gpu(inspection: Inspection) -> str:
     """Each "no" has the number of its reason, as many share one."""
     reasons: dict[str, int] = {}
-    rows = [["Runs there, with --quant", *_BACKENDS]]
+    rows = [["Runs there, with --quant", *(backend.name for backend in JUDGED_BACKENDS)]]
     for quant, obstacles in inspection.gpu_obstacles.items():
-        whys = (obstacles[backend] for backend in _BACKENDS)
+        whys = obstacles.values()
         rows.append([quant, *(f"no ({reasons.setdefault(why, len(reasons) + 1)})" if why else "yes" for why in whys)])
     return "\n".join([_table(rows), *(f"({number}) {why[0].upper()}{why[1:]}." for why, number in reasons.items())])
 

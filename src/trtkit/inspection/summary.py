@@ -7,22 +7,26 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from trtkit.build.backend import Backend
+from trtkit.build.backends import BACKENDS
 from trtkit.build.build_input import BuildInput
-from trtkit.build.fit import Fit, Gpu, Planner, find_gpu, kv_bits
+from trtkit.build.fit import Fit, FitPlanner, GpuModel, find_gpu, unsupported_on_card
 from trtkit.convert.source_tensors import fp8_block
-from trtkit.errors import TrtkitError
-from trtkit.inspection.backends import obstacles
-from trtkit.model.costs import Cost, attention_flops, costs, kv_bytes_per_layer, model_bytes
+from trtkit.errors import TrtkitError, Unsupported
+from trtkit.model.costs import Cost, attention_flops, costs, kv_bytes_per_token, model_bytes
 from trtkit.model.families import FAMILIES, Description, describe
+from trtkit.model.formats import quantized_formats
 from trtkit.model.kv_format import KvFormat
+from trtkit.model.layers import AttentionSpec
 from trtkit.model.parallelism import Layout
-from trtkit.model.recipe import CODE_DTYPES, Recipe
+from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import inventory, layer_weights
 from trtkit.storage.files import read_json
 from trtkit.storage.manifest import Manifest, read_manifest
 from trtkit.storage.source import CONFIG, locate
 
+JUDGED_BACKENDS = [backend for backend in BACKENDS.values() if backend.option]
 _USUAL_SEQ_LEN = 4096
 # INT8 and FP8 take the same room.
 _FORMATS = {
@@ -79,7 +83,7 @@ class Inspection:
     batch_size: int
     seq_len: int
     tp: int
-    gpu: Gpu | None
+    gpu: GpuModel | None
     fits: dict[str, Fit]  # by format
     kv_cache: str
     gpus: int  # tp x pp
@@ -111,11 +115,11 @@ def inspect(
         try:
             fp8_block(described.config)
         except TrtkitError:
-            unreadable = "the weights are already quantized, in a format that trtkit cannot read"
+            unreadable = Unsupported("the weights are already quantized, in a format that trtkit cannot read")
     else:
         manifest = read_manifest(source.folder)
         described, stored = _described(manifest), _stored(manifest)
-        formats = {"as stored": (manifest.dtype, manifest.recipe)} | (formats if stored.recipe.quant == "none" else {})
+        formats = {"as stored": (manifest.dtype, manifest.recipe)} | (formats if stored.recipe.format is None else {})
         kv_format = kv_format if kv_format.quantized else manifest.recipe.kv_cache
     formats = {name: (dtype, replace(recipe, kv_cache=kv_format)) for name, (dtype, recipe) in formats.items()}
 
@@ -124,19 +128,24 @@ def inspect(
     recipe = replace(stored.recipe if stored else Recipe(), kv_cache=kv_format)
     subject = BuildInput(described, stored.dtype if stored else "auto", recipe, layout)
     seq_len = seq_len or min(spec.max_positions, _USUAL_SEQ_LEN)
-    planner = Planner(spec, layout, card, batch_size, seq_len) if card else None
+    planner = FitPlanner(spec, layout, card, batch_size, seq_len) if card else None
     parts = costs(spec, inventory(spec).values())
 
-    def judged(quant: str, on: Gpu | None) -> dict[str, str | None]:
-        found = obstacles(replace(subject, recipe=replace(recipe, quant=quant)), on, batch_size, seq_len)
-        return {backend: unreadable or obstacle for backend, obstacle in found.items()}
+    def obstacle(backend: Backend, quant: str, on: GpuModel | None) -> Unsupported | None:
+        quantized = replace(subject, recipe=replace(recipe, quant=quant))
+        found = unreadable or backend.unsupported(quantized)
+        return found if found or on is None else unsupported_on_card(backend, quantized, on, batch_size, seq_len)
 
-    quants = ["none", *CODE_DTYPES] if recipe.quant == "none" else [recipe.quant]
+    def judged(quant: str, on: GpuModel | None) -> dict[str, str | None]:
+        found = {backend.name: obstacle(backend, quant, on) for backend in JUDGED_BACKENDS}
+        return {name: str(why) if why else None for name, why in found.items()}
+
+    quants = [recipe.quant] if recipe.format else [recipe.quant, *quantized_formats()]
     return Inspection(
         model=source.name,
         kind=source.kind,
         family=family.model_type,
-        attention=_attention_kind(spec),
+        attention=" and ".join(dict.fromkeys(attention_kind(layer.mixer) for layer in spec.layer_specs)),
         spec=spec,
         parameters=sum(part.parameters for part in parts.values()),
         active_parameters=sum(part.active_parameters for part in parts.values()),
@@ -145,7 +154,7 @@ def inspect(
         parts=parts,
         layers=_layer_groups(spec),
         weight_bytes={name: model_bytes(spec, *form) for name, form in formats.items()},
-        kv_bytes_per_token=kv_bytes_per_layer(spec) * spec.layers * kv_bits(kv_format.dtype) // 16,
+        kv_bytes_per_token=kv_bytes_per_token(spec.caches, kv_format),
         tp_sizes=layout.working_tp_sizes(spec),
         obstacles=judged(recipe.quant, None),
         stored=stored,
@@ -176,15 +185,18 @@ def _layout(described: Description, stored: Stored | None, tp: int | None) -> La
     return layout
 
 
-def _attention_kind(spec: ModelSpec) -> str:
-    if spec.mla:
+def attention_kind(attention: AttentionSpec) -> str:
+    if attention.mla:
         return "MLA"
-    return "MHA" if spec.kv_heads == spec.heads else "MQA" if spec.kv_heads == 1 else "GQA"
+    return "MHA" if attention.kv_heads == attention.heads else "MQA" if attention.kv_heads == 1 else "GQA"
 
 
 def _layer_groups(spec: ModelSpec) -> list[LayerGroup]:
-    runs = (list(run) for _, run in groupby(range(spec.layers), spec.experts_of))
-    return [LayerGroup(run[0], run[-1], costs(spec, layer_weights(spec, run[0]))) for run in runs]
+    groups = []
+    for parts, run in groupby(range(spec.layers), lambda layer: costs(spec, layer_weights(spec, layer))):
+        layers = list(run)
+        groups.append(LayerGroup(layers[0], layers[-1], parts))
+    return groups
 
 
 def _stored(manifest: Manifest) -> Stored:

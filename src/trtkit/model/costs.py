@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from trtkit.model.cache_spec import CacheSpec
+from trtkit.model.kv_format import KvFormat
+from trtkit.model.layers import Experts
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import WeightInfo, inventory
 
-KV_BYTES = 2
 _PARTS = {
     "attention": "attention",
     "mla": "attention",
@@ -31,41 +33,41 @@ class Cost:
 def costs(spec: ModelSpec, weights: Iterable[WeightInfo]) -> dict[str, Cost]:
     """By part: attention, ffn, norms, embeddings. The head counts among the embeddings, and routers under ffn."""
     parts: dict[str, Cost] = {}
-    by_name = {weight.name: weight for weight in weights}
-    for weight in by_name.values():
+    for weight in weights:
         size = active = math.prod(weight.shape)
-        if spec.experts and weight.routed:
-            active = size // spec.experts.count * spec.experts.top_k
-        cost = parts.setdefault(_PARTS.get(by_name[weight.name.removesuffix(".bias")].role, "ffn"), Cost())
+        if experts := _routed_experts(spec, weight):
+            active = size // experts.count * experts.top_k
+        cost = parts.setdefault(_PARTS.get((weight.bias_of or weight).role, "ffn"), Cost())
         cost.flops += active * _flops_per_parameter(spec, weight)
-        if not (weight.name == "head" and spec.tied_head):
+        if not (weight.role == "head" and spec.tied_head):
             cost.parameters += size
             cost.active_parameters += active
     return {part: parts[part] for part in ("attention", "ffn", "norms", "embeddings") if part in parts}
 
 
-def _flops_per_parameter(spec: ModelSpec, weight: WeightInfo) -> int:
-    if weight.role == "norm":
-        heads = {"query_norm": spec.heads, "key_norm": spec.kv_heads} if spec.qk_norm else {}
-        return _NORM_FLOPS * heads.get(weight.name.rpartition(".")[2], 1)
-    return {"embedding": 0, "bias": 1}.get(weight.role, 2)
-
-
-def cached_tokens_seen(spec: ModelSpec, length: int) -> int:
-    """How many cached tokens the last of `length` attends to, summed over the layers."""
-    return sum(min(length, spec.window(layer) or length) for layer in range(spec.layers))
-
-
 def attention_flops(spec: ModelSpec, length: int) -> int:
     """Of scores and weighted values, for the last of `length` tokens."""
-    width = spec.kv_values_per_token + spec.mla.kv_lora_rank if spec.mla else 2 * spec.head_size
-    return 2 * spec.heads * width * cached_tokens_seen(spec, length)
+    return sum(
+        2 * layer.mixer.heads * (cache.key_size + cache.value_size) * cache.tokens_kept(length)
+        for layer, cache in zip(spec.layer_specs, spec.caches, strict=True)
+    )
 
 
-def kv_bytes_per_layer(spec: ModelSpec, tp: int = 1) -> int:
-    """For one token, on one of `tp` GPUs. A latent cache is whole on each."""
-    values = spec.kv_values_per_token if spec.mla else 2 * -(-spec.kv_heads // tp) * spec.head_size
-    return values * KV_BYTES
+def kv_element_bytes(kv_format: KvFormat) -> int:
+    """On a GPU. A CPU keeps some layers in more bits than their format says."""
+    return 1 if kv_format.quantized else 2
+
+
+def kv_bytes_per_token(caches: Iterable[CacheSpec], kv_format: KvFormat) -> int:
+    return sum(cache.bytes_per_token(kv_element_bytes(kv_format)) for cache in caches)
+
+
+def kv_bytes_read(caches: Sequence[CacheSpec], element_bytes: Sequence[int], length: int) -> int:
+    """By the last of `length` tokens. `element_bytes` has each layer's."""
+    return sum(
+        cache.tokens_kept(length) * cache.bytes_per_token(size)
+        for cache, size in zip(caches, element_bytes, strict=True)
+    )
 
 
 def stored_bytes(weight: WeightInfo, dtype: str, recipe: Recipe) -> int:
@@ -73,9 +75,9 @@ def stored_bytes(weight: WeightInfo, dtype: str, recipe: Recipe) -> int:
     return recipe.format_of(weight, dtype).nbytes(weight.shape)
 
 
-def share_read(spec: ModelSpec, weight: WeightInfo, batch_size: int) -> float:
+def fraction_read(spec: ModelSpec, weight: WeightInfo, batch_size: int) -> float:
     """How much of a weight one decode step reads, if tokens choose their experts at random."""
-    if (experts := spec.experts) and weight.routed:
+    if experts := _routed_experts(spec, weight):
         return 1 - (1 - experts.top_k / experts.count) ** batch_size
     return 0 if weight.role == "embedding" else 1
 
@@ -85,3 +87,16 @@ def model_bytes(spec: ModelSpec, dtype: str, recipe: Recipe) -> int:
     if recipe.keeps_tied_head(spec):
         del weights["head"]
     return sum(stored_bytes(weight, dtype, recipe) for weight in weights.values())
+
+
+def _routed_experts(spec: ModelSpec, weight: WeightInfo) -> Experts | None:
+    return spec.ffn(weight.layer).experts if weight.routed and weight.layer is not None else None
+
+
+def _flops_per_parameter(spec: ModelSpec, weight: WeightInfo) -> int:
+    if weight.role != "norm":
+        return {"embedding": 0, "bias": 1}.get(weight.role, 2)
+    if weight.layer is not None and (attention := spec.attention(weight.layer)).qk_norm:
+        # One small weight normalizes every head.
+        return _NORM_FLOPS * {"query_norm": attention.heads, "key_norm": attention.kv_heads}.get(weight.kind, 1)
+    return _NORM_FLOPS

@@ -6,11 +6,15 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Integral
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 
 from trtkit.errors import TrtkitError
 
-_LIMITS = ("max_batch_size", "max_seq_len", "max_num_tokens")
+if TYPE_CHECKING:
+    from trtkit.build.backend import Feature
+    from trtkit.build.choice import Demands
+
+LIMIT_OPTIONS = ("max_batch_size", "max_seq_len", "max_num_tokens")
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -36,29 +40,37 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         """Refuses a misspelling before anything is downloaded."""
+        from trtkit.build.backends import backends_for
         from trtkit.model.kv_format import KvFormat
         from trtkit.model.recipe import DEFAULT_LAYERS, Recipe
-        from trtkit.storage.engine_folder import check_backend
 
-        for name in (*_LIMITS, "kv_cache_tokens", "threads"):
+        for name in (*LIMIT_OPTIONS, "kv_cache_tokens", "threads"):
             if (size := getattr(self, name)) is None:
                 continue
             if not (isinstance(size, Integral) and int(size) >= 1):
                 raise TrtkitError(f"{name} must be a whole number, 1 or more, not {size!r}.")
             object.__setattr__(self, name, int(size))  # it may be one of NumPy's
-        check_backend(self.backend)
+        backends_for(self.backend)
         check_device(self.device)
         Recipe(self.quant or "none", self.layers or DEFAULT_LAYERS, kv_cache=KvFormat(self.kv_cache))
 
     @property
     def limits(self) -> dict[str, int]:
         """The fields of `Limits` that were asked for."""
-        return {name: size for name in _LIMITS if (size := getattr(self, name)) is not None}
+        return {name: size for name in LIMIT_OPTIONS if (size := getattr(self, name)) is not None}
 
     @property
     def speculates(self) -> bool:
         """Whether speculative decoding was asked for, and so must be there."""
         return bool(self.prompt_lookup) or self.draft is not None
+
+    @property
+    def demands(self) -> Demands:
+        from trtkit.build.choice import Demands
+
+        wanted: dict[Feature, bool] = {"speculation": self.speculates, "logits": self.logits}
+        features = tuple(feature for feature, is_wanted in wanted.items() if is_wanted)
+        return Demands(self.backend, self.device, self.kv_cache, features)
 
     def chosen_options(self) -> dict[str, Any]:
         """Those that do not have their defaults."""

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from trtkit.build import backends
+from trtkit.build.backend import Backend
+from trtkit.errors import TrtkitError
 from trtkit.model.kv_format import KvFormat
+from trtkit.model.limits import Limits
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.config import EngineConfig
-from trtkit.runtime.device import device_for, open_stored
+from trtkit.runtime.device import device_for, kv_format_for, limits_for, open_engine
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.speculative.planner import Speculator
 from trtkit.runtime.text.tokenizer import Tokenizer, end_tokens
@@ -46,8 +50,9 @@ def open_folder(folder: Path, **options: Any) -> LoadedEngine:
 
 
 def load_engine(stored: EngineFolder, config: EngineConfig, open_draft: DraftOpener | None = None) -> LoadedEngine:
+    config.demands.check_met_by(stored)
     device = device_for(stored, config.device)
-    on_cpu_kernels = (stored.backend, device) == ("native", "cpu")
+    on_cpu_kernels = backends.backend_of(stored).packs_weights and device == "cpu"
     if on_cpu_kernels:
         stored.prefetch_weights()  # while the tokenizer loads
     tokenizer = Tokenizer(stored.folder) if (stored.folder / "tokenizer.json").exists() else None
@@ -58,17 +63,74 @@ def load_engine(stored: EngineFolder, config: EngineConfig, open_draft: DraftOpe
         drafter = open_draft(stored, tokenizer, device) if open_draft else None
         if drafter:
             on_failure.callback(drafter.close)
-        engine = open_stored(
-            stored,
-            config.limits,
-            device,
-            end_tokens=ends,
-            logits=config.logits,
-            kv_format=KvFormat(config.kv_cache),
-            kv_cache_tokens=config.kv_cache_tokens,
-            threads=config.threads,
-        )
+        engine = open_stored(stored, config, device, ends)
+        on_failure.callback(engine.close)
+        if config.speculates and not (isinstance(engine, Engine) and engine.can_speculate):
+            raise TrtkitError(
+                "This model's cache cannot drop a rejected draft token. Leave out --draft and --prompt-lookup."
+            )
         on_failure.pop_all()
     if isinstance(engine, Engine) and (prompt_lookup or drafter):
         engine.speculator = Speculator(prompt_lookup, drafter)
     return LoadedEngine(stored, engine, tokenizer, device)
+
+
+def open_stored(stored: EngineFolder, config: EngineConfig, device: str, end_tokens: Iterable[int] = ()) -> BaseEngine:
+    """The engine alone, without a tokenizer or speculation. `device` comes from `device_for`."""
+    opening = _Opening(
+        stored, config, device, limits_for(stored, config.limits), kv_format_for(stored, config.kv_cache), end_tokens
+    )
+    return OPENERS[backends.backend_of(stored)](opening)
+
+
+class _Opening(NamedTuple):
+    stored: EngineFolder
+    config: EngineConfig
+    device: str
+    limits: Limits
+    kv_format: KvFormat
+    end_tokens: Iterable[int]
+
+
+def _open_native(opening: _Opening) -> BaseEngine:
+    stored, config, device = opening.stored, opening.config, opening.device
+    return open_engine(
+        stored.spec,
+        stored.mapped_weights if device == "cuda" else stored.weights,  # a GPU keeps its own copy
+        opening.limits,
+        device,
+        end_tokens=opening.end_tokens,
+        kv_format=opening.kv_format,
+        kv_cache_tokens=config.kv_cache_tokens,
+        threads=config.threads,
+    )
+
+
+def _open_graph(opening: _Opening) -> BaseEngine:
+    from trtkit.runtime.executors.graph_loading import open_graph_executor
+
+    stored, config, limits = opening.stored, opening.config, opening.limits
+    executor = open_graph_executor(stored, limits, kv_cache_tokens=config.kv_cache_tokens, threads=config.threads)
+    return Engine(executor, limits, vocab_size=stored.spec.vocab_size, end_tokens=opening.end_tokens)
+
+
+def _open_on_trtllm(opening: _Opening) -> BaseEngine:
+    from trtkit.runtime.trtllm.engine import TrtllmEngine
+
+    return TrtllmEngine(
+        opening.stored,
+        opening.limits,
+        end_tokens=opening.end_tokens,
+        kv_cache_tokens=opening.config.kv_cache_tokens,
+        logits=opening.config.logits,
+    )
+
+
+# The other half of each `Backend`. It is here because `build` lies below the runtime.
+OPENERS: dict[Backend, Callable[[_Opening], BaseEngine]] = {
+    backends.NATIVE: _open_native,
+    backends.TRTLLM: _open_on_trtllm,
+    backends.TRTLLM_PYTORCH: _open_on_trtllm,
+    backends.TENSORRT: _open_graph,
+    backends.ONNX: _open_graph,
+}

@@ -1,5 +1,8 @@
-"""What one request may ask of either server. Those of a JSON schema are in `runtime/guided/grammar.py`."""
+"""The servers' defaults, and what one request may ask. A JSON schema's limits are in `runtime/guided/grammar.py`."""
 
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_HTTP_PORT, DEFAULT_GRPC_PORT, DEFAULT_METRICS_PORT = 8000, 8001, 8002
+DEFAULT_DRAIN_SECONDS = 30
 DEFAULT_MAX_QUEUE = 1024
 DEFAULT_MAX_BODY_BYTES = 4 * 2**20
 MAX_JSON_VALUES = 2**17  # in a body, apart from token ids: a conversation of 10,000 tool calls has fewer

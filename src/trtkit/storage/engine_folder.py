@@ -11,10 +11,9 @@ from typing import Any
 
 from trtkit.errors import TrtkitError
 from trtkit.memory import private_buffer
-from trtkit.model.formats import float_format
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import Weight, inventory
+from trtkit.model.weights import Weight, WeightInfo, inventory
 from trtkit.storage.checkpoint import read_input_scale
 from trtkit.storage.checksums import start_reading
 from trtkit.storage.files import unreadable
@@ -22,9 +21,6 @@ from trtkit.storage.manifest import MANIFEST, changed_file, check_contents, read
 from trtkit.storage.stored_files import binary_algorithm
 from trtkit.storage.tensorfile import TensorFile
 
-PYTORCH_BACKEND = "trtllm-pytorch"  # its engine is the output of `export hf`
-GRAPH_BACKENDS = ("tensorrt", "onnx")  # a plan, and the output of `export onnx`, which onnxruntime runs
-ANY_ON_CPU = "cpu"  # what the backend "auto" narrows to where the device is the CPU
 DEFAULT_BATCH_SIZE = 256
 DEFAULT_SEQ_LEN = 8192
 DEFAULT_NUM_TOKENS = 8192
@@ -48,12 +44,7 @@ class EngineFolder:
         self.manifest = read_manifest(self.folder, "engine")
         self.spec, details = self.manifest.spec, self.manifest.details
         try:
-            self.backend: str = details["backend"]
-            if self.backend not in ("native", "trtllm", PYTORCH_BACKEND, *GRAPH_BACKENDS):
-                raise TrtkitError(
-                    f"{self.folder} is a {self.backend} engine, which this trtkit cannot run. "
-                    "Upgrade trtkit, or build the engine again."
-                )
+            self.backend = str(details["backend"])  # `backend_of` gives the object
             self.limits = Limits(**details["limits"])
             self.fusions: list[str] = list(details["fusions"])
         except (KeyError, TypeError) as error:
@@ -101,28 +92,26 @@ class EngineFolder:
     def _weights_in(self, file: TensorFile) -> dict[str, Weight]:
         weights: dict[str, Weight] = {}
         for name, info in inventory(self.spec).items():
-            stored = "embedding" if name == "head" and self.spec.tied_head and name not in file.tensors else name
+            is_embedding = info.role == "head" and self.manifest.recipe.keeps_tied_head(self.spec)
             try:
-                scales = file.view(name + SCALES).reshape(info.shape[:-1]) if name + SCALES in file.tensors else None
-                quantized, values = self.manifest.recipe.quantized_format_of(info), file.view(stored)
-                rounds = quantized and quantized.quantizes_activations
-                input_scale = read_input_scale(file, name + INPUT_SCALE) if rounds else None
-                held_as = quantized or float_format(values.dtype)
-                weights[name] = weights.get(stored) or Weight(values, held_as, scales, input_scale)
+                weights[name] = weights["embedding"] if is_embedding else self._weight_in(file, info)
             except (KeyError, ValueError) as error:
                 raise TrtkitError(
                     f"{file.path} does not hold {name} as {MANIFEST} describes it. Build the engine again."
                 ) from error
         return weights
 
+    def _weight_in(self, file: TensorFile, info: WeightInfo) -> Weight:
+        values, quantized = file.view(info.name), self.manifest.recipe.quantized_format_of(info)
+        if quantized is None:
+            return Weight.floats(values)
+        scales = file.view(info.name + SCALES).reshape(info.shape[:-1])
+        input_scale = read_input_scale(file, info.name + INPUT_SCALE) if quantized.quantizes_activations else None
+        return Weight(values, quantized, scales, input_scale)
+
 
 def engine_details(backend: str, limits: Limits, fusions: list[str]) -> dict[str, Any]:
     return {"backend": backend, "limits": asdict(limits), "fusions": fusions}
-
-
-def check_backend(backend: str) -> None:
-    if backend not in ("auto", "trtllm", "tensorrt", "native"):
-        raise TrtkitError(f"Unknown backend {backend!r}. Choose auto, trtllm, tensorrt or native.")
 
 
 def choose_limits(
@@ -133,8 +122,9 @@ def choose_limits(
 ) -> Limits:
     if max_seq_len is None:
         # Past its original length LongRoPE changes its factors, and with them every short reply.
-        trained = spec.rope.original_length if spec.rope and spec.rope.scaling == "longrope" else spec.max_positions
-        max_seq_len = min(trained, spec.max_positions, DEFAULT_SEQ_LEN)
+        ropes = (layer.mixer.rope for layer in spec.layer_specs)
+        trained = [rope.original_length for rope in ropes if rope and rope.scaling == "longrope"]
+        max_seq_len = min(*trained, spec.max_positions, DEFAULT_SEQ_LEN)
     # A default gives way to the limit that was asked for.
     if max_batch_size is None:
         max_batch_size = min(DEFAULT_BATCH_SIZE, max(1, max_num_tokens or DEFAULT_NUM_TOKENS))

@@ -200,7 +200,7 @@ def test_a_dry_run_refuses_what_convert_would(damage, tmp_path):
         ("mistral", "none", 2, [], {REDUCE: "only for Llama and Gemma 2"}),
         ("gemma2", "none", 2, [], {"gate + up": "gelu_pytorch_tanh"}),
         ("phi3", "int8", 1, [], {REDUCE: "one rank"}),
-        ("mixtral", "int8", 1, ["--moe_plugin", "disable"], {REDUCE: "", "experts as one grouped product": "moe"}),
+        ("mixtral", "int8", 1, ["--moe_plugin", "disable"], {REDUCE: "", "experts as one grouped GEMM": "moe"}),
         (
             "llama",
             "none",
@@ -216,7 +216,7 @@ def test_fusions_are_those_that_the_engine_has(name, quant, tp, flags, off, trtl
     plan, result = (build(checkpoint, tmp_path / "engine", backend="trtllm", flags=flags, dry_run=x) for x in (1, 0))
     assert plan == result and EngineFolder(result.folder).fusions == result.fusions
     assert result.fusions_off.keys() == off.keys() and all(off[key] in result.fusions_off[key] for key in off)
-    assert {"QKV as one product", "gate + up", REDUCE} - off.keys() <= set(result.fusions)
+    assert {"QKV as one GEMM", "gate + up", REDUCE} - off.keys() <= set(result.fusions)
 
 
 def test_fp8_w8a8_leaves_off_what_would_need_other_scales(trtllm, stored, tmp_path):

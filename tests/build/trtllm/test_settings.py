@@ -18,8 +18,8 @@ def test_a_new_field_is_refused_until_it_is_listed(table):
         sinks: bool = False
 
     later = Later(**{field.name: getattr(MISTRAL, field.name) for field in fields(MISTRAL)})
-    assert unlisted_setting(later, table["mistral"]) is None
-    assert unlisted_setting(replace(later, sinks=True), table["mistral"]) == "sinks = True"
+    assert unlisted_setting(later, table["mistral"].settings) is None
+    assert unlisted_setting(replace(later, sinks=True), table["mistral"].settings) == "sinks = True"
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,9 @@ def test_a_new_field_is_refused_until_it_is_listed(table):
     ],
 )
 def test_a_setting_that_a_family_does_not_list_must_have_its_default(change, found):
-    assert {unlisted_setting(replace(MISTRAL, **change), table["mistral"]) for table in (ENGINES, PYTORCH)} == {found}
+    assert {
+        unlisted_setting(replace(MISTRAL, **change), table["mistral"].settings) for table in (ENGINES, PYTORCH)
+    } == {found}
 
 
 def test_the_tables_name_only_what_exists():
@@ -41,4 +43,4 @@ def test_the_tables_name_only_what_exists():
     names = {prefix + field.name for prefix, part in parts.items() for field in fields(part)}
     names |= {f"overrides.{setting}" for setting in LAYER_SETTINGS}
     for table in (ENGINES, PYTORCH):
-        assert table.keys() <= FAMILIES.keys() and set().union(*table.values()) <= names
+        assert table.keys() <= FAMILIES.keys() and set().union(*(theirs.settings for theirs in table.values())) <= names

@@ -12,6 +12,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from support.checkpoints import whole_weight
 from support.golden import GOLDEN, save_golden_model
 from support.plain_ops import plain_logits
 from support.tiny_models import (
@@ -68,7 +69,7 @@ def assert_computes_the_same(checkpoint, engine):
         return torch.tensor(values).to(getattr(torch, checkpoint.manifest.dtype)).float().numpy()
 
     for name in checkpoint.inventory:
-        weight = checkpoint.weight(name)
+        weight = whole_weight(checkpoint, name)
         if weight.values.dtype == np.int8 and name != "head":
             weight = replace(weight, scales=narrowed(weight.scales))
         else:

@@ -9,7 +9,7 @@ from threading import Event
 from typing import Any
 
 from trtkit.build.tensorrt.log import open_library
-from trtkit.build.tensorrt.target import RTX, Target
+from trtkit.build.tensorrt.target import RTX, PlanTarget
 from trtkit.kernels.onnx.passes import Size, input_shapes, kv_width, pool_names
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.model.spec import ModelSpec
@@ -19,7 +19,7 @@ _USUAL = Size(requests=8, tokens=256, pages=16)  # what kernels are chosen for
 
 
 def write_plan(
-    graph: Path, plan: Path, target: Target, spec: ModelSpec, profiles: Sequence[Size], max_blocks: int
+    graph: Path, plan: Path, target: PlanTarget, spec: ModelSpec, profiles: Sequence[Size], max_blocks: int
 ) -> str:
     """Returns TensorRT's listing of the plan's kernels."""
     library = open_library(target.library)

@@ -10,7 +10,8 @@ from packaging.version import Version
 
 from trtkit import machine
 from trtkit.build.fit import find_gpu
-from trtkit.errors import TrtkitError, install_extra
+from trtkit.errors import TrtkitError, Unsupported, install_extra
+from trtkit.model.formats import FP8, WeightFormat
 from trtkit.model.recipe import Recipe
 
 RTX, STANDARD = "tensorrt_rtx", "tensorrt"  # the modules
@@ -18,10 +19,11 @@ _TITLES = {RTX: "TensorRT-RTX", STANDARD: "TensorRT"}
 _EXTRAS = {RTX: "tensorrt-rtx", STANDARD: "tensorrt"}
 _OLDEST = {RTX: "1.7", STANDARD: "10.15"}
 _RTX_TARGETS = (80, 86, 89, 120, 121)
+_NEEDS_NEWER_SM: dict[WeightFormat | None, int] = {FP8: machine.OLDEST_FP8_SM}  # of the graph's formats
 
 
 @dataclass(frozen=True)
-class Target:
+class PlanTarget:
     """All that a plan is tied to."""
 
     library: str
@@ -38,7 +40,7 @@ class Target:
         return f"{_EXTRAS[self.library]}=={self.version}"
 
 
-def choose_target(gpu: str | None) -> Target:
+def choose_target(gpu: str | None) -> PlanTarget:
     """Without `gpu`, this machine's. Standard TensorRT goes first where it can, since it tunes on the card itself."""
     here = next(iter(machine.driver().gpus), None)
     if gpu is not None:
@@ -50,69 +52,78 @@ def choose_target(gpu: str | None) -> Target:
             f"A TensorRT plan is for one kind of GPU, and {machine.driver().obstacle}. "
             "Name the one to build for: trtkit build --backend tensorrt --gpu rtx4090"
         )
-    if sm < machine.OLDEST_SM:
-        raise TrtkitError(f"The tensorrt backend needs a GPU of SM{machine.OLDEST_SM} or later, not SM{sm}.")
+    if obstacle := age_obstacle(sm):
+        raise obstacle.error()
     local = here.name if here and here.sm == sm else None
     if sm in _RTX_TARGETS and not (local and library_obstacle(STANDARD) is None):
-        return Target(RTX, library_version(RTX), sm)
-    return Target(STANDARD, library_version(STANDARD), sm, local)
+        return PlanTarget(RTX, library_version(RTX), sm)
+    return PlanTarget(STANDARD, library_version(STANDARD), sm, local)
 
 
-def check_format(target: Target, recipe: Recipe) -> None:
-    if recipe.quant == "fp8" and target.sm < machine.OLDEST_FP8_SM:
-        raise TrtkitError(
-            f"TensorRT takes FP8 weights from SM{machine.OLDEST_FP8_SM} on, not on SM{target.sm}. "
-            "Quantize with --quant int8, or use --backend native."
-        )
+def age_obstacle(sm: int) -> Unsupported | None:
+    if sm >= machine.OLDEST_SM:
+        return None
+    return Unsupported(f"the tensorrt backend needs a GPU of SM{machine.OLDEST_SM} or later, not SM{sm}")
 
 
-def build_obstacle(target: Target) -> str | None:
-    """Why this machine cannot build the plan, with the remedy."""
+def format_obstacle(sm: int, recipe: Recipe) -> Unsupported | None:
+    if sm >= (oldest := _NEEDS_NEWER_SM.get(recipe.format, 0)):
+        return None
+    return Unsupported(
+        f"TensorRT takes {recipe.quant.upper()} weights from SM{oldest} on, not on SM{sm}",
+        "quantize with --quant int8, or use --backend native",
+    )
+
+
+def build_obstacle(target: PlanTarget) -> Unsupported | None:
+    """Why this machine cannot build the plan."""
     if target.library == STANDARD and target.gpu is None:
-        return (
-            f"TensorRT-RTX has no SM{target.sm} target, and standard TensorRT builds only on the GPU itself; "
-            "build on a machine that has one"
+        return Unsupported(
+            f"TensorRT-RTX has no SM{target.sm} target, and standard TensorRT builds only on the GPU itself",
+            "build on a machine that has one",
         )
     return library_obstacle(target.library) or onnx_obstacle()
 
 
-def run_obstacle(target: Target) -> str | None:
-    """Why this machine cannot run the plan, with the remedy."""
+def run_obstacle(target: PlanTarget) -> Unsupported | None:
+    """Why this machine cannot run the plan."""
     driver = machine.driver()
     if not driver.gpus:
-        return f"{driver.obstacle}; on a CPU, run its checkpoint, or its graph from `trtkit export onnx`"
+        return Unsupported(str(driver.obstacle), "on a CPU, run its checkpoint, or its graph from `trtkit export onnx`")
     here, version = driver.gpus[0], library_version(target.library)
     if here.sm != target.sm or target.gpu not in (None, here.name):
-        return f"this machine has a {here}; build the engine again here, from its checkpoint"
+        return Unsupported(f"this machine has a {here}", "build the engine again here, from its checkpoint")
     if version != target.version:
         found = f"this machine has {version}" if version else "that is not installed"
-        return f"{found}; pip install {target.requirement}, or build the engine again from its checkpoint"
+        return Unsupported(found, f"pip install {target.requirement}, or build the engine again from its checkpoint")
     return None
 
 
-def torch_obstacle() -> str | None:
+def torch_obstacle() -> Unsupported | None:
     import torch
 
     if torch.cuda.is_available():
         return None
-    return f"the KV cache is held by torch, and torch {torch.__version__} cannot use the GPU; install a CUDA build"
+    return Unsupported(
+        f"the KV cache is held by torch, and torch {torch.__version__} cannot use the GPU", "install a CUDA build"
+    )
 
 
 def library_version(library: str) -> str | None:
     return next(filter(None, (machine.installed_version(library + cuda) for cuda in ("", "_cu13", "_cu12"))), None)
 
 
-def library_obstacle(library: str) -> str | None:
+def library_obstacle(library: str) -> Unsupported | None:
     version, install = library_version(library), install_extra(_EXTRAS[library])
     if library == STANDARD and machine.trtllm():
         install += f" in an environment of its own, as TensorRT-LLM {machine.TRTLLM_RELEASE} pins TensorRT 10.14"
     if version is None:
-        return f"{_TITLES[library]} is not installed; {install}"
+        return Unsupported(f"{_TITLES[library]} is not installed", install)
     if Version(version) < Version(_OLDEST[library]):
-        return f"the graph needs {_TITLES[library]} {_OLDEST[library]} or later, not {version}; {install}"
+        return Unsupported(f"the graph needs {_TITLES[library]} {_OLDEST[library]} or later, not {version}", install)
     return None
 
 
-def onnx_obstacle(modules: tuple[str, ...] = ("onnx", "onnxruntime")) -> str | None:
+def onnx_obstacle(modules: tuple[str, ...] = ("onnx", "onnxruntime")) -> Unsupported | None:
     missing = next((name for name in modules if find_spec(name) is None), None)
-    return f"the {missing} package is not installed; {install_extra('onnx')}" if missing else None
+    return Unsupported(f"the {missing} package is not installed", install_extra("onnx")) if missing else None

@@ -1,1 +1,1 @@
-"""The `trtllm` backend: engines made by TensorRT-LLM's own `trtllm-build`."""
+"""TensorRT-LLM: what it supports, engines made by its own `trtllm-build`, and weights for its PyTorch backend."""

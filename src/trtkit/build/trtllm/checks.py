@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from trtkit import machine
 from trtkit.build.trtllm.support import gpu_obstacle
-from trtkit.errors import TrtkitError
+from trtkit.errors import Unsupported
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.storage.checkpoint import Checkpoint
-from trtkit.storage.source import Source, stored_recipe
+from trtkit.storage.manifest import read_manifest
 
 
-def machine_obstacle(recipe: Recipe, spec: ModelSpec | None = None, *, engines: bool = True) -> str | None:
+def machine_obstacle(recipe: Recipe, spec: ModelSpec | None = None, *, engines: bool = True) -> Unsupported | None:
     """Why this machine cannot build or run the format, with engines or on the PyTorch backend."""
     obstacle = machine.trtllm_obstacle(engines=engines)
     return obstacle or gpu_obstacle(machine.driver().gpus[0], recipe, spec, engines=engines)
 
 
-def kv_cache_obstacle(source: Source) -> str | None:
-    """Why a checkpoint's calibrated KV cache would ruin its replies, in whole sentences."""
-    if not (stored_recipe(source) or Recipe()).kv_cache.scales:
+def kv_cache_obstacle(checkpoint: Path) -> Unsupported | None:
+    """Why a checkpoint's calibrated KV cache would ruin its replies."""
+    if not read_manifest(checkpoint).recipe.kv_cache.scales:
         return None
-    from trtkit.model.kv_plan import check_calibrated_cache
+    from trtkit.build.trtllm.kv_cache_check import calibrated_cache_obstacle
 
-    checkpoint = Checkpoint(source.folder, verify=False)
-    try:
-        check_calibrated_cache(checkpoint)
-    except TrtkitError as error:
-        return str(error)
-    return None
+    return calibrated_cache_obstacle(Checkpoint(checkpoint, verify=False))

@@ -7,6 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from trtkit.build.build_input import BuildInput
+from trtkit.build.trtllm.formats import gemm_of
+from trtkit.build.trtllm.settings import ENGINES
+from trtkit.build.trtllm.support import takes_long_factors
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import BLOCK_SIZE, Limits
 
@@ -42,18 +45,18 @@ def switches(subject: BuildInput) -> dict[str, str]:
         "remove_input_padding": "enable",
         "use_fused_mlp": "enable",
         "reduce_fusion": "disable" if reduce_fusion_obstacle(subject) else "enable",
-        "gemm_plugin": "disable" if subject.recipe.quant == "fp8-w8a8" else "auto",  # TensorRT fuses FP8 by itself
+        "gemm_plugin": "disable" if gemm_of(subject.recipe).fp8 else "auto",  # TensorRT fuses FP8 by itself
     }
 
 
 def reduce_fusion_obstacle(subject: BuildInput) -> str | None:
-    architecture = subject.family.trtllm.architecture
+    fuses = ENGINES[subject.family.model_type].fuses_all_reduce
     if subject.layout.tp == 1:
         return "one rank has no all-reduce, and residual and norm are left for TensorRT to fuse"
-    if architecture not in ("LlamaForCausalLM", "Gemma2ForCausalLM"):
+    if fuses == "never":
         return "TensorRT-LLM has it only for Llama and Gemma 2"
-    if architecture == "Gemma2ForCausalLM" and subject.spec.out_bias:
-        return "TensorRT-LLM has it for Gemma 2 only without a bias"
+    if fuses == "without a bias" and any(layer.mixer.out_bias for layer in subject.spec.layer_specs):
+        return f"TensorRT-LLM has it for {subject.family.title} only without a bias"
     return None
 
 
@@ -61,8 +64,7 @@ def arguments(
     subject: BuildInput, checkpoint: Path, output: Path, limits: Limits, logits: bool, flags: Sequence[str]
 ) -> list[str]:
     """The user's `flags` come last, where they overrule ours."""
-    rope = subject.spec.rope
-    is_long = rope and rope.scaling == "longrope" and limits.max_seq_len > rope.original_length
+    is_long = takes_long_factors(subject.spec, limits.max_seq_len)
     settings = {
         "checkpoint_dir": checkpoint,
         "output_dir": output,

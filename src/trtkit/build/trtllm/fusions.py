@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trtkit.build.build_input import BuildInput
+from trtkit.build.job import Fusions
 from trtkit.build.trtllm.command import reduce_fusion_obstacle, switches
+from trtkit.build.trtllm.formats import gemm_of
+from trtkit.build.trtllm.support import has_experts
 from trtkit.convert.trtllm_config import trtllm_config
 
 PAGED_CONTEXT = "paged context attention"
-Fusions = dict[str, str | None]  # for each, why it is off; None where it is on
 
 
 def built_fusions(subject: BuildInput, plugins: Mapping[str, Any]) -> Fusions:
@@ -23,20 +25,20 @@ def built_fusions(subject: BuildInput, plugins: Mapping[str, Any]) -> Fusions:
     paged_context = needs("context_fmha", "use_paged_context_fmha")
     if paged_context and subject.recipe.kv_cache.quantized:
         paged_context = "it cannot read an 8-bit KV cache, so no blocks are reused and a prompt must fit one step"
-    fusions: Fusions = {"QKV as one product": None}
-    if subject.recipe.quant == "int8":
-        fusions["dequantize + product"] = needs("weight_only_quant_matmul_plugin")
+    fusions: dict[str, str | None] = {"QKV as one GEMM": None}
+    if gemm_of(subject.recipe).weight_only:
+        fusions["dequantize + GEMM"] = needs("weight_only_quant_matmul_plugin")
     fusions |= {
         "attention in one kernel, over a paged KV cache": needs("gpt_attention_plugin"),
         PAGED_CONTEXT: paged_context,
         "packed input": needs("remove_input_padding"),
         "all-reduce + bias + residual + RMSNorm": reduce_fusion_obstacle(subject) or needs("reduce_fusion"),
     }
-    if subject.spec.gated:
-        is_stored_fused = subject.layout.fused_gate_up or subject.spec.experts
+    if any(layer.ffn.gated for layer in subject.spec.layer_specs):
+        is_stored_fused = subject.layout.fused_gate_up or has_experts(subject.spec)
         fusions["gate + up"] = None if is_stored_fused else _gate_up_obstacle(subject) or needs("use_fused_mlp")
-    if subject.spec.experts:
-        fusions["experts as one grouped product"] = needs("moe_plugin")
+    if has_experts(subject.spec):
+        fusions["experts as one grouped GEMM"] = needs("moe_plugin")
     return fusions
 
 
@@ -50,7 +52,7 @@ def planned_fusions(subject: BuildInput, flags: Sequence[str]) -> Fusions:
 
 def _gate_up_obstacle(subject: BuildInput) -> str | None:
     """The saved config says that this fusion is on even where the builder skipped it."""
-    if subject.recipe.quant == "int8":
+    if gemm_of(subject.recipe).weight_only:
         return "TensorRT-LLM skips it for INT8 weights"
     activation = trtllm_config(subject.description, subject.dtype, subject.layout, subject.recipe)["hidden_act"]
     return None if activation in ("silu", "gelu") else f"TensorRT-LLM skips it for the activation {activation}"

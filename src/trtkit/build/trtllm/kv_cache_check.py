@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from trtkit.errors import Unsupported
 from trtkit.model.kv_plan import layers_ruined_by_calibration, name_layers
 from trtkit.model.magnitudes import Magnitudes
 from trtkit.model.weights import Weight
 from trtkit.storage.checkpoint import Checkpoint
 
-REMEDY = "Leave out --kv-cache, or use --backend native, which treats such channels apart."
 
-
-def calibrated_cache_problem(checkpoint: Checkpoint) -> str | None:
-    """Why the cache would ruin the model, or None if it would not. `REMEDY` says what to do about it."""
+def calibrated_cache_obstacle(checkpoint: Checkpoint) -> Unsupported | None:
     kv_format = checkpoint.manifest.recipe.kv_cache
     if not kv_format.scales:
         return None
@@ -28,8 +26,9 @@ def calibrated_cache_problem(checkpoint: Checkpoint) -> str | None:
     ruined = layers_ruined_by_calibration(Magnitudes(checkpoint.spec, read), kv_format)
     if not ruined:
         return None
-    return (
-        f"TensorRT-LLM's {kv_format.dtype} KV cache would ruin this model's replies. In {name_layers(ruined)}, a few "
+    return Unsupported(
+        f"TensorRT-LLM's {kv_format.dtype} KV cache would ruin this model's replies: in {name_layers(ruined)}, a few "
         "channels of the keys or values dwarf the rest, as a large key bias makes them, and TensorRT-LLM has one "
-        "scale for all."
+        "scale for all",
+        "leave out --kv-cache, or use --backend native, which treats such channels apart",
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from trtkit.build.trtllm.formats import gemm_of
 from trtkit.build.trtllm.staging import stage_tensors, staged_config
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.files import read_json
@@ -24,12 +25,12 @@ class StagedModel:
         checkpoint, rank = Checkpoint(ckpt_dir, verify=config.mapping.rank == 0), config.mapping.rank
         manifest, layout = checkpoint.manifest, checkpoint.layout
         stored = read_json(checkpoint.folder / CONFIG) | {"logits_dtype": config.logits_dtype}
-        fields = cls._adjusted(staged_config(stored, manifest, layout, checkpoint.files[rank].tensors))
+        fields = cls._adjusted(staged_config(stored, manifest, layout, rank // layout.tp))
         theirs: Any = MODEL_MAP[fields["architecture"]]
 
         class Mended(theirs):  # type: ignore[misc]
             def load(self, weights: Mapping[str, Tensor], **options: Any) -> None:
-                if manifest.recipe.quant == "int8":
+                if gemm_of(manifest.recipe).weight_only:
                     _restore_kept_experts(self, weights)
                 _set_epsilons(self, manifest.spec.norm_eps)
                 super().load(weights, **options)
@@ -58,16 +59,16 @@ class LongRopeModel(StagedModel):
 
 
 def _restore_kept_experts(model: Any, weights: Mapping[str, Tensor]) -> None:
-    """For INT8, TensorRT-LLM quantizes every block of experts, even one that the config excludes."""
+    """For INT8, TensorRT-LLM quantizes every MoE layer, even one that the config excludes."""
     from tensorrt_llm._utils import get_init_params
     from tensorrt_llm.layers import MOE
     from tensorrt_llm.quantization import QuantMode
 
-    for name, block, layer in list(model.named_modules_with_parent()):
-        if isinstance(block, MOE) and weights[f"{name}.fc.weight"].is_floating_point():
-            kept = type(block)(**get_init_params(block) | {"quant_mode": QuantMode(0)})
-            if hasattr(block, "shared_expert"):  # which is quantized or kept by itself
-                kept.shared_expert = block.shared_expert
+    for name, moe, layer in list(model.named_modules_with_parent()):
+        if isinstance(moe, MOE) and weights[f"{name}.fc.weight"].is_floating_point():
+            kept = type(moe)(**get_init_params(moe) | {"quant_mode": QuantMode(0)})
+            if hasattr(moe, "shared_expert"):  # which is quantized or kept by itself
+                kept.shared_expert = moe.shared_expert
             setattr(layer, name.rpartition(".")[2], kept)
 
 

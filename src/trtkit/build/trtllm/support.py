@@ -1,4 +1,4 @@
-"""What stops TensorRT-LLM from running a model in a format on a GPU. Each obstacle reads "cause; remedy".
+"""What stops TensorRT-LLM from running a model in a format on a GPU.
 
 `build`, `export hf`, `inspect` and the runtime all judge by these rules.
 """
@@ -9,8 +9,12 @@ import math
 
 from trtkit import machine
 from trtkit.build.build_input import BuildInput
+from trtkit.build.trtllm.formats import GEMMS, KV_FORMATS, gemm_of
 from trtkit.build.trtllm.settings import ENGINES, PYTORCH
+from trtkit.errors import Unsupported
 from trtkit.model.families.rope import longrope_gain, trtllm_scaling
+from trtkit.model.formats import FP32
+from trtkit.model.layers import Rope
 from trtkit.model.limits import Limits
 from trtkit.model.recipe import Recipe
 from trtkit.model.settings import unlisted_setting
@@ -23,18 +27,16 @@ REVISION = 2  # of how trtkit prepares a model for TensorRT-LLM. Folders that st
 _MENDED_IN = (1, 4)
 WINDOWED_CHUNK = 256  # tokens, where a window is below the length; otherwise a chunk is a KV block
 _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)  # of its decoding attention kernel
-_QWEN3_HEAD_SIZES = (64, 128, 256)  # of the kernel that fuses the q/k norms with RoPE
+_FUSED_QK_NORM_HEAD_SIZES = (64, 128, 256)  # of the kernel that fuses the q/k norms with RoPE
 _PYTORCH = "TensorRT-LLM's PyTorch backend"
-_SHIFTED_WINDOWS = "TensorRT-LLM's KV cache loses track of this model's windows at this pp; use another --pp, or --tp"
+_USE_NATIVE = "use --backend native"
+_SHIFTED_WINDOWS = Unsupported(
+    "TensorRT-LLM's KV cache loses track of this model's windows at this pp", "use another --pp, or --tp"
+)
 
 
 def is_mended() -> bool:
     return machine.trtllm_release() >= _MENDED_IN
-
-
-def multiple_for(quant: str, *, engines: bool = True) -> int:
-    """What the sizes of a rank's matrices must be multiples of."""
-    return {"int8": 64, "fp8-w8a8": 16 if engines else 32}.get(quant, 8)
 
 
 def padded_width(width: int, step: int) -> int:
@@ -49,177 +51,247 @@ def step_tokens(limits: Limits) -> int:
     return max(limits.max_num_tokens, WINDOWED_CHUNK + limits.max_batch_size - 1)
 
 
-def engine_obstacle(subject: BuildInput) -> str | None:
+def engine_obstacle(subject: BuildInput) -> Unsupported | None:
     """Why no machine could build this engine."""
     return engine_fault(subject) or _kernel_obstacle(subject, engines=True)
 
 
-def pytorch_obstacle(subject: BuildInput) -> str | None:
+def pytorch_obstacle(subject: BuildInput) -> Unsupported | None:
     """Why no machine could run this export, with the installed release or else the one that trtkit is written for."""
     return pytorch_fault(subject) or _kernel_obstacle(subject, engines=False)
 
 
-def engine_fault(subject: BuildInput) -> str | None:
+def engine_fault(subject: BuildInput) -> Unsupported | None:
     """What the engine backend's model classes and runtime lack or get wrong, mostly without an error."""
     spec, family, layout = subject.spec, subject.family, subject.layout
-    reason = family.trtllm.obstacle(spec)
-    if not reason and family.model_type not in ENGINES:
-        reason = "it lacks this architecture"
-    if not reason and (setting := unlisted_setting(spec, ENGINES[family.model_type]) or _inexpressible_magnitude(spec)):
+    reason, theirs = family.trtllm.obstacle(spec), ENGINES.get(family.model_type)
+    if theirs is None:
+        reason = reason or "it lacks this architecture"
+    elif not reason and (setting := unlisted_setting(spec, theirs.settings) or _inexpressible_magnitude(spec)):
         reason = f"it would ignore {setting}"
     if reason:
-        return f"TensorRT-LLM cannot build this {family.model_type} model ({reason})"
+        return Unsupported(f"TensorRT-LLM cannot build this {family.model_type} model ({reason})")
     if _shifts_windows(subject):
         return _SHIFTED_WINDOWS
     # An engine pads its logits to a multiple of tp, and the runtime reads them as padded to one of tp x pp.
     if padded_width(spec.vocab_size, layout.tp) != padded_width(spec.vocab_size, layout.ranks):
-        return (
+        return Unsupported(
             f"TensorRT-LLM's runtime would misread the logits of a vocabulary of {spec.vocab_size:,} at tp {layout.tp} "
-            f"and pp {layout.pp}; choose another --pp, or --tp"
+            f"and pp {layout.pp}",
+            "choose another --pp, or --tp",
         )
-    return None
+    return _format_obstacle(subject)
 
 
-def pytorch_fault(subject: BuildInput) -> str | None:
+def pytorch_fault(subject: BuildInput) -> Unsupported | None:
     """The same for the PyTorch backend."""
-    spec, recipe, model_type = subject.spec, subject.recipe, subject.family.model_type
-    if model_type not in PYTORCH:
-        return f"{_PYTORCH} has no {model_type} model; it has {', '.join(PYTORCH)}"
-    if setting := unlisted_setting(spec, PYTORCH[model_type]) or _inexpressible_magnitude(spec):
-        return f"{_PYTORCH} would ignore or refuse this model's {setting}; build an engine, or use --backend native"
-    if _shifts_windows(subject) and not unapplied_window(spec):
-        return _SHIFTED_WINDOWS
-    if spec.mla and spec.experts and not spec.experts.shared_width:
-        return f"{_PYTORCH} needs this model to have a shared expert; use --backend native"
-    if model_type.startswith("qwen3") and spec.head_size not in _QWEN3_HEAD_SIZES:
-        return f"{_PYTORCH} has no kernel for Qwen3 heads of size {spec.head_size}; use --backend native"
-    if needs_bfloat16(spec) and subject.dtype == "float16":
-        return f"{_PYTORCH} runs Qwen3 only in bfloat16; make a checkpoint with --dtype bfloat16"
-    if recipe.kv_cache.quantized:
-        return f"{_PYTORCH} would ignore the scales of an 8-bit KV cache; leave out --kv-cache, or build an engine"
-    if spec.mla and recipe.layers == "all" and recipe.quant in ("int8", "fp8-w8a8"):
-        return f"{_PYTORCH} fuses latent attention's matrices without their scales; use --layers ffn"
-    if recipe.quant == "int8" and model_type == "phi3":
-        return f"{_PYTORCH} cannot split the INT8 scales of Phi-3's fused matrices; use --quant fp8-w8a8 or none"
-    if recipe.quant == "int8" and not is_mended():
-        weights = inventory(spec)
-        if biased := next((x for x, info in weights.items() if recipe.covers(info) and f"{x}.bias" in weights), None):
-            remedy = "--quant fp8-w8a8 or none" if spec.ffn_bias else "--layers ffn"
-            return f"before 1.4, {_PYTORCH} drops the bias of an INT8 layer, and {biased} has one; use {remedy}"
-    return None
+    return _pytorch_model_fault(subject) or _format_obstacle(subject) or _pytorch_recipe_fault(subject)
 
 
-def gpu_obstacle(gpu: machine.Gpu, recipe: Recipe, spec: ModelSpec | None = None, *, engines: bool) -> str | None:
-    """Why this GPU cannot run the format, as an engine or else on PyTorch. Without `spec`, for a dense model."""
-    is_datacenter_blackwell = 100 <= gpu.sm < 120
-    if gpu.sm < machine.OLDEST_SM:
-        return f"TensorRT-LLM needs a GPU of SM{machine.OLDEST_SM} or later, and this is a {gpu}"
-    if recipe.quant == "int8" and is_datacenter_blackwell and (engines or gpu.sm not in (100, 103)):
+def gpu_obstacle(
+    gpu: machine.Gpu, recipe: Recipe, spec: ModelSpec | None = None, *, engines: bool
+) -> Unsupported | None:
+    """Why this GPU cannot run a format that is in `GEMMS`, as an engine or else on PyTorch.
+
+    Without `spec`, it judges a dense model.
+    """
+    if obstacle := machine.too_old_for_trtllm(gpu):
+        return obstacle
+    gemm, is_datacenter_blackwell = gemm_of(recipe), 100 <= gpu.sm < 120
+    if gemm.weight_only and is_datacenter_blackwell and (engines or gpu.sm not in (100, 103)):
         lacks = "builds no INT8 weight-only engines" if engines else "has no INT8 weight-only kernels"
-        return f"TensorRT-LLM {lacks} for the {gpu}; use --quant fp8-w8a8"
-    if recipe.quant == "int8" and gpu.sm >= 120 and not engines and misorders_int8(recipe, spec):
-        return (
-            f"before 1.4, {_PYTORCH} orders INT8 weights wrongly for the {gpu}; "
-            "use --quant fp8-w8a8, or build an engine"
+        return Unsupported(f"TensorRT-LLM {lacks} for the {gpu}", "use --quant fp8-w8a8")
+    if gpu.sm >= 120 and not engines and misorders_int8(recipe, spec):
+        return Unsupported(
+            f"before 1.4, {_PYTORCH} orders INT8 weights wrongly for the {gpu}",
+            "use --quant fp8-w8a8, or build an engine",
         )
-    if recipe.kv_cache.dtype == "int8" and is_datacenter_blackwell:
-        return f"TensorRT-LLM has no INT8 KV cache for the {gpu}; use --kv-cache fp8"
-    if recipe.kv_cache.dtype == "fp8" and gpu.sm < machine.OLDEST_FP8_SM:
-        return f"TensorRT-LLM's FP8 KV cache needs a GPU of SM89 or later, and this is a {gpu}; use --kv-cache int8"
-    if recipe.quant == "fp8-w8a8" and gpu.sm < machine.OLDEST_FP8_SM:
-        return f"FP8 products need a GPU of SM89 or later, and this is a {gpu}; use --quant int8"
+    if kv_cache := KV_FORMATS.get(recipe.kv_cache.dtype):
+        title, remedy = f"{recipe.kv_cache.dtype.upper()} KV cache", f"use --kv-cache {kv_cache.alternative}"
+        if is_datacenter_blackwell and not kv_cache.on_datacenter_blackwell:
+            return Unsupported(f"TensorRT-LLM has no {title} for the {gpu}", remedy)
+        if gpu.sm < kv_cache.oldest_sm:
+            needs = f"needs a GPU of SM{kv_cache.oldest_sm} or later"
+            return Unsupported(f"TensorRT-LLM's {title} {needs}, and this is a {gpu}", remedy)
+    if gemm.fp8 and gpu.sm < machine.OLDEST_FP8_SM:
+        needs = f"need a GPU of SM{machine.OLDEST_FP8_SM} or later"
+        return Unsupported(f"FP8 GEMMs {needs}, and this is a {gpu}", "use --quant int8")
     return None
-
-
-def needs_bfloat16(spec: ModelSpec) -> bool:
-    """On the PyTorch backend, whose kernel for Qwen3's q/k norms and RoPE takes no other type."""
-    return spec.family.startswith("qwen3")
 
 
 def misorders_int8(recipe: Recipe, spec: ModelSpec | None) -> bool:
     """Whether the PyTorch backend would compute garbage from SM120 on. Routed experts are not affected."""
-    return recipe.quant == "int8" and not is_mended() and (spec is None or _has_linear_layers(spec, recipe))
+    return gemm_of(recipe).weight_only and not is_mended() and (spec is None or _has_linear_layers(spec, recipe))
 
 
 def unapplied_window(spec: ModelSpec) -> int | None:
     """The smallest window, if the PyTorch backend would attend past it. Sequences no longer than it are right."""
-    is_applied = spec.family == "gemma3_text" or (
-        spec.family in ("mistral", "mixtral") and all(spec.windows) and is_mended()
-    )
-    return None if is_applied else min(filter(None, spec.windows), default=None)
+    windows, applies = [cache.window for cache in spec.caches], PYTORCH[spec.family].applies_windows
+    if applies == "always" or (applies == "if uniform, from 1.4" and all(windows) and is_mended()):
+        return None
+    return min(filter(None, windows), default=None)
 
 
 def pytorch_environment(subject: BuildInput) -> dict[str, str]:
-    """Llama's fused all-reduce reads the input scale of every gate and up, which one kept as floats lacks."""
-    recipe = subject.recipe
-    keeps_gate_up = recipe.scales_inputs and any(part.endswith(".gate_up") for part in recipe.kept)
-    is_affected = subject.family.model_type == "llama" and subject.layout.tp > 1 and keeps_gate_up
-    return {"TRTLLM_LLAMA_EAGER_FUSION_DISABLED": "1"} if is_affected else {}
+    """Turns off a fused all-reduce that would read an input scale which does not exist."""
+    spec, recipe = subject.spec, subject.recipe
+    if not (PYTORCH[spec.family].all_reduce_reads_input_scales and subject.layout.tp > 1 and recipe.scales_inputs):
+        return {}
+    keeps_gate_up = any(weight.kind == "ffn.up" and not recipe.covers(weight) for weight in inventory(spec).values())
+    return {"TRTLLM_LLAMA_EAGER_FUSION_DISABLED": "1"} if keeps_gate_up else {}
 
 
 def was_miscomputed(subject: BuildInput, max_seq_len: int, *, engines: bool) -> bool:
     """Whether a folder of the first revision gives wrong logits for a model that the rules above allow."""
-    spec, rope, tp = subject.spec, subject.spec.rope, subject.layout.tp
-    if rope and rope.scaling == "yarn":
-        is_fused = not engines and not spec.mla
-        if is_fused or "attention_factor" in (trtllm_scaling(subject.description.config, rope) or {}):
-            return True
+    spec, tp = subject.spec, subject.layout.tp
+    for rope in _ropes(spec):
+        if rope.scaling == "yarn":
+            is_fused = not engines and not has_mla(spec)
+            if is_fused or "attention_factor" in (trtllm_scaling(subject.description.config, rope) or {}):
+                return True
     if not engines:
-        return tp > spec.kv_heads and (spec.qkv_bias or subject.recipe.layers == "all")
-    is_long = rope is not None and rope.scaling == "longrope" and max_seq_len > rope.original_length
-    return is_long or (tp > 1 and sums_biases(spec))
+        attentions = (layer.mixer for layer in spec.layer_specs)
+        return any(tp > x.kv_heads and (x.qkv_bias or subject.recipe.layers == "all") for x in attentions)
+    return takes_long_factors(spec, max_seq_len) or (tp > 1 and sums_biases(spec))
+
+
+def takes_long_factors(spec: ModelSpec, max_seq_len: int) -> bool:
+    """Whether an engine of this length is past LongRoPE's original context."""
+    return any(rope.scaling == "longrope" and max_seq_len > rope.original_length for rope in _ropes(spec))
 
 
 def sums_biases(spec: ModelSpec) -> bool:
     """A parallel block of an engine adds its output biases on every rank, before the all-reduce."""
-    return spec.block.startswith("parallel") and (spec.out_bias or spec.ffn_bias)
+    return any(
+        layer.block in ("parallel", "parallel_two_norms") and (layer.mixer.out_bias or layer.ffn.bias)
+        for layer in spec.layer_specs
+    )
+
+
+def has_mla(spec: ModelSpec) -> bool:
+    return any(layer.mixer.mla for layer in spec.layer_specs)
+
+
+def has_experts(spec: ModelSpec) -> bool:
+    return any(layer.ffn.experts for layer in spec.layer_specs)
+
+
+def has_dense_ffn(spec: ModelSpec) -> bool:
+    return not all(layer.ffn.experts for layer in spec.layer_specs)
+
+
+def _ropes(spec: ModelSpec) -> list[Rope]:
+    return list(dict.fromkeys(layer.mixer.rope for layer in spec.layer_specs if layer.mixer.rope))
+
+
+def _format_obstacle(subject: BuildInput) -> Unsupported | None:
+    if FP32 in subject.weight_formats:
+        return Unsupported(
+            "TensorRT-LLM's paged attention needs 16 bits", "make the checkpoint with --dtype bfloat16 or float16"
+        )
+    lacking = subject.unlisted_format(GEMMS)
+    return Unsupported(f"TensorRT-LLM has no kernel for {lacking}", "choose another --quant") if lacking else None
+
+
+def _pytorch_model_fault(subject: BuildInput) -> Unsupported | None:
+    spec, family = subject.spec, subject.family
+    if not (theirs := PYTORCH.get(family.model_type)):
+        return Unsupported(f"{_PYTORCH} has no {family.model_type} model (it has {', '.join(PYTORCH)})")
+    if setting := unlisted_setting(spec, theirs.settings) or _inexpressible_magnitude(spec):
+        return Unsupported(
+            f"{_PYTORCH} would ignore or refuse this model's {setting}", f"build an engine, or {_USE_NATIVE}"
+        )
+    if _shifts_windows(subject) and not unapplied_window(spec):
+        return _SHIFTED_WINDOWS
+    for layer in dict.fromkeys(spec.layer_specs):
+        attention, experts = layer.mixer, layer.ffn.experts
+        if attention.mla and experts and not experts.shared_width:
+            return Unsupported(f"{_PYTORCH} needs this model to have a shared expert", _USE_NATIVE)
+        if theirs.fuses_qk_norm and attention.head_size not in _FUSED_QK_NORM_HEAD_SIZES:
+            heads = f"{family.title} heads of size {attention.head_size}"
+            return Unsupported(f"{_PYTORCH} has no kernel for {heads}", _USE_NATIVE)
+    if theirs.fuses_qk_norm and subject.dtype == "float16":
+        return Unsupported(
+            f"{_PYTORCH} runs {family.title} only in bfloat16", "make a checkpoint with --dtype bfloat16"
+        )
+    return None
+
+
+def _pytorch_recipe_fault(subject: BuildInput) -> Unsupported | None:
+    spec, recipe, gemm = subject.spec, subject.recipe, gemm_of(subject.recipe)
+    if recipe.kv_cache.quantized:
+        return Unsupported(
+            f"{_PYTORCH} would ignore the scales of an 8-bit KV cache", "leave out --kv-cache, or build an engine"
+        )
+    if has_mla(spec) and recipe.layers == "all" and gemm.keeps_codes():
+        return Unsupported(f"{_PYTORCH} fuses MLA's latent projections without their scales", "use --layers ffn")
+    if gemm.weight_only and not PYTORCH[spec.family].splits_int8_scales:
+        return Unsupported(
+            f"{_PYTORCH} cannot split the INT8 scales of the fused matrices of {subject.family.title}",
+            "use --quant fp8-w8a8 or none",
+        )
+    if gemm.weight_only and not is_mended():
+        biased = [x.bias_of for x in inventory(spec).values() if x.bias_of and recipe.covers(x.bias_of)]
+        if biased:
+            remedy = "--quant fp8-w8a8 or none" if any(weight.role == "ffn" for weight in biased) else "--layers ffn"
+            return Unsupported(
+                f"before 1.4, {_PYTORCH} drops the bias of an INT8 layer, and {biased[0].name} has one", f"use {remedy}"
+            )
+    return None
 
 
 def _inexpressible_magnitude(spec: ModelSpec) -> str | None:
     """TensorRT-LLM works out RoPE's magnitude itself. Only YaRN's, at a factor above 1, can be set through `mscale`."""
-    rope = spec.rope
-    if rope is None or (rope.scaling == "yarn" and rope.factor > 1):
-        return None
-    is_long = rope.scaling == "longrope"
-    theirs = longrope_gain(spec.max_positions / rope.original_length, rope.original_length) if is_long else 1.0
-    return None if math.isclose(rope.magnitude, theirs, rel_tol=1e-6) else f"attention_factor = {rope.magnitude:.6g}"
+    for rope in _ropes(spec):
+        if rope.scaling == "yarn" and rope.factor > 1:
+            continue
+        is_long = rope.scaling == "longrope"
+        theirs = longrope_gain(spec.max_positions / rope.original_length, rope.original_length) if is_long else 1.0
+        if not math.isclose(rope.magnitude, theirs, rel_tol=1e-6):
+            return f"attention_factor = {rope.magnitude:.6g}"
+    return None
 
 
-def _kernel_obstacle(subject: BuildInput, *, engines: bool) -> str | None:
+def _kernel_obstacle(subject: BuildInput, *, engines: bool) -> Unsupported | None:
     """TensorRT-LLM raises at these by itself, but only after minutes of work."""
-    if subject.dtype == "float32":
-        return "TensorRT-LLM's paged attention needs 16 bits; make the checkpoint with --dtype bfloat16 or float16"
-    if not subject.spec.mla and subject.spec.head_size not in _HEAD_SIZES:
-        return f"TensorRT-LLM has no attention kernel for heads of size {subject.spec.head_size}"
+    for layer in subject.spec.layer_specs:
+        if not layer.mixer.mla and layer.mixer.head_size not in _HEAD_SIZES:
+            return Unsupported(f"TensorRT-LLM has no attention kernel for heads of size {layer.mixer.head_size}")
     return _misalignment(subject, engines=engines)
 
 
 def _shifts_windows(subject: BuildInput) -> bool:
     """Its KV pools count layers from the start of their stage, and its attention from the start of the model."""
     spec, layout = subject.spec, subject.layout
+    windows = [cache.window for cache in spec.caches]
     stages = (layout.layers_of(spec, stage) for stage in range(layout.pp))
-    return any(spec.window(index) != spec.window(layer) for layers in stages for index, layer in enumerate(layers))
+    return any(windows[index] != windows[layer] for layers in stages for index, layer in enumerate(layers))
 
 
 def _has_linear_layers(spec: ModelSpec, recipe: Recipe) -> bool:
     """Whether the recipe covers more than routed experts."""
-    return recipe.layers == "all" or not spec.experts_of(0) or bool(spec.experts and spec.experts.shared_width)
+    ffns = (layer.ffn for layer in spec.layer_specs)
+    return recipe.layers == "all" or any(not ffn.experts or ffn.experts.shared_width for ffn in ffns)
 
 
-def _misalignment(subject: BuildInput, *, engines: bool) -> str | None:
+def _misalignment(subject: BuildInput, *, engines: bool) -> Unsupported | None:
     """An FFN's own width is padded. These sizes cannot be, as other layers read them."""
     spec, recipe, tp = subject.spec, subject.recipe, subject.layout.tp
-    multiple = multiple_for(recipe.quant, engines=engines)
+    gemm = gemm_of(recipe)
+    multiple = gemm.engine_multiple if engines else gemm.pytorch_multiple
     # An engine's INT8 linear layer rounds both of its sizes up to 64 a rank, even the one that it does not split.
-    rounds_both = engines and recipe.quant == "int8" and _has_linear_layers(spec, recipe)
+    rounds_both = engines and gemm.weight_only and _has_linear_layers(spec, recipe)
     sizes = [("the hidden size", spec.hidden_size, multiple * (tp if rounds_both else 1))]
-    if recipe.quant != "none" and recipe.layers == "all" and not spec.mla:
-        queries, keys = spec.heads // tp * spec.head_size, max(spec.kv_heads // tp, 1) * spec.head_size
-        sizes += [("a rank's query width", queries, multiple), ("a rank's QKV width", queries + 2 * keys, multiple)]
+    for attention in dict.fromkeys(layer.mixer for layer in spec.layer_specs):
+        if recipe.format and recipe.layers == "all" and not attention.mla:
+            queries = attention.heads // tp * attention.head_size
+            qkv = queries + attention.cache.on_rank(tp).elements_per_token
+            sizes += [("a rank's query width", queries, multiple), ("a rank's QKV width", qkv, multiple)]
     for name, size, wanted in sizes:
         if size % wanted:
-            return (
+            return Unsupported(
                 f"TensorRT-LLM's kernels for this format need {name} to be a multiple of {wanted} at tp {tp}, and it "
-                f"is {size}; choose another --tp, --layers or --quant"
+                f"is {size}",
+                "choose another --tp, --layers or --quant",
             )
     return None

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,13 +14,13 @@ from pathlib import Path
 import psutil
 
 from trtkit import machine
-from trtkit.build.build_input import BuildInput
+from trtkit.build.job import BuildJob, Fusions, fusions_off, fusions_on
 from trtkit.build.trtllm.command import arguments
-from trtkit.build.trtllm.fusions import Fusions, built_fusions
+from trtkit.build.trtllm.formats import gemm_of
+from trtkit.build.trtllm.fusions import built_fusions
 from trtkit.build.trtllm.support import REVISION
 from trtkit.errors import TrtkitError
 from trtkit.home import home
-from trtkit.model.limits import Limits
 from trtkit.progress import progress
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.engine_folder import engine_details
@@ -37,18 +36,10 @@ _TRTLLM_BUILD = "import sys; sys.path = [*filter(None, sys.path)]; from tensorrt
 _LOG_LINES_SHOWN = 6
 
 
-def write_engine(
-    subject: BuildInput,
-    checkpoint: Checkpoint,
-    output: Path,
-    limits: Limits,
-    source: Path,
-    logits: bool,
-    flags: Sequence[str],
-) -> Fusions:
-    """`source` is the folder that the user gave, which the output must not replace."""
-    with staged_folder(output, source=source, size=_engine_bytes(checkpoint)) as folder:
-        words = arguments(subject, checkpoint.folder.resolve(), folder, limits, logits, flags)
+def write_engine(job: BuildJob, checkpoint: Checkpoint) -> Fusions:
+    subject, output, limits, flags = job.subject, job.folder, job.limits, job.flags
+    with staged_folder(output, source=job.source.folder, size=_engine_bytes(checkpoint)) as folder:
+        words = arguments(subject, checkpoint.folder.resolve(), folder, limits, job.logits, flags)
         machine.opt_out_of_trtllm_telemetry()
         status = _run(words, folder, subject.layout.ranks)
         wanted = [CONFIG, *(f"rank{rank}.engine" for rank in range(subject.layout.ranks))]
@@ -57,10 +48,9 @@ def write_engine(
 
         saved = read_json(folder / CONFIG)["build_config"]
         fusions = built_fusions(subject, saved["plugin_config"])
-        fused = [name for name, why in fusions.items() if not why]
         copy_text_files(checkpoint.folder, folder)
-        details = engine_details("trtllm", limits, fused) | {
-            "fusions_off": {name: why for name, why in fusions.items() if why},
+        details = engine_details(job.backend.name, limits, fusions_on(fusions)) | {
+            "fusions_off": fusions_off(fusions),
             "layout": asdict(subject.layout),
             "target": machine.trtllm_target(),
             "flags": list(flags),
@@ -72,9 +62,9 @@ def write_engine(
 
 def _engine_bytes(checkpoint: Checkpoint) -> int:
     """The weights as they are staged, and a little for the kernels."""
-    widens_all = checkpoint.manifest.recipe.quant == "fp8"
+    gemm = gemm_of(checkpoint.manifest.recipe)
     weights = sum(
-        max(info.nbytes, 2 * math.prod(info.shape) if widens_all or name.startswith("lm_head") else 0)
+        max(info.nbytes, 0 if gemm.keeps_codes(is_head=name.startswith("lm_head")) else 2 * math.prod(info.shape))
         for file in checkpoint.files
         for name, info in file.tensors.items()
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trtkit.build.tensorrt.target import Target, onnx_obstacle, run_obstacle, torch_obstacle
+from trtkit.build.tensorrt.target import PlanTarget, onnx_obstacle, run_obstacle, torch_obstacle
 from trtkit.errors import TrtkitError
 from trtkit.kernels.onnx.passes import PLAN_FILE, Size
 from trtkit.model.limits import BLOCK_SIZE, Limits
@@ -23,7 +23,7 @@ def open_graph_executor(
     spec, details = stored.spec, stored.manifest.details
     try:
         profiles, max_blocks = [Size(*size) for size in details["profiles"]], int(details["max_blocks"])
-        target = Target(**details["target"]) if details["target"] else None  # a graph has none
+        target = PlanTarget(**details["target"]) if details["target"] else None  # a graph has none
     except (KeyError, TypeError, ValueError) as error:
         raise TrtkitError(f"{stored.folder / MANIFEST} is damaged ({error!r}). Build the engine again.") from error
     session = _plan_session(stored, target, profiles) if target else _onnx_session(stored, threads)
@@ -38,7 +38,7 @@ def open_graph_executor(
     return GraphExecutor(spec, session, profiles, min(blocks, max_blocks, limits.usable_blocks))
 
 
-def _plan_session(stored: EngineFolder, target: Target, profiles: list[Size]) -> Session:
+def _plan_session(stored: EngineFolder, target: PlanTarget, profiles: list[Size]) -> Session:
     if obstacle := run_obstacle(target) or torch_obstacle():
         raise TrtkitError(f"{stored.folder} is a TensorRT plan for {target}, and {obstacle}.")
     check_contents(stored.folder, stored.manifest)

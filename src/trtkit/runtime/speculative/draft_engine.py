@@ -1,12 +1,14 @@
-"""Opens the engine of a draft model, if it speaks the same tokens as the main one."""
+"""Opens the engine of a draft model, if its vocabulary is the main model's."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 from trtkit.errors import TrtkitError
-from trtkit.runtime.device import choose_device, open_stored
+from trtkit.runtime.config import EngineConfig
+from trtkit.runtime.device import choose_device
 from trtkit.runtime.engine import Engine
+from trtkit.runtime.loading import open_stored
 from trtkit.runtime.speculative.draft_model import MAX_REQUESTS, DraftModel
 from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.storage.engine_folder import EngineFolder
@@ -23,13 +25,13 @@ def open_draft(
             f"{difference}. Choose a smaller model of the same family."
         )
     batch = min(MAX_REQUESTS, stored.limits.max_batch_size)
-    engine = open_stored(stored, {"max_batch_size": batch}, choose_device(device), threads=threads)
+    engine = open_stored(stored, EngineConfig(draft, max_batch_size=batch, threads=threads), choose_device(device))
     assert isinstance(engine, Engine)
     return DraftModel(engine, main.spec.vocab_size)
 
 
 def _difference(main: Tokenizer, draft: Tokenizer) -> str | None:
-    """Special tokens may differ, as between a base model and its chat model. They cost a wrong guess at most."""
+    """Special tokens may differ, as between a base model and its chat model. At most they cost a draft token."""
     ours, theirs = main.spellings(), draft.spellings()
     shared = (ours.keys() & theirs.keys()) - main.special_ids - draft.special_ids
     token = min((token for token in shared if ours[token] != theirs[token]), default=None)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import random
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from trtkit import machine
+from trtkit.build.backend import Backend
+from trtkit.build.backends import TRTLLM_PYTORCH, backend_of
 from trtkit.build.build_input import BuildInput
 from trtkit.build.trtllm import support
 from trtkit.errors import ContextLengthError, TrtkitError
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import Request
-from trtkit.storage.engine_folder import PYTORCH_BACKEND, EngineFolder
+from trtkit.storage.engine_folder import EngineFolder
 from trtkit.storage.files import read_json
 from trtkit.storage.source import CONFIG
 
@@ -22,6 +24,12 @@ MAX_TOP_K = 1024  # its kernels would silently lower a larger one
 # With an end_id it would leave that token out of the reply, so end tokens go in as stop tokens instead.
 _TOKENS_ONLY = {"end_id": -1, "pad_id": 0, "detokenize": False}
 _ONCE_IGNORED_BY_PYTORCH = ("min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "seed")
+# The fields of `SamplingParams` that are passed on, or that trtkit applies to the tokens itself. Others are refused.
+_UNDERSTOOD = {
+    *_ONCE_IGNORED_BY_PYTORCH,
+    *("max_tokens", "temperature", "top_k", "top_p", "logprobs", "stop_token_ids", "ignore_eos"),
+    *("stop", "n", "skip_special_tokens"),
+}
 _CHUNKS_MLA = (90, 100, 103, 120)  # on other GPUs it turns chunked prefill off, and only warns
 
 
@@ -29,7 +37,7 @@ _CHUNKS_MLA = (90, 100, 103, 120)  # on other GPUs it turns chunked prefill off,
 class Abilities:
     """What an engine was built to do."""
 
-    is_pytorch: bool
+    backend: Backend
     logits: bool
     max_seq_len: int
     max_num_tokens: int | None = None  # the PyTorch backend has no build that could have fixed it
@@ -38,22 +46,27 @@ class Abilities:
     pads_logits: bool = False  # with zeros, which its log-probabilities would count as tokens
     samples_fully: bool = True  # with penalties, min_p and seeds
 
+    @property
+    def is_pytorch(self) -> bool:
+        return self.backend is TRTLLM_PYTORCH
+
     @classmethod
     def of(cls, stored: EngineFolder, logits: bool) -> Abilities:
         """Refuses a folder that would give wrong results. The PyTorch backend returns `logits` if asked to here."""
-        subject, is_pytorch = BuildInput.stored_in(stored.folder, stored.manifest), stored.backend == PYTORCH_BACKEND
+        subject, backend = BuildInput.stored_in(stored.folder, stored.manifest), backend_of(stored)
+        is_pytorch = backend is TRTLLM_PYTORCH
         _check_model(stored, subject, engines=not is_pytorch)
         config, spec = read_json(stored.folder / CONFIG), stored.spec
         try:
             if is_pytorch:
                 lengths = [config.get("max_position_embeddings"), support.unapplied_window(spec), spec.max_positions]
-                gpus = machine.driver().gpus if spec.mla else ()
+                gpus = machine.driver().gpus if support.has_mla(spec) else ()
                 chunks = all(gpu.sm in _CHUNKS_MLA for gpu in gpus)
                 longest = min(filter(None, lengths))
-                return cls(True, logits, longest, paged_context=chunks, samples_fully=support.is_mended())
+                return cls(backend, logits, longest, paged_context=chunks, samples_fully=support.is_mended())
             built = config["build_config"]
             return cls(
-                is_pytorch=False,
+                backend=backend,
                 logits=built["gather_context_logits"],
                 max_seq_len=built["max_seq_len"],
                 max_num_tokens=built["max_num_tokens"],
@@ -104,7 +117,7 @@ def llm_options(stored: EngineFolder, abilities: Abilities, limits: Limits) -> d
         "tensor_parallel_size": layout.tp,
         "pipeline_parallel_size": layout.pp,
     }
-    if stored.spec.experts:
+    if support.has_experts(stored.spec):
         options |= {"moe_tensor_parallel_size": layout.tp // layout.ep, "moe_expert_parallel_size": layout.ep}
     if environment := support.pytorch_environment(subject):
         options["env_overrides"] = environment
@@ -129,9 +142,8 @@ def kv_cache_options(
 
 def _windows(stored: EngineFolder, abilities: Abilities, length: int) -> list[int] | None:
     """None where nothing slides: any window makes chunks larger, and keeps a running request's blocks from reuse."""
-    spec = stored.spec
     # A layer that has no window gets the longest request, so that an engine's pool needs no more than that.
-    windows = [min(spec.window(layer) or length, length) for layer in range(spec.layers)]
+    windows = [cache.tokens_kept(length) for cache in stored.spec.caches]
     if min(windows) >= (length if abilities.is_pytorch else abilities.max_seq_len):
         return None
     return windows if len(set(windows)) > 1 else windows[:1]
@@ -154,7 +166,7 @@ def check_prompt_length(length: int, longest: int) -> None:
 
 def sampling_options(request: Request, abilities: Abilities, vocab_size: int, known: Collection[str]) -> dict[str, Any]:
     """`known` holds the keywords of the installed `SamplingParams`. What it would get wrong is refused."""
-    params = request.draw.params if request.draw else None
+    params = request.params
     if not abilities.logits and (params is None or params.logprobs is not None):
         remedy = "Open it with logits=True" if abilities.is_pytorch else "Build it again with --logits"
         raise TrtkitError(
@@ -164,8 +176,7 @@ def sampling_options(request: Request, abilities: Abilities, vocab_size: int, kn
     if params is None:
         return _TOKENS_ONLY | {"max_tokens": 1, "top_k": 1, "return_context_logits": True}
 
-    if params.json_schema is not None:
-        raise TrtkitError("JSON output needs trtkit's own sampler. Use --backend native.")
+    _check_understood(params, abilities.backend)
     changed = {name for name in _ONCE_IGNORED_BY_PYTORCH if getattr(params, name) != getattr(SamplingParams, name)}
     if not params.temperature:
         changed -= {"min_p", "seed"}
@@ -190,6 +201,14 @@ def sampling_options(request: Request, abilities: Abilities, vocab_size: int, kn
         "stop_token_ids": sorted(token for token in request.end_tokens if 0 <= token < vocab_size) or None,
         "include_stop_str_in_output": True,
     }
+
+
+def _check_understood(params: SamplingParams, backend: Backend) -> None:
+    if params.json_schema is not None and (obstacle := backend.unsupported_feature("json_schema")):
+        raise obstacle.error()
+    for field in fields(params):
+        if field.name not in _UNDERSTOOD and getattr(params, field.name) != field.default:
+            raise TrtkitError(f"TensorRT-LLM would ignore {field.name}. Leave it out, or use --backend native.")
 
 
 def _randomness(params: SamplingParams, vocab_size: int) -> dict[str, Any]:

@@ -17,12 +17,17 @@ import uvicorn
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
 from trtkit.progress import note
-from trtkit.serve.limits import DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_QUEUE
-from trtkit.serve.openai.app import Settings, make_app
+from trtkit.serve.limits import (
+    DEFAULT_DRAIN_SECONDS,
+    DEFAULT_HOST,
+    DEFAULT_HTTP_PORT,
+    DEFAULT_MAX_BODY_BYTES,
+    DEFAULT_MAX_QUEUE,
+)
+from trtkit.serve.openai.app import ApiSettings, make_app
 from trtkit.serve.openai.connections import LimitedProtocol
 from trtkit.serve.service import Service
 
-DEFAULT_DRAIN_SECONDS = 30
 _LAST_WORDS_SECONDS = 5
 _SWITCH_SECONDS = 0.0005
 
@@ -30,8 +35,8 @@ _SWITCH_SECONDS = 0.0005
 def serve(
     model: str | Path,
     *,
-    host: str = "127.0.0.1",
-    port: int = 8000,
+    host: str = DEFAULT_HOST,
+    port: int = DEFAULT_HTTP_PORT,
     name: str | None = None,
     api_key: str | Sequence[str] | None = None,
     share_prefixes: bool = False,
@@ -44,12 +49,12 @@ def serve(
     keys = tuple(key.strip() for key in ([api_key] if isinstance(api_key, str) else api_key or ()))
     if api_key is not None and not (keys and all(keys)):
         raise TrtkitError("The API key is empty. Give a key, or leave out --api-key and TRTKIT_API_KEY.")
-    settings = Settings(name or str(model), keys, max_body_bytes, share_prefixes)
+    settings = ApiSettings(name or str(model), keys, max_body_bytes, share_prefixes)
     # The port comes first, so that nobody waits for a build to learn that it is taken.
     with _bound(host, port) as listener, LLM(model, **options) as llm:
         if llm.tokenizer is None:
             raise TrtkitError(f"{model} has no tokenizer, and the server answers in text. Add its tokenizer.json.")
-        with closing(Service(llm.engine, llm.tokenizer, max_queue)) as service:
+        with closing(Service(llm.shared, llm.tokenizer, max_queue)) as service:
             server = _Server(service, settings, drain_seconds)
             listener.listen(server.config.backlog)
             address, port = listener.getsockname()[:2]
@@ -87,7 +92,7 @@ def _short_pauses() -> Iterator[None]:
 class _Server(uvicorn.Server):
     """Requests that outlast a shutdown's wait are told so. uvicorn alone would cut their connections."""
 
-    def __init__(self, service: Service, settings: Settings, drain_seconds: int) -> None:
+    def __init__(self, service: Service, settings: ApiSettings, drain_seconds: int) -> None:
         app, patience = make_app(service, settings), drain_seconds + _LAST_WORDS_SECONDS
         config = uvicorn.Config(
             app,

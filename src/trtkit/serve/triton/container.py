@@ -11,9 +11,10 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from trtkit.build.tensorrt.target import Target
+from trtkit.build.backends import backend_of
 from trtkit.errors import TrtkitError
 from trtkit.machine import TRTLLM_RELEASE
+from trtkit.serve.limits import DEFAULT_GRPC_PORT, DEFAULT_HTTP_PORT, DEFAULT_METRICS_PORT
 from trtkit.serve.triton.configs import MOUNT
 from trtkit.serve.triton.contract import BACKEND_MODEL
 from trtkit.storage.engine_folder import EngineFolder
@@ -22,12 +23,17 @@ from trtkit.storage.placement import stored_layout
 _IMAGE = "nvcr.io/nvidia/tritonserver:26.05"  # whose TensorRT-LLM is TRTLLM_RELEASE
 _NATIVE_IMAGE = "trtkit-triton"  # what the Dockerfile is built as
 _ONLY_FOR_CONVERTING = ("nvidia-modelopt", "transformers")
-_PORTS = (8000, 8001, 8002)  # HTTP, gRPC and metrics
+_PORTS = (DEFAULT_HTTP_PORT, DEFAULT_GRPC_PORT, DEFAULT_METRICS_PORT)
 
 
 def needs_own_image(stored: EngineFolder) -> bool:
     """The image with TensorRT-LLM already has all that its backends import."""
-    return not stored.backend.startswith("trtllm")
+    return not backend_of(stored).runs_on_trtllm
+
+
+def has_backend_model(stored: EngineFolder) -> bool:
+    """Whether a second model, on NVIDIA's `tensorrtllm` backend, runs the engine."""
+    return backend_of(stored).triton_backend == "tensorrtllm"
 
 
 def default_image(stored: EngineFolder) -> str:
@@ -53,9 +59,7 @@ def dockerfile(image: str, engines: Sequence[EngineFolder]) -> str:
         for requirement in map(Requirement, requires("trtkit") or ())
         if requirement.name not in _ONLY_FOR_CONVERTING and not requirement.marker
     ]
-    wanted += sorted({Target(**x.manifest.details["target"]).requirement for x in engines if x.backend == "tensorrt"})
-    if any(engine.backend == "onnx" for engine in engines):
-        wanted.append("onnxruntime")
+    wanted += sorted({package for engine in engines for package in backend_of(engine).requirements(engine)})
     return (
         "# Triton, with the libraries that trtkit's kernels need. trtkit itself is in the repository.\n"
         f"FROM {image}\n"
@@ -82,7 +86,7 @@ def trial_request(name: str) -> str:
 
 def _server_words(stored: EngineFolder) -> list[str]:
     server = ["tritonserver", f"--model-repository={MOUNT}", "--disable-auto-complete-config"]
-    if stored.backend != "trtllm":
+    if not has_backend_model(stored):
         return server  # TensorRT-LLM's PyTorch backend starts its own ranks
     # A call to the backend holds one of these threads until its first token, and one must be left to cancel with.
     leader = [*server, f"--backend-config=python,thread-pool-size={stored.limits.max_batch_size + 1}"]

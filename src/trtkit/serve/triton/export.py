@@ -1,4 +1,4 @@
-"""Writes a model repository that Triton starts as it is."""
+"""Writes a model repository that Triton Inference Server starts as it is."""
 
 from __future__ import annotations
 
@@ -6,19 +6,22 @@ import re
 import shlex
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 import trtkit
 from trtkit import machine
-from trtkit.cache import engine_for
+from trtkit.build.backends import backend_of
+from trtkit.cache import cached_engine
 from trtkit.errors import TrtkitError
 from trtkit.progress import progress
-from trtkit.runtime.device import device_for, kv_format_for, limits_for
-from trtkit.serve.service import DEFAULT_MAX_QUEUE
+from trtkit.runtime.config import EngineConfig
+from trtkit.runtime.device import kv_format_for, limits_for
+from trtkit.serve.limits import DEFAULT_MAX_QUEUE
 from trtkit.serve.triton import container
 from trtkit.serve.triton.configs import backend_config, front_config
 from trtkit.serve.triton.contract import BACKEND_MODEL, ENGINE, VERSION
@@ -31,7 +34,7 @@ from trtkit.serve.triton.repository import (
     staged_models,
     turn_to_write,
 )
-from trtkit.storage.engine_folder import ANY_ON_CPU, EngineFolder
+from trtkit.storage.engine_folder import EngineFolder
 from trtkit.storage.manifest import MANIFEST, check_contents
 
 _ENTRY = '''"""Triton's entry point. Where trtkit is not installed, the copy beside this file is used."""
@@ -56,7 +59,7 @@ __all__ = ["TritonPythonModel"]
 
 
 @dataclass(frozen=True)
-class Repository:
+class ExportedRepository:
     folder: Path
     name: str
     backend: str
@@ -71,36 +74,23 @@ def export_triton(
     *,
     name: str = "ensemble",
     image: str | None = None,
-    quant: str | None = None,
-    layers: str | None = None,
-    backend: str = "auto",
-    device: str = "auto",
-    max_batch_size: int | None = None,
-    max_seq_len: int | None = None,
-    max_num_tokens: int | None = None,
-    kv_cache: str = "auto",
-    kv_cache_tokens: int | None = None,
-    prompt_lookup: bool | None = None,
-    threads: int | None = None,
     max_queue: int = DEFAULT_MAX_QUEUE,
     share_prefixes: bool = False,
-) -> Repository:
-    """Builds an engine first if `model` is not one. The options that an engine does not fix apply in the server.
+    **options: Any,
+) -> ExportedRepository:
+    """Builds an engine first if `model` is not one. `output` may be a repository already, whose other models stay.
 
-    `output` may be a repository already. Its other models stay as they are.
+    `options` are those of `LLM`, but for `draft` and `logits`. Those that an engine does not fix apply in the server.
     """
-    _check_words(name, image, device)
+    _check_words(name, image)
+    config = EngineConfig(model, **options)
+    config.refuse(("draft", "logits"), "export triton")
     folder = Path(output).expanduser().resolve()
     check_replaceable(folder, folders_of(folder, name))
-    limits = {"max_batch_size": max_batch_size, "max_seq_len": max_seq_len, "max_num_tokens": max_num_tokens}
-    wanted = ANY_ON_CPU if device == "cpu" and backend == "auto" else backend
-    engine = engine_for(model, quant=quant, layers=layers, backend=wanted, logits=False, kv_cache=kv_cache, **limits)
-    stored = EngineFolder(engine)
-    kv_format_for(stored, kv_cache)
-    _check_engine(stored, device, limits)
-    options: dict[str, object] = {**limits, "kv_cache_tokens": kv_cache_tokens, "threads": threads}
-    options |= {"kv_cache": None if kv_cache == "auto" else kv_cache, "prompt_lookup": prompt_lookup}
-    options |= {"max_queue": max_queue, "device": device, "share_prefixes": share_prefixes or None}
+    stored, device = EngineFolder(cached_engine(config)), config.device
+    _check_engine(stored, config)
+    parameters = replace(config, quant=None, layers=None, backend="auto").chosen_options()
+    parameters |= {"max_queue": max_queue, "device": device, "share_prefixes": share_prefixes or None}
 
     size = sum(file["size"] for file in stored.manifest.files.values())
     with turn_to_write(folder):
@@ -108,11 +98,11 @@ def export_triton(
         engines = [stored, *others.values()]
         image = image or (others and container.image_of(folder / DOCKERFILE)) or container.default_image(stored)
         with staged_models(folder, name, source=stored.folder, size=size) as staging:
-            version = _add_model(staging, front_config(name, options))
+            version = _add_model(staging, front_config(name, parameters))
             (version / "model.py").write_text(_ENTRY, encoding="utf-8")
             shutil.copytree(trtkit.__path__[0], version / "trtkit", ignore=shutil.ignore_patterns("__pycache__"))
-            if stored.backend == "trtllm":
-                version = _add_model(staging, backend_config(stored, kv_cache_tokens))
+            if container.has_backend_model(stored):
+                version = _add_model(staging, backend_config(stored, config.kv_cache_tokens))
             elif container.needs_own_image(stored):
                 (staging / DOCKERFILE).write_text(container.dockerfile(image, engines), encoding="utf-8")
             _copy_engine(stored, version / ENGINE, size)
@@ -120,7 +110,7 @@ def export_triton(
     uses_gpu = _uses_gpu(stored, device) or any(_uses_gpu(others[x], _device_of(folder / x)) for x in others)
     start = container.start_commands(folder, stored, image, uses_gpu)
     local = shlex.join(["trtkit", "triton", str(folder)]) if container.needs_own_image(stored) else None
-    return Repository(folder, name, stored.backend, start, local, container.trial_request(name))
+    return ExportedRepository(folder, name, stored.backend, start, local, container.trial_request(name))
 
 
 def _other_engines(folder: Path, name: str, stored: EngineFolder) -> dict[str, EngineFolder]:
@@ -128,7 +118,7 @@ def _other_engines(folder: Path, name: str, stored: EngineFolder) -> dict[str, E
     replaced = folders_of(folder, name)
     others = {model: engine for model, engine in engines_in(folder).items() if model not in replaced}
     for model, other in others.items():
-        if "trtllm" in (stored.backend, other.backend):
+        if container.has_backend_model(stored) or container.has_backend_model(other):
             reason = "a TensorRT-LLM engine needs a server of its own"
         elif container.needs_own_image(stored) != container.needs_own_image(other):
             reason = "the two need different images"
@@ -142,9 +132,10 @@ def _other_engines(folder: Path, name: str, stored: EngineFolder) -> dict[str, E
 
 
 def _uses_gpu(stored: EngineFolder, device: str) -> bool:
-    if stored.backend == "native":
-        return device == "cuda" or (device == "auto" and not machine.driver().obstacle)
-    return stored.backend != "onnx"
+    devices = backend_of(stored).devices
+    if len(devices) == 1:
+        return "cuda" in devices
+    return device == "cuda" or (device == "auto" and not machine.driver().obstacle)
 
 
 def _device_of(model: Path) -> str:
@@ -154,26 +145,21 @@ def _device_of(model: Path) -> str:
     return "auto"
 
 
-def _check_words(name: str, image: str | None, device: str) -> None:
+def _check_words(name: str, image: str | None) -> None:
     if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
         raise TrtkitError(f"{name!r} cannot name a Triton model. Use letters, digits, '_', '.' and '-'.")
     if name in (BACKEND_MODEL, MANIFEST, DOCKERFILE):
         raise TrtkitError(f"A repository uses the name {name} for something else. Choose another --name.")
     if image is not None and not re.fullmatch(r"\w[\w./:@-]*", image, re.ASCII):
         raise TrtkitError(f"{image!r} is not the name of a container image.")
-    if device not in ("auto", "cpu", "cuda"):
-        raise TrtkitError(f"Unknown device {device!r}. Choose auto, cpu or cuda.")
 
 
-def _check_engine(stored: EngineFolder, device: str, limits: dict[str, int | None]) -> None:
+def _check_engine(stored: EngineFolder, config: EngineConfig) -> None:
     """Finds now what would otherwise stop the server from starting."""
     if not (stored.folder / "tokenizer.json").exists():
         raise TrtkitError(f"{stored.manifest.source} has no tokenizer, and Triton's clients send text. Add its own.")
-    if device == "cpu" and stored.backend not in ("native", "onnx"):
-        raise TrtkitError(f"A {stored.backend} engine runs only on a GPU. Drop --device cpu, or use --backend native.")
-    if stored.backend == "onnx":
-        device_for(stored, device)
-    limits_for(stored, {name: limit for name, limit in limits.items() if limit is not None})
+    kv_format_for(stored, config.kv_cache)
+    limits_for(stored, config.limits)
     check_contents(stored.folder, stored.manifest)
 
 

@@ -1,4 +1,4 @@
-"""Runs a repository on the real Triton server without Docker, from the build that NVIDIA's PyTriton wheel carries."""
+"""Runs a repository on Triton Inference Server without Docker, from the build that NVIDIA's PyTriton wheel carries."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ from typing import NoReturn
 
 from filelock import FileLock
 
+from trtkit.build.backends import backend_of
 from trtkit.errors import TrtkitError
 from trtkit.home import home
 from trtkit.progress import note, progress
+from trtkit.serve.limits import DEFAULT_GRPC_PORT, DEFAULT_HOST, DEFAULT_HTTP_PORT, DEFAULT_METRICS_PORT
 from trtkit.serve.triton.repository import engines_in, is_repository
 
 # This build of Triton (2.51) crashes on the arrays of NumPy 2, which is why it gets an environment of its own.
@@ -30,17 +32,17 @@ _BORROW = "import os, sys; sys.path += filter(None, os.environ.get('TRTKIT_BORRO
 def run_triton(
     repository: str | Path,
     *,
-    host: str = "127.0.0.1",
-    http_port: int = 8000,
-    grpc_port: int = 8001,
-    metrics_port: int = 8002,
+    host: str = DEFAULT_HOST,
+    http_port: int = DEFAULT_HTTP_PORT,
+    grpc_port: int = DEFAULT_GRPC_PORT,
+    metrics_port: int = DEFAULT_METRICS_PORT,
     flags: Sequence[str] = (),
 ) -> NoReturn:
     """Replaces this process with the server, which is installed under TRTKIT_HOME on first use."""
     folder = Path(repository).expanduser().resolve()
     if not is_repository(folder):
         raise TrtkitError(f"{folder} is not a model repository. Make one with: trtkit export triton MODEL -o DIR")
-    if any(engine.backend == "trtllm" for engine in engines_in(folder).values()):
+    if any(backend_of(engine).triton_backend != "python" for engine in engines_in(folder).values()):
         raise TrtkitError(f"{folder} needs the tensorrtllm backend, which only NVIDIA's container has.")
     words, variables = server_command(folder, host, {"http": http_port, "grpc": grpc_port, "metrics": metrics_port})
     note(f"Starting Triton on {host}: HTTP at port {http_port}, gRPC at {grpc_port}, metrics at {metrics_port}.")

@@ -1,4 +1,4 @@
-"""The model that Triton's Python backend runs. Only Triton can import it."""
+"""The model that Triton Inference Server's Python backend runs. Only that server can import it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
-from trtkit.serve.call import Call
+from trtkit.runtime.config import parse_options
+from trtkit.runtime.shared import SharedEngine
+from trtkit.serve.call import ClientCall
 from trtkit.serve.limits import DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_QUEUE
 from trtkit.serve.metrics import SECONDS_BUCKETS, Kind, Metrics
 from trtkit.serve.service import Overloaded, Service
@@ -30,7 +32,7 @@ from trtkit.serve.triton.inputs import Inputs, read_inputs
 
 _LAST = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _POLL_SECONDS = 0.25  # Triton does not announce a cancellation, and each question is a trip to its process
-_WORDS = {"true": True, "false": False}
+_PYTHON_BACKENDS_OWN = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")  # parameters that are not for trtkit
 _UPDATES = {"counter": "increment", "gauge": "set", "histogram": "observe"}
 
 
@@ -39,25 +41,23 @@ class TritonPythonModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         parameters = json.loads(args["model_config"])["parameters"]
-        options: dict[str, Any] = {name: entry["string_value"] for name, entry in parameters.items()}
-        options = {
-            name: int(value) if value.isdecimal() else _WORDS.get(value, value) for name, value in options.items()
-        }
+        texts = {name: entry["string_value"] for name, entry in parameters.items() if name not in _PYTHON_BACKENDS_OWN}
+        options = parse_options(texts, max_queue=int, share_prefixes=bool)
         max_queue = options.pop("max_queue", DEFAULT_MAX_QUEUE)
         self._shares_prefixes = options.pop("share_prefixes", False)
         self._name, folder = args["model_name"], Path(args["model_repository"])
         self._families: list[Any] = []  # a metric must not outlive its family
         self._metric_lock = threading.Lock()
-        self._senders: dict[Call, Any] = {}
-        self._news: SimpleQueue[Call | None] = SimpleQueue()
+        self._senders: dict[ClientCall, Any] = {}
+        self._news: SimpleQueue[ClientCall | None] = SimpleQueue()
 
         with ExitStack() as stack:
             if (own := folder / args["model_version"] / ENGINE).exists():
                 llm = stack.enter_context(LLM(own, **options))
-                self._service = Service(llm.engine, llm.tokenizer, max_queue)
+                self._service = Service(llm.shared, llm.tokenizer, max_queue)
             else:
                 engine = BackendEngine(folder.parent / BACKEND_MODEL / VERSION / ENGINE, options)
-                self._service = Service(stack.enter_context(closing(engine)), engine.tokenizer, max_queue)
+                self._service = Service(stack.enter_context(closing(SharedEngine(engine))), engine.tokenizer, max_queue)
             self._metrics = Metrics(self._service, self._make_metric)
             self._metrics.refresh_gauges()
             self._resources = stack.pop_all()
@@ -121,7 +121,7 @@ class TritonPythonModel:
                 self._metrics.refresh_gauges()
                 next_poll = time.monotonic() + _POLL_SECONDS
 
-    def _send(self, call: Call) -> None:
+    def _send(self, call: ClientCall) -> None:
         if (sender := self._senders.get(call)) is None:
             return  # its last piece went out with an earlier one, or `_submit` will bring it up again
         outcome = call.outcome  # read first: no piece comes after it

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from trtkit.build.backends import backend_of
 from trtkit.errors import TrtkitError
 from trtkit.home import home
 from trtkit.progress import note
@@ -35,7 +36,8 @@ def engines_in(folder: Path) -> dict[str, EngineFolder]:
     engines = {}
     for manifest in sorted(folder.glob(f"*/{VERSION}/{ENGINE}/{MANIFEST}")):
         with suppress(TrtkitError):
-            engines[manifest.parents[2].name] = EngineFolder(manifest.parent)
+            backend_of(engine := EngineFolder(manifest.parent))
+            engines[manifest.parents[2].name] = engine
     return engines
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from trtkit.build.trtllm.settings import PYTORCH
 from trtkit.build.trtllm.support import unapplied_window
 from trtkit.model.families import Description
-from trtkit.model.families.gemma import GEMMA3, local_rope
+from trtkit.model.families.gemma import local_rope
 from trtkit.model.families.portable import portable_config
 from trtkit.model.families.rope import trtllm_scaling
 
@@ -25,8 +26,9 @@ _COPIED_FOR_DEEPSEEK = {
 
 
 def exported_config(model: Description, dtype: str) -> dict[str, Any]:
-    """Sizes come from the spec, which may be wider than its source. Keys that TensorRT-LLM demands are spelled out."""
+    """Sizes come from the spec, which may have been padded. Keys that TensorRT-LLM demands are spelled out."""
     family, source, spec = model
+    theirs = PYTORCH[family.model_type]
     copied = _COPIED | _COPIED_FOR_DEEPSEEK if spec.mla else _COPIED
     config = {key: value for key, value in portable_config(model, dtype).items() if key in copied}
     config |= {
@@ -41,12 +43,12 @@ def exported_config(model: Description, dtype: str) -> dict[str, Any]:
     # No layers that draft further tokens are exported.
     config |= {"moe_layer_freq": 1, "num_nextn_predict_layers": 0} if spec.mla else {"head_dim": spec.head_size}
     if experts := spec.experts:
-        config["intermediate_size" if family.model_type == "mixtral" else "moe_intermediate_size"] = experts.width
+        config[theirs.expert_width_key] = experts.width
         if experts.shared_gate:
             config["shared_expert_intermediate_size"] = experts.shared_width
-    if family is GEMMA3:
+    if theirs.has_local_rope:
         config["rope_local_base_freq"] = local_rope(spec, source).base
-        config["layer_types"] = [f"{'sliding' if spec.window(x) else 'full'}_attention" for x in range(spec.layers)]
+        config["layer_types"] = ["sliding_attention" if cache.window else "full_attention" for cache in spec.caches]
     return config
 
 

@@ -11,26 +11,29 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtkit.build.trtllm.support import multiple_for, padded_width
+from trtkit.build.trtllm.formats import gemm_of
+from trtkit.build.trtllm.support import has_dense_ffn, padded_width
 from trtkit.convert.model import Model
 from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, inventory
 
-_DEEPSEEK_MULTIPLE = 128  # its FFNs are split in blocks of this size
+_DEEPSEEK_MULTIPLE = 128  # its FFNs are split in multiples of this
 
 
-def widened(model: Model) -> Model:
+def padded(model: Model) -> Model:
     spec = model.manifest.spec
-    wide = _wide_spec(spec, model.layout, model.manifest.recipe.quant)
-    shapes, wide_shapes = ({name: x.stack_shape for name, x in inventory(each).items()} for each in (spec, wide))
+    wide = _padded_spec(spec, model.layout, gemm_of(model.manifest.recipe).pytorch_multiple)
+    weights, wide_weights = inventory(spec), inventory(wide)
     qkv_rows = _qkv_rows(spec, wide.kv_heads)
 
     def block(name: str, rows: range, matrix: int) -> Weight:
-        (_, height, width), (_, wide_height, wide_width) = shapes[name], wide_shapes[name]
+        weight = weights[name]
+        (_, height, width), (_, wide_height, wide_width) = weight.stack_shape, wide_weights[name].stack_shape
         if (height, width) == (wide_height, wide_width):
             return model.block(name, rows, matrix)
-        wanted = qkv_rows[rows.start : rows.stop] if ".qkv" in name else np.arange(rows.start, rows.stop)
+        is_qkv = (weight.bias_of or weight).kind == "qkv"
+        wanted = qkv_rows[rows.start : rows.stop] if is_qkv else np.arange(rows.start, rows.stop)
         # A new row starts as the last real one, whose scale it keeps.
         real = np.minimum(wanted, height - 1)
         read = model.block(name, range(real.min(), real.max() + 1), matrix)
@@ -43,8 +46,8 @@ def widened(model: Model) -> Model:
     return replace(model, manifest=replace(model.manifest, spec=wide), block=block)
 
 
-def _wide_spec(spec: ModelSpec, layout: Layout, quant: str) -> ModelSpec:
-    multiple, experts = multiple_for(quant, engines=False), spec.experts
+def _padded_spec(spec: ModelSpec, layout: Layout, multiple: int) -> ModelSpec:
+    experts = spec.experts
     step = math.lcm(multiple * layout.tp, _DEEPSEEK_MULTIPLE if spec.mla else 1)
     if experts and spec.mla:  # its config has no width for the shared expert, only a count
         width = padded_width(experts.width, step)
@@ -52,7 +55,7 @@ def _wide_spec(spec: ModelSpec, layout: Layout, quant: str) -> ModelSpec:
     elif experts:
         width = padded_width(experts.width, multiple * layout.tp // layout.ep)
         experts = replace(experts, width=width, shared_width=padded_width(experts.shared_width, step))
-    ffn_width = spec.ffn_width if spec.experts_of(0) else padded_width(spec.ffn_width, step)
+    ffn_width = padded_width(spec.ffn_width, step) if has_dense_ffn(spec) else spec.ffn_width
     return replace(spec, ffn_width=ffn_width, experts=experts, kv_heads=max(spec.kv_heads, layout.tp))
 
 

@@ -1,0 +1,284 @@
+"""The backends. A new one is a class and an entry in `BACKENDS`, and its opener in `runtime/loading.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from trtkit import machine
+from trtkit.build.backend import Backend, Feature
+from trtkit.errors import TrtkitError, Unsupported
+
+if TYPE_CHECKING:
+    from trtkit.build.build_input import BuildInput
+    from trtkit.build.job import BuildJob, BuildResult
+    from trtkit.model.formats import WeightFormat
+    from trtkit.model.recipe import Recipe
+    from trtkit.model.weights import WeightInfo
+    from trtkit.storage.engine_folder import EngineFolder
+    from trtkit.storage.source import Source
+
+_UNDER_OUR_SCHEDULER: frozenset[Feature] = frozenset({"speculation", "json_schema", "logits"})
+
+
+class NativeBackend(Backend):
+    """Weights packed for trtkit's own kernels. One engine runs on a CPU and on a GPU."""
+
+    name = option = "native"
+    title = "Native backend"
+    devices = ("cpu", "cuda")
+    features = _UNDER_OUR_SCHEDULER
+    fixes_kv_format = False
+    packs_weights = True
+
+    @property
+    def kv_formats(self) -> Collection[str]:
+        return ("int8", "fp8")
+
+    def build(self, job: BuildJob) -> BuildResult:
+        from trtkit.build import native
+
+        fused = native.fusions(job.subject.spec, job.subject.recipe.format is not None)
+        if not job.dry_run:
+            with job.checkpoint() as checkpoint:
+                native.write_engine(checkpoint, job.folder, job.limits, fused, job.source.folder)
+        return job.result(dict.fromkeys(fused))
+
+    def unsupported_model(self, subject: BuildInput) -> Unsupported | None:
+        from trtkit.kernels.cpu.support import unsupported_on_cpu
+
+        lacking = unsupported_on_cpu(subject.spec, subject.weight_formats)
+        return Unsupported(f"trtkit's kernels do not support {lacking}") if lacking else None
+
+    def unsupported_on(self, gpu: machine.Gpu, subject: BuildInput) -> Unsupported | None:
+        from trtkit.kernels.cuda.support import CUDA_SETTINGS, CUDA_WEIGHT_FORMATS
+        from trtkit.model.settings import unlisted_setting
+
+        if lacking := unlisted_setting(subject.spec, CUDA_SETTINGS) or subject.unlisted_format(CUDA_WEIGHT_FORMATS):
+            return Unsupported(f"the GPU's kernels do not support {lacking}", "use --device cpu")
+        return _too_old(gpu)
+
+    def tied_to(self, *, logits: bool) -> tuple[object, ...]:
+        return ()
+
+
+class _OnTrtllm(Backend):
+    option = "trtllm"
+    devices = ("cuda",)
+    features = frozenset({"logits"})
+    runs_on_trtllm = True
+
+    def held_format(self, weight: WeightInfo, recipe: Recipe, dtype: str) -> WeightFormat:
+        from trtkit.build.trtllm.formats import held_format
+
+        return held_format(weight, recipe, dtype)
+
+
+class TrtllmEngineBackend(_OnTrtllm):
+    """Engines made by `trtllm-build`."""
+
+    name = "trtllm"
+    title = "TensorRT-LLM"
+    takes_build_flags = True
+    triton_backend = "tensorrtllm"
+
+    @property
+    def kv_formats(self) -> Collection[str]:
+        from trtkit.build.trtllm.formats import KV_FORMATS
+
+        return KV_FORMATS
+
+    def build(self, job: BuildJob) -> BuildResult:
+        from trtkit.build.trtllm.building import build_engine
+
+        return build_engine(job)
+
+    def unsupported_model(self, subject: BuildInput) -> Unsupported | None:
+        from trtkit.build.trtllm.support import engine_obstacle
+
+        return engine_obstacle(subject)
+
+    def unsupported_weights(self, source: Source) -> Unsupported | None:
+        from trtkit.build.trtllm.checks import kv_cache_obstacle
+
+        return kv_cache_obstacle(source.folder) if source.kind == "checkpoint" else None
+
+    def unsupported_on(self, gpu: machine.Gpu, subject: BuildInput) -> Unsupported | None:
+        from trtkit.build.trtllm.support import gpu_obstacle
+
+        return gpu_obstacle(gpu, subject.recipe, subject.spec, engines=True)
+
+    def not_installed(self) -> Unsupported | None:
+        return machine.trtllm_missing(engines=True)
+
+    def cannot_build_here(self, subject: BuildInput) -> Unsupported | None:
+        from trtkit.build.trtllm.checks import machine_obstacle
+
+        return machine_obstacle(subject.recipe, subject.spec, engines=True)
+
+    def cannot_run_here(self, subject: BuildInput) -> Unsupported | None:
+        return machine.gpu_shortage(subject.layout.ranks)
+
+    def drawback(self, subject: BuildInput) -> Unsupported | None:
+        from trtkit.build.trtllm.formats import dequantizing
+
+        return dequantizing(subject.recipe) if subject.layout.ranks == 1 else None
+
+    def takes_named_gpu(self, *, dry_run: bool) -> bool:
+        return dry_run
+
+    def tied_to(self, *, logits: bool) -> tuple[object, ...]:
+        from trtkit.build.trtllm.support import REVISION
+
+        return REVISION, logits, machine.trtllm_target()
+
+
+class TrtllmPytorchBackend(_OnTrtllm):
+    """The output of `export hf`. Releases of TensorRT-LLM after 1.2 load nothing else."""
+
+    name = "trtllm-pytorch"
+    title = "TensorRT-LLM, PyTorch"
+    fixes_limits = False
+
+    def build(self, job: BuildJob) -> BuildResult:
+        from trtkit.build.trtllm.pytorch.writer import export_weights
+
+        return export_weights(job)
+
+    def unsupported_model(self, subject: BuildInput) -> Unsupported | None:
+        from trtkit.build.trtllm.support import pytorch_obstacle
+
+        return pytorch_obstacle(subject)
+
+    def unsupported_on(self, gpu: machine.Gpu, subject: BuildInput) -> Unsupported | None:
+        from trtkit.build.trtllm.support import gpu_obstacle
+
+        return gpu_obstacle(gpu, subject.recipe, subject.spec, engines=False)
+
+    def not_installed(self) -> Unsupported | None:
+        return machine.trtllm_missing(engines=False)
+
+    def cannot_build_here(self, subject: BuildInput) -> Unsupported | None:
+        """An export may be for another machine. So of this one's limits, only a silent wrong result is a refusal."""
+        from trtkit.build.trtllm.support import misorders_int8
+
+        if misorders_int8(subject.recipe, subject.spec) and not machine.trtllm_obstacle(engines=False):
+            return self.unsupported_on(machine.driver().gpus[0], subject)
+        return None
+
+    def cannot_run_here(self, subject: BuildInput) -> Unsupported | None:
+        from trtkit.build.trtllm.checks import machine_obstacle
+
+        obstacle = machine_obstacle(subject.recipe, subject.spec, engines=False)
+        return obstacle or machine.gpu_shortage(subject.layout.ranks)
+
+    def tied_to(self, *, logits: bool) -> tuple[object, ...]:
+        from trtkit.build.trtllm.support import REVISION
+
+        return REVISION, machine.trtllm_release()  # the release decides whether an export's length is capped
+
+
+class _OnGraph(Backend):
+    features = _UNDER_OUR_SCHEDULER
+
+    def unsupported_model(self, subject: BuildInput) -> Unsupported | None:
+        from trtkit.kernels.onnx.support import graph_obstacle
+
+        return graph_obstacle(subject.spec, subject.recipe)
+
+    def held_format(self, weight: WeightInfo, recipe: Recipe, dtype: str) -> WeightFormat:
+        return recipe.format_of(weight, "float16")
+
+
+class TensorrtBackend(_OnGraph):
+    """A TensorRT plan, built from the ONNX graph."""
+
+    name = option = "tensorrt"
+    title = "TensorRT"
+    devices = ("cuda",)
+
+    def build(self, job: BuildJob) -> BuildResult:
+        from trtkit.build.tensorrt.building import build_plan
+
+        return build_plan(job)
+
+    def unsupported_on(self, gpu: machine.Gpu, subject: BuildInput) -> Unsupported | None:
+        from trtkit.build.tensorrt.target import format_obstacle
+
+        return format_obstacle(gpu.sm, subject.recipe) or _too_old(gpu)
+
+    def cannot_run_here(self, subject: BuildInput) -> Unsupported | None:
+        if obstacle := machine.driver().obstacle:
+            return Unsupported(
+                f"the {self} backend runs on a GPU, and {obstacle}",
+                "use --backend native, or build for another machine: trtkit build --backend tensorrt --gpu rtx4090",
+            )
+        return None
+
+    def takes_named_gpu(self, *, dry_run: bool) -> bool:
+        return True
+
+    def tied_to(self, *, logits: bool) -> tuple[object, ...]:
+        from trtkit.build.tensorrt.target import choose_target
+
+        return (choose_target(None),)
+
+    def requirements(self, stored: EngineFolder) -> list[str]:
+        from trtkit.build.tensorrt.target import PlanTarget
+
+        return [PlanTarget(**stored.manifest.details["target"]).requirement]
+
+
+class OnnxBackend(_OnGraph):
+    """The output of `export onnx`: the graph itself, which onnxruntime runs."""
+
+    name = "onnx"
+    title = "onnxruntime"
+    option = None
+    devices = ("cpu",)
+
+    def build(self, job: BuildJob) -> BuildResult:
+        from trtkit.build.tensorrt.building import build_graph
+
+        return build_graph(job)
+
+    def cannot_build_here(self, subject: BuildInput) -> Unsupported | None:
+        from trtkit.build.tensorrt.target import onnx_obstacle
+
+        return onnx_obstacle()
+
+    def requirements(self, stored: EngineFolder) -> list[str]:
+        return ["onnxruntime"]
+
+
+NATIVE = NativeBackend()
+TRTLLM = TrtllmEngineBackend()
+TRTLLM_PYTORCH = TrtllmPytorchBackend()
+TENSORRT = TensorrtBackend()
+ONNX = OnnxBackend()
+
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (NATIVE, TRTLLM, TRTLLM_PYTORCH, TENSORRT, ONNX)}
+AUTO_ORDER: tuple[Backend, ...] = (TRTLLM, NATIVE)
+
+
+def backend_of(stored: EngineFolder) -> Backend:
+    if stored.backend not in BACKENDS:
+        raise TrtkitError(
+            f"{stored.folder} is a {stored.backend} engine, which this trtkit cannot run. "
+            "Upgrade trtkit, or build the engine again."
+        )
+    return BACKENDS[stored.backend]
+
+
+def backends_for(option: str) -> tuple[Backend, ...]:
+    """Those that a value of --backend may lead to, the preferred one first."""
+    if option == "auto":
+        return AUTO_ORDER
+    if named := tuple(backend for backend in BACKENDS.values() if option and backend.option == option):
+        return named
+    *others, last = dict.fromkeys(backend.option for backend in BACKENDS.values() if backend.option)
+    raise TrtkitError(f"Unknown backend {option!r}. Choose auto, {', '.join(others)} or {last}.")
+
+
+def _too_old(gpu: machine.Gpu) -> Unsupported | None:
+    return Unsupported(f"it needs a GPU of SM{machine.OLDEST_SM} or later") if gpu.sm < machine.OLDEST_SM else None

@@ -1,0 +1,138 @@
+"""The one place where a backend is chosen, and where one that cannot do the job is refused."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from trtkit.build.backend import Backend, Feature
+from trtkit.build.backends import NATIVE, backend_of, backends_for
+from trtkit.errors import TrtkitError, Unsupported
+from trtkit.model.kv_format import KvFormat
+from trtkit.model.recipe import Recipe
+from trtkit.storage.source import Source, stored_recipe
+
+if TYPE_CHECKING:
+    from trtkit.build.build_input import BuildInput
+    from trtkit.storage.engine_folder import EngineFolder
+
+BY_NAME = "asked for by name"
+# A dry run needs no particular machine, a build or an export one that can make it, and a run one that can also open it.
+Purpose = Literal["dry run", "build", "export", "run"]
+
+
+class BackendChoice(NamedTuple):
+    backend: Backend
+    reason: str = BY_NAME
+
+
+class Demands(NamedTuple):
+    """What the user asks of a backend, whatever the model."""
+
+    backend: str = "auto"
+    device: str = "auto"
+    kv_cache: str = "auto"
+    features: tuple[Feature, ...] = ()
+
+    def unmet_by(self, backend: Backend) -> Unsupported | None:
+        lacking = next(filter(None, map(backend.unsupported_feature, self.features)), None)
+        return backend.unsupported_device(self.device) or lacking or backend.unsupported_kv_format(self.kv_cache)
+
+    def check_possible(self) -> None:
+        """Needs no model, and so can come before a download."""
+        obstacles = [self.unmet_by(backend) for backend in backends_for(self.backend)]
+        if all(obstacles) and obstacles[0]:
+            raise obstacles[0].error()
+
+    def check_met_by(self, stored: EngineFolder) -> None:
+        backend = backend_of(stored)
+        what = f"{stored.folder} is {'an' if backend.name[0] in 'aeiou' else 'a'} {backend} engine"
+        if self.backend not in ("auto", backend.option):
+            raise TrtkitError(
+                f"{what}, and --backend asks for {self.backend}. Leave that out, or start from its checkpoint."
+            )
+        if obstacle := self.unmet_by(backend):
+            raise TrtkitError(f"{what}, and {obstacle}.")
+
+
+class BackendChooser:
+    """For a model that is yet to be built, and that will have `recipe` by then."""
+
+    def __init__(self, source: Source, recipe: Recipe, demands: Demands, purpose: Purpose) -> None:
+        self.source, self.purpose = source, purpose
+        self._recipe, self._demands = recipe, demands
+        self._passed: set[Backend] = set()
+
+    def choose(self) -> BackendChoice:
+        """A backend that is asked for by name never turns into another.
+
+        The last that `auto` tries is taken unchecked, which spares a warm start its imports. `check` precedes a build.
+        """
+        *preferred, last = candidates = backends_for(self._demands.backend)
+        if self._demands.backend != "auto":
+            choice = self._named(candidates)
+            if choice.backend is not backends_for("auto")[-1]:
+                self.check(choice.backend)
+            return choice
+        causes = []
+        for backend in preferred:
+            obstacle = self._why_not(backend)
+            if obstacle is None:
+                self._passed.add(backend)
+                return BackendChoice(backend, f"{backend.title} is installed, and can build this model and format")
+            causes.append(obstacle.cause)
+        return BackendChoice(last, ", and ".join(causes))
+
+    def check(self, backend: Backend) -> None:
+        if backend in self._passed:
+            return
+        subject = self.subject_for(backend)
+        if obstacle := self._demands.unmet_by(backend):
+            raise obstacle.error()
+        if obstacle := backend.unsupported(subject) or backend.unsupported_weights(self.source):
+            suggests_native = not obstacle.remedy and NATIVE.unsupported(subject) is None
+            advice = " --backend native runs it." if suggests_native else ""
+            raise TrtkitError(f"The {backend} backend cannot take this model: {obstacle}.{advice}")
+        if self.purpose != "dry run" and (obstacle := self._machine_obstacle(backend, subject)):
+            raise obstacle.error("`trtkit build --dry-run` shows the plan anywhere." if self.purpose == "build" else "")
+        self._passed.add(backend)
+
+    def recipe_for(self, backend: Backend) -> Recipe:
+        """A model that is yet to be quantized is calibrated for the KV cache on the way, if the backend needs that."""
+        if not backend.fixes_kv_format or self._recipe == (stored_recipe(self.source) or Recipe()):
+            return self._recipe
+        return replace(self._recipe, kv_cache=KvFormat(self._demands.kv_cache))
+
+    def subject_for(self, backend: Backend) -> BuildInput:
+        return replace(self._subject, recipe=self.recipe_for(backend))
+
+    @cached_property
+    def _subject(self) -> BuildInput:
+        from trtkit.build.build_input import BuildInput
+
+        return BuildInput.of(self.source)
+
+    def _named(self, candidates: tuple[Backend, ...]) -> BackendChoice:
+        """Where one name stands for several, a run takes the first that is installed. A build is of the first."""
+        first, *others = candidates
+        if self.purpose == "run" and others and (missing := first.not_installed()):
+            for backend in others:
+                if not backend.not_installed():
+                    return BackendChoice(backend, missing.cause)
+        return BackendChoice(first)
+
+    def _why_not(self, backend: Backend) -> Unsupported | None:
+        if obstacle := backend.not_installed() or self._demands.unmet_by(backend):
+            return obstacle
+        subject = self.subject_for(backend)
+        return (
+            backend.unsupported(subject)
+            or self._machine_obstacle(backend, subject)
+            or backend.drawback(subject)
+            or backend.unsupported_weights(self.source)
+        )
+
+    def _machine_obstacle(self, backend: Backend, subject: BuildInput) -> Unsupported | None:
+        obstacle = backend.cannot_build_here(subject)
+        return obstacle or (backend.cannot_run_here(subject) if self.purpose == "run" else None)
