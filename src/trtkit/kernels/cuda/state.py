@@ -87,9 +87,6 @@ class DeviceState:
         self.planners, self.plan_of_layer = attention_planners(spec, weights.dtype.itemsize)
         self.most_experts = max((layer.ffn.experts.count for layer in spec.layer_specs if layer.ffn.experts), default=0)
         self.sampled_tokens = torch.zeros(limits.max_batch_size, dtype=torch.int32, device=device)  # by slot
-        # TRANSITIONAL: begin
-        self.drawn = self.sampled_tokens
-        # TRANSITIONAL: end
         self.pages = [
             _empty_pages(cache, layer, weights, num_blocks) for cache, layer in zip(spec.caches, kv_plan, strict=True)
         ]
