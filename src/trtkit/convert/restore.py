@@ -52,9 +52,3 @@ def restored_spans(weight: WeightInfo, matrix: int, spans: list[Span]) -> Iterat
     for span in spans:
         yield RestoredSpan(weight, matrix, first_row, span)
         first_row += len(span.rows)
-
-
-# TRANSITIONAL: begin
-Part = RestoredSpan
-parts_of = restored_spans
-# TRANSITIONAL: end

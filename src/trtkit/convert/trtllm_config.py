@@ -16,10 +16,6 @@ from trtkit.model.spec import ModelSpec
 
 # TensorRT-LLM's `quant_algo` for each format.
 QUANT_ALGOS = {INT8: "W8A16", FP8: "FP8", FP8_W8A8: "FP8"}
-# TRANSITIONAL: begin
-ALGORITHMS = {"none": None} | {known.name: algorithm for known, algorithm in QUANT_ALGOS.items()}
-NEVER_QUANTIZED = ["*embedding*", "*router*", "*shared_expert_gate*"]
-# TRANSITIONAL: end
 
 
 def quant_algo(weight_format: WeightFormat) -> str:

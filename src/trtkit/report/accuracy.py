@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trtkit.build.backends import backend_of
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
@@ -87,7 +88,7 @@ def measure_accuracy(
     candidates = []
     for given, engine, kv_format in zip(given_models, engines, kv_formats, strict=True):
         given = replace(given, recipe=replace(given.recipe, kv_cache=kv_format))
-        device = options.device if engine.backend == "native" else "auto"
+        device = options.device if backend_of(engine).packs_weights else "auto"
         with LLM(engine.folder, kv_cache=kv_format.dtype, device=device, logits=True, **_NO_SPECULATION) as llm:
             each = counted(zip(windows, source.logits(), strict=True), f"Measuring {given.name}", len(windows))
             positions = np.stack([compare(expected, llm.logits(window), window) for window, expected in each])
@@ -167,7 +168,7 @@ class _Diagnosis:
                 candidate = replace(candidate, replies=replies, speed=_rates(llm))
         except TrtkitError as error:  # what is too damaged to run is what most needs the rest
             candidate = replace(candidate, faults=[*candidate.faults, f"it cannot generate ({error})"])
-        if engine.backend != "native":
+        if not backend_of(engine).packs_weights:
             return candidate
         weights = blame.weight_errors(self._unquantized, engine)
         ranked = blame.layer_blame(self._ablation, engine, weights, kv_format)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from trtkit.build.backends import BACKENDS
 from trtkit.measure.divergence import figure, with_error
 from trtkit.measure.reference import KV_CACHE
 from trtkit.report.accuracy import SAMPLE_LEN, SAMPLE_WINDOWS, TIMED_PROMPT, TIMED_REPLY
@@ -59,7 +60,7 @@ def caveats(report: Report) -> Iterator[str]:
     if report.text.file is None:
         yield "The model wrote the text itself, so its perplexity compares with no published one."
     for candidate in report.candidates:
-        if candidate.backend != "native":
+        if not BACKENDS[candidate.backend].packs_weights:
             yield f"Only its backend can read the weights of {candidate.name}. For blame, report on its checkpoint."
 
 
