@@ -95,7 +95,7 @@ def test_an_export_holds_the_checkpoints_model(name, settings, quant, layers, tr
     from tensorrt_llm.exported import exported_model
 
     source, output = saved(name, tmp_path, **settings), tmp_path / "split"
-    # float16 rounds what is widened, and Gemma's norms, least. Qwen3 must be in bfloat16, and here has neither.
+    # float16 rounds what is dequantized, and Gemma's norms, least. Qwen3 must be in bfloat16, and here has neither.
     options = {"tp": 2, "dtype": "bfloat16" if name.startswith("qwen3") else "float16"}
     if quant == "none":
         checkpoint = convert(source, output, **options)

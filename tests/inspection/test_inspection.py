@@ -57,8 +57,8 @@ def test_flops_are_those_that_torch_counts(name, tmp_path):
 
     found = inspect(tmp_path, seq_len=length)
 
-    products = found.flops_per_token - found.parts["norms"].flops + found.attention_flops_per_token
-    assert products * length == pytest.approx(counter.get_total_flops(), rel=1e-4)
+    gemms = found.flops_per_token - found.parts["norms"].flops + found.attention_flops_per_token
+    assert gemms * length == pytest.approx(counter.get_total_flops(), rel=1e-4)
 
 
 def test_deepseek_v3_has_its_published_sizes(tmp_path):
@@ -112,7 +112,7 @@ def test_an_8_bit_kv_cache_halves_a_token(llama_7b):
         ({"gpu": "NVIDIA GB10"}, ["ntpr", "ntr", "ntpr", "ntp"]),
         ({"gpu": "T4"}, ["", "", "", ""]),
         ({"gpu": "B300", "kv_cache": "int8"}, ["n", "n", "n", "n"]),
-        # Only 8-bit weights leave room for these requests, and TensorRT-LLM widens weight-only FP8.
+        # Only 8-bit weights leave room for these requests, and TensorRT-LLM dequantizes weight-only FP8.
         ({"gpu": "L4", "batch_size": 6}, ["", "ntpr", "nr", "ntp"]),
         ({"gpu": "L4", "batch_size": 6, "tp": 2}, ["tp", "ntpr", "ntpr", "ntp"]),
     ],

@@ -293,7 +293,7 @@ def test_flags_that_would_undo_the_plan_are_refused(options, message, trtllm, st
 
 
 def test_a_full_disk_is_found_before_the_build(trtllm, stored, tmp_path, monkeypatch):
-    """The checkpoint would just fit, and its weights once widened do not."""
+    """The checkpoint would just fit, and its weights once dequantized do not."""
     usage = psutil.disk_usage(str(tmp_path))._replace(free=(stored["fp8"] / "rank0.safetensors").stat().st_size)
     monkeypatch.setattr("shutil.disk_usage", lambda _: usage)
     with pytest.raises(TrtkitError, match="MB free"):

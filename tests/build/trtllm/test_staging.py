@@ -60,7 +60,7 @@ def rank_config(engine, rank):
 
 
 def assert_computes_the_same(checkpoint, engine):
-    """But for what TensorRT-LLM can hold only in 16 bits: INT8 scales, widened weights and Gemma's norms."""
+    """But for what TensorRT-LLM can hold only in 16 bits: INT8 scales, dequantized weights and Gemma's norms."""
     from tensorrt_llm.engine import engine_model
 
     checkpoint, expected = Checkpoint(checkpoint), {}
@@ -78,7 +78,7 @@ def assert_computes_the_same(checkpoint, engine):
             )
         expected[name] = weight
     spec = checkpoint.spec
-    found = engine_model(engine, [spec.window(layer) or len(TOKENS) for layer in range(spec.layers)])(TOKENS)
+    found = engine_model(engine, [cache.window or len(TOKENS) for cache in spec.caches])(TOKENS)
     assert_close(found[:, : spec.vocab_size], plain_logits(spec, expected, TOKENS), 1e-3)
 
 

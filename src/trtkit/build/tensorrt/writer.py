@@ -16,7 +16,7 @@ from trtkit.model.costs import model_bytes
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.engine_folder import engine_details
 from trtkit.storage.manifest import write_manifest
-from trtkit.storage.output import staged_folder
+from trtkit.storage.output import atomic_folder
 from trtkit.storage.text_files import copy_text_files
 
 
@@ -25,7 +25,7 @@ def write_engine(job: BuildJob, checkpoint: Checkpoint, target: PlanTarget | Non
     limits, output, source = job.limits, job.folder, job.source.folder
     spec, largest, blocks = checkpoint.spec, profiles(checkpoint.spec, limits), max_blocks(checkpoint.spec, limits)
     graph_bytes = model_bytes(spec, "float16", checkpoint.manifest.recipe)
-    with staged_folder(output, source=source, size=graph_bytes * (2 if target else 1)) as folder:
+    with atomic_folder(output, source=source, size=graph_bytes * (2 if target else 1)) as folder:
         copy_text_files(checkpoint.folder, folder)
         model = write_graph(checkpoint, folder, limits.max_seq_len)
         amax, place = largest_activation(model, folder, spec, folder / "tokenizer.json", limits.max_seq_len)

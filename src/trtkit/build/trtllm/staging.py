@@ -17,12 +17,11 @@ from trtkit.convert.trtllm_config import trtllm_config
 from trtkit.model.families import describe
 from trtkit.model.parallelism import Layout
 from trtkit.storage.manifest import Manifest
-from trtkit.storage.placement import scale_name
+from trtkit.storage.placement import HEAD_TENSOR, scale_name
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_HEAD = "lm_head.weight"
 _FFN_TENSOR = re.compile(r"(.*\.(?:mlp|shared_expert))\.(fc|gate|proj)\.(weight|bias|weights_scaling_factor)")
 
 
@@ -70,7 +69,7 @@ def stage_tensors(tensors: dict[str, Tensor], manifest: Manifest, tp_rank: int) 
             halves = 2 if manifest.spec.gated and f"{match[1]}.gate.weight" not in tensors else 1
             tensors[name] = _padded(tensors[name], match[2], match[3], halves, gemm)
     for name in [name for name in tensors if name.endswith(".weight") and scale_name(name) in tensors]:
-        if not gemm.keeps_codes(is_head=name == _HEAD):
+        if not gemm.keeps_codes(is_head=name == HEAD_TENSOR):
             tensors[name] = (tensors[name].float() * tensors.pop(scale_name(name))[..., None]).to(dtype)
         elif gemm.weight_only:
             codes = tensors[name].transpose(-1, -2).contiguous()

@@ -26,7 +26,7 @@ from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.engine_folder import engine_details
 from trtkit.storage.files import read_json
 from trtkit.storage.manifest import write_manifest
-from trtkit.storage.output import staged_folder
+from trtkit.storage.output import atomic_folder
 from trtkit.storage.source import CONFIG
 from trtkit.storage.text_files import copy_text_files
 
@@ -38,7 +38,7 @@ _LOG_LINES_SHOWN = 6
 
 def write_engine(job: BuildJob, checkpoint: Checkpoint) -> Fusions:
     subject, output, limits, flags = job.subject, job.folder, job.limits, job.flags
-    with staged_folder(output, source=job.source.folder, size=_engine_bytes(checkpoint)) as folder:
+    with atomic_folder(output, source=job.source.folder, size=_engine_bytes(checkpoint)) as folder:
         words = arguments(subject, checkpoint.folder.resolve(), folder, limits, job.logits, flags)
         machine.opt_out_of_trtllm_telemetry()
         status = _run(words, folder, subject.layout.ranks)

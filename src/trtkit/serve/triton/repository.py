@@ -17,7 +17,7 @@ from trtkit.serve.triton.contract import BACKEND_MODEL, ENGINE, VERSION
 from trtkit.storage.checksums import json_checksum
 from trtkit.storage.engine_folder import EngineFolder
 from trtkit.storage.manifest import MANIFEST, read_fields, write_fields
-from trtkit.storage.output import check_output, first_unrecorded, not_ours, staged_folder, staging_area
+from trtkit.storage.output import atomic_folder, check_output, first_unrecorded, incoming_folder, not_ours
 from trtkit.storage.stored_files import FileRecord, files_in, record_files
 
 CONFIG = "config.pbtxt"
@@ -73,11 +73,11 @@ def turn_to_write(folder: Path) -> Iterator[None]:
 def staged_models(folder: Path, name: str, *, source: Path, size: int) -> Iterator[Path]:
     """Yields an empty folder, whose contents join the repository in the place of the model `name`."""
     if not is_repository(folder):
-        with staged_folder(folder, source=source, size=size) as staging:
+        with atomic_folder(folder, source=source, size=size) as staging:
             yield staging
             write_fields(staging, {"kind": "repository", "files": record_files(staging)})
         return
-    with staging_area(folder, size=size) as work:
+    with incoming_folder(folder, size=size) as work:
         (staging := work / "models").mkdir()
         yield staging
         _move_in(staging, folder, name, work)

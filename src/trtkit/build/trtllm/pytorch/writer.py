@@ -29,7 +29,7 @@ from trtkit.progress import note, progress
 from trtkit.storage.engine_folder import choose_limits, engine_details
 from trtkit.storage.files import write_json
 from trtkit.storage.manifest import write_manifest
-from trtkit.storage.output import staged_folder
+from trtkit.storage.output import atomic_folder
 from trtkit.storage.source import CONFIG, locate
 from trtkit.storage.tensorfile import TensorInfo, TensorWriter
 from trtkit.storage.text_files import copy_text_files
@@ -87,11 +87,11 @@ def _write(job: BuildJob, model: Model) -> None:
     spans = list(_spans(model))
     tensors = dict(tensor for span in spans for tensor in _tensors(span))
     size = sum(info.nbytes for info in tensors.values())
-    with staged_folder(job.folder, source=job.source.folder, size=size) as folder:
+    with atomic_folder(job.folder, source=job.source.folder, size=size) as folder:
         writer = TensorWriter(folder / WEIGHTS_FILE, tensors)
         with progress("Exporting", len(spans)) as advance:
             for span in spans:
-                for start, rows in span.rows.blocks(model, described.family):
+                for start, rows in span.rows.runs(model, described.family):
                     _write_rows(writer, span, start, rows)
                 advance(1)
 
