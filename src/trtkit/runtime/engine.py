@@ -27,9 +27,6 @@ class Engine(BaseEngine):
         *,
         vocab_size: int,
         end_tokens: Iterable[int] = (),
-        # TRANSITIONAL: begin
-        pools: object = None,
-        # TRANSITIONAL: end
         prompt_share: PromptShare | None = None,
     ) -> None:
         max_length = min(pool.longest(limits.max_seq_len) for pool in executor.pools)

@@ -120,13 +120,6 @@ class Request:
         self.cached_blocks = 0  # blocks offered for reuse
         self.window_position = 0  # blocks before the window of this position have been freed
 
-    # TRANSITIONAL: begin
-    @property
-    def draw(self) -> SamplingMetadata | None:
-        return self.sampling
-
-    # TRANSITIONAL: end
-
     @property
     def reply(self) -> list[int]:
         return self.tokens[self.prompt_length :]

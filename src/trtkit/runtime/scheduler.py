@@ -46,9 +46,6 @@ class Scheduler:
 
     def __init__(self, limits: Limits, pools: Sequence[PoolConfig], prompt_share: PromptShare | None = None) -> None:
         self.kv_cache = KVCacheManager(pools)
-        # TRANSITIONAL: begin
-        self.allocator = self.kv_cache.pools[0][1]
-        # TRANSITIONAL: end
         self.waiting = WaitingQueue()
         self.running: dict[Request, None] = {}  # in the order of their admission
         self._held: dict[RequestGroup, int] = {}  # slots, by the groups that have any

@@ -116,8 +116,3 @@ class ClientCall:
         with self._lock:
             pieces, self._pieces, self._taken_tokens = self._pieces, {}, self.generated_tokens
         return [pieces[index] for index in sorted(pieces)]
-
-
-# TRANSITIONAL: begin
-Call = ClientCall
-# TRANSITIONAL: end

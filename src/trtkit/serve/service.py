@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from trtkit.errors import TrtkitError
-from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.shared import SharedEngine
 from trtkit.runtime.text.prompts import Prompt
@@ -62,12 +61,7 @@ class Service:
     The largest call under way counts as one reply, so that no single call can fill the queue.
     """
 
-    def __init__(
-        self, shared: SharedEngine | BaseEngine, tokenizer: Tokenizer | None, max_queue: int = DEFAULT_MAX_QUEUE
-    ) -> None:
-        # TRANSITIONAL: begin
-        shared = SharedEngine(shared) if isinstance(shared, BaseEngine) else shared
-        # TRANSITIONAL: end
+    def __init__(self, shared: SharedEngine, tokenizer: Tokenizer | None, max_queue: int = DEFAULT_MAX_QUEUE) -> None:
         self._shared, self.engine, self.tokenizer = shared, shared.engine, tokenizer
         self.capacity = self.engine.limits.max_batch_size + max_queue
         self.failure: str | None = None  # why the engine takes no more steps

@@ -44,9 +44,6 @@ class CpuExecutor:
         whole = PoolConfig(_pool_size(size, weights, limits, kv_cache_tokens), 0, _MAX_IDLE_BYTES // size)
         pools = _divided(whole, spec, limits, precision)
         self.pools = list(pools.values())
-        # TRANSITIONAL: begin
-        self.num_blocks = self.pools[0].num_blocks
-        # TRANSITIONAL: end
         blocks = {group: pool.num_blocks for group, pool in pools.items()}
         self._decoder = CpuDecoder(spec, weights, limits, blocks, threads, precision=precision)
         self.kv_element_bytes = tuple(cache.dtype.itemsize for cache in precision.caches)  # by layer

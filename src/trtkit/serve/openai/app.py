@@ -170,8 +170,3 @@ def _as_api_error(error: Exception) -> ApiError:
         case ClientDisconnect():
             return ApiError(400, "The body was cut short.")
     return ApiError(500, "The server failed. Its log has the cause.")
-
-
-# TRANSITIONAL: begin
-Settings = ApiSettings
-# TRANSITIONAL: end
