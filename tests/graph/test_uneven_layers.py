@@ -55,6 +55,13 @@ def test_layers_that_differ(spec, tmp_path):
     assert np.abs(logits - expected).max() < 0.02 * expected.std()
 
 
+@pytest.mark.parametrize("setting", [{"kv_heads": 3}, {"head_size": 64}])
+def test_layers_of_another_kv_width_are_refused(setting, tmp_path):
+    spec = BASE.overriding([1], **setting)
+    with pytest.raises(TrtkitError, match=f"layers that differ in {min(setting)}"):
+        write_graph(in_memory_checkpoint(spec, random_weights(spec)), tmp_path, 64)
+
+
 def test_a_weight_that_no_node_reads_is_an_error(tmp_path):
     checkpoint = in_memory_checkpoint(BASE, random_weights(BASE))
     checkpoint.inventory["layers.1.sinks"] = WeightInfo("sinks", (6,), "bias", 1)

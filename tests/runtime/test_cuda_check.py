@@ -103,9 +103,9 @@ def test_a_late_format_is_checked(monkeypatch):
 
 @pytest.mark.parametrize("fault", ["penalties", "filters"])
 def test_a_wrong_sampler_is_found(fault, monkeypatch):
-    def unfiltered(logits, settings, drawn, right=cuda_sampling.sample):
+    def unfiltered(logits, settings, sampled, right=cuda_sampling.sample):
         settings[:, 2] = 1
-        return right(logits, settings, drawn)
+        return right(logits, settings, sampled)
 
     monkeypatch.setattr(cuda_check, "_step_faults", lambda *_: [])
     monkeypatch.setattr(cuda_sampling, *(("sample", unfiltered) if fault == "filters" else ("penalize", lambda *_: 0)))

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.model.layers import AttentionSpec, Rope
-from trtkit.model.spec import ModelSpec
 
 
 def rope_table(rope: Rope, max_seq_len: int) -> NDArray[np.float32]:
@@ -45,12 +44,8 @@ def _pair_with_rotations(rope: Rope, rotations: float) -> float:
     return rope.dims * math.log(rope.original_length / (2 * math.pi * rotations)) / (2 * math.log(rope.base))
 
 
-def alibi_slopes(attention: AttentionSpec | ModelSpec) -> NDArray[np.float32]:
+def alibi_slopes(attention: AttentionSpec) -> NDArray[np.float32]:
     """For each head, what a scaled score loses for each position between key and query."""
-    # TRANSITIONAL: begin
-    if isinstance(attention, ModelSpec):
-        attention = attention.attention(0)
-    # TRANSITIONAL: end
     whole = 1 << (attention.heads.bit_length() - 1)
     # Heads past a power of two take the slopes that lie between the others.
     steps = np.concatenate([np.arange(1, whole + 1), np.arange(attention.heads - whole) + 0.5])

@@ -120,9 +120,9 @@ def real_shapes(kernels):
         decoder = decoder_for(spec, quant, kv_format)
         for requests, tokens in steps:
             logits = step(decoder, [tokens] * requests)
-        drawn = logits.new_empty(1, dtype=torch.int32)
-        penalize(logits, drawn, logits.new_empty((1, 5)))
-        sample(logits, logits.new_empty((1, 6)), drawn)
+        sampled = logits.new_empty(1, dtype=torch.int32)
+        penalize(logits, sampled, logits.new_empty((1, 5)))
+        sample(logits, logits.new_empty((1, 6)), sampled)
         new = {kernel.hash: kernel for kernel in kernels if kernel.hash not in seen}
         described += [describe(kernel) | {"quant": quant} for kernel in new.values()]
         seen |= new.keys()

@@ -66,8 +66,8 @@ def test_every_feature(name):
 
 
 def test_layers_that_differ_in_everything():
-    # On a GPU, rounding could choose another expert in an early layer.
-    spec = UNEVEN if INTERPRETED else with_experts_last(UNEVEN)
+    # The slow interpreter gets a narrow model. On a GPU, rounding could choose another expert in an early layer.
+    spec = replace(UNEVEN, hidden_size=16, vocab_size=40) if INTERPRETED else with_experts_last(UNEVEN)
     check(spec, random_weights(spec, "float32", "int8"), "float32", [(17, 1), (1, 0)] if INTERPRETED else STEPS)
 
 

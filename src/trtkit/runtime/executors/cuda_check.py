@@ -162,14 +162,14 @@ def _batches(spec: ModelSpec, limits: Limits) -> Iterator[Batch]:
 def _sampler_faults(vocab_size: int, device: str) -> Iterator[str]:
     rng = np.random.default_rng(0)
     logits = 3 * rng.standard_normal((2 * len(_SAMPLING), vocab_size), np.float32)
-    draws = [
+    samplings = [
         SamplingMetadata(params, rng.uniform(0.1, 0.9), np.argsort(-row)[[1, 0, 0]].tolist(), 1)
         for params, row in zip(2 * _SAMPLING, logits, strict=True)
     ]
-    drawn = torch.zeros(len(draws), dtype=torch.int32, device=device)
-    CudaSampler(drawn, vocab_size).start(torch.tensor(logits, device=device), draws, range(len(draws)))
-    for row, draw, token in zip(logits, draws, drawn.tolist(), strict=True):
-        # Ids rise with the uniform draw, and the devices sum probabilities in different orders.
-        least, most = (sample(row, replace(draw, uniform=draw.uniform + shift)) for shift in (-0.01, 0.01))
+    sampled = torch.zeros(len(samplings), dtype=torch.int32, device=device)
+    CudaSampler(sampled, vocab_size).start(torch.tensor(logits, device=device), samplings, range(len(samplings)))
+    for row, sampling, token in zip(logits, samplings, sampled.tolist(), strict=True):
+        # Ids rise with the uniform random number, and the devices sum probabilities in different orders.
+        least, most = (sample(row, replace(sampling, uniform=sampling.uniform + shift)) for shift in (-0.01, 0.01))
         if not least <= token <= most:
             yield "it samples another token from the same logits"
