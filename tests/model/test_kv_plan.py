@@ -11,7 +11,7 @@ from support.plain_ops import plain_logits
 from support.specs import BASE, SPECS, random_weights
 from support.tiny_models import TOKENS, edit_tensors, reference_logits, reference_model, save_tiny_model
 from trtkit import LLM
-from trtkit.build.trtllm.kv_cache_check import calibrated_cache_problem
+from trtkit.build.trtllm.kv_cache_check import calibrated_cache_obstacle
 from trtkit.kernels.panels import pack_weight, packed_magnitudes
 from trtkit.model import kv_plan
 from trtkit.model.kv_format import KvFormat
@@ -161,11 +161,11 @@ def test_attention_that_cannot_add_a_turning_bias_gets_a_wider_layer_and_says_so
 def test_a_calibrated_cache_is_mended_for_native_and_refused_for_tensorrt_llm(dtype, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(calibration, "calibration_windows", lambda *_: [TOKENS])
     plain = quantize(biased_qwen2(tmp_path / "plain", bias=1), tmp_path / "plain-8", kv_cache=dtype)
-    assert calibrated_cache_problem(Checkpoint(plain)) is None
+    assert calibrated_cache_obstacle(Checkpoint(plain)) is None
 
     source = biased_qwen2(tmp_path / "biased")
     checkpoint = quantize(source, tmp_path / "biased-8", kv_cache=dtype, tp=2)
-    assert re.search(r"would ruin.*layers 0, 1,", calibrated_cache_problem(Checkpoint(checkpoint)))
+    assert re.search(r"would ruin.*layers 0, 1\b", str(calibrated_cache_obstacle(Checkpoint(checkpoint))))
     with LLM(checkpoint, device="cpu") as llm:
         expected = reference_logits(reference_model(source, checkpoint), TOKENS)
         assert mean_kl(expected, llm.logits(TOKENS)) < KL_LIMITS[dtype]
