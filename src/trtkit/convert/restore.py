@@ -41,10 +41,6 @@ class RestoredSpan:
                 values = Weight.floats(values.dequantized() - np.float32(family.norm_offset))
             yield span.start + run.start, values
 
-    # TRANSITIONAL: begin
-    blocks = runs
-    # TRANSITIONAL: end
-
 
 def restored_spans(weight: WeightInfo, matrix: int, spans: list[Span]) -> Iterator[RestoredSpan]:
     """`spans` is one of the family's spellings of that matrix."""

@@ -79,13 +79,6 @@ class Recipe:
     def formats_of(self, weights: Iterable[WeightInfo], dtype: str) -> dict[str, WeightFormat]:
         return {weight.name: self.format_of(weight, dtype) for weight in weights}
 
-    # TRANSITIONAL: begin
-    def scales_input_of(self, weight: WeightInfo) -> bool:
-        chosen = self.quantized_format_of(weight)
-        return chosen is not None and chosen.quantizes_activations
-
-    # TRANSITIONAL: end
-
     def keeps_tied_head(self, spec: ModelSpec) -> bool:
         """A quantized head no longer equals the embedding."""
         return spec.tied_head and not self.covers(WeightInfo("head", (), "head"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,19 +49,6 @@ class Checkpoint:
             for name, weight_format in self.formats.items()
             if weight_format.quantizes_activations
         }
-
-    # TRANSITIONAL: begin
-    def weight(self, name: str) -> Weight:
-        """A whole weight, in the shape that the inventory gives."""
-        shape = self.inventory[name].shape
-        if len(shape) < 3:
-            return self.block(name)
-        matrices = [self.block(name, matrix=matrix) for matrix in range(shape[0])]
-        scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-        values = np.stack([matrix.values for matrix in matrices])
-        return replace(matrices[0], values=values, scales=np.stack(scales) if scales else None)
-
-    # TRANSITIONAL: end
 
     def block(self, name: str, rows: range | None = None, matrix: int = 0) -> Weight:
         """Consecutive rows (by default all) of a weight or, in a stack of experts or heads, of one matrix.

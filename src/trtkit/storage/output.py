@@ -130,9 +130,3 @@ def first_unrecorded(folder: Path, names: Collection[str], records: Mapping[str,
     unknown = (name for name in names if not has_checksum(records.get(name, {})) or (folder / name).is_symlink())
     changed = (name for name in names if has_changed(folder / name, records[name]))
     return next(chain(unknown, changed), None)
-
-
-# TRANSITIONAL: begin
-staged_folder = atomic_folder
-staging_area = incoming_folder
-# TRANSITIONAL: end

@@ -44,7 +44,8 @@ def made_up_input_scales(monkeypatch):
     """Calibration has tests of its own. Each kind of matrix gets another value, so that a mix-up shows."""
 
     def find(model, recipe, text, output):
-        weights = filter(recipe.scales_input_of, inventory(model.manifest.spec).values())
+        known = inventory(model.manifest.spec).values()
+        weights = [weight for weight in known if recipe.format_of(weight, "float16").quantizes_activations]
         return recipe, {weight.name: len(weight.name.replace("gate", "up")) / 512 for weight in weights}
 
     monkeypatch.setattr(calibration, "calibrate_on_text", find)
