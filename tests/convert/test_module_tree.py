@@ -125,7 +125,10 @@ def test_roles(saved, kind):
         for weight in TreeModel(saved(kind)).weights.values()
         if weight.layer is not None and weight.role not in ("vector", "other")
     }
-    assert found == {name: role for role, pattern in ROLES[kind].items() for name in expanded(pattern)}
+    roles = dict(ROLES[kind])
+    if kind == "nemotron_h" and '"mlp"' not in (saved(kind) / "config.json").read_text():
+        del roles["ffn"]  # transformers 5.5's default config has no dense FFN layer
+    assert found == {name: role for role, pattern in roles.items() for name in expanded(pattern)}
 
 
 @pytest.mark.parametrize("kind", ROLES)

@@ -13,6 +13,7 @@ import torch
 from support.any_models import from_pretrained, sample_windows
 from trtkit.convert.module_tree.model import TreeModel
 from trtkit.convert.module_tree.paged import PagedNetwork
+from trtkit.convert.module_tree.skeleton import IS_TRANSFORMERS_4
 from trtkit.measure.layer_runner import LayerRunner
 
 GEMM_ROLES = ("ffn", "expert", "shared_expert", "attention", "recurrent")
@@ -57,6 +58,10 @@ def _check_inputs(outline, inputs, visited):
     """Every matrix is heard, with rows of its width, and with the very rows of the others in its group."""
     for name, matrix in outline.matrices.items():
         if matrix.role in GEMM_ROLES and matrix.layer in visited:
+            # Older releases have a module for each expert, and keep the projections of KV that a layer only borrows.
+            borrows_kv = outline.model_type == "gemma3n_text" and name.endswith(("k_proj.weight", "v_proj.weight"))
+            if not inputs[name] and (borrows_kv or (IS_TRANSFORMERS_4 and matrix.role == "expert")):
+                continue
             assert inputs[name], f"{name} was not observed"
             assert {rows.shape[1] for _, rows in inputs[name]} == {matrix.shape[-2 if matrix.transposed else -1]}, name
             for (expert, rows), (same, others) in zip(inputs[name], inputs[matrix.input_group], strict=True):

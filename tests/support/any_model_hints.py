@@ -5,6 +5,7 @@ NOT_DECODERS = """
 bert-generation bigbird_pegasus blenderbot blenderbot-small blip cpmant diffusion_gemma florence2 gemma4_assistant
 gemma4_unified_assistant marian musicgen musicgen_melody pegasus pi0 pi05 pix2struct plbart pp_formulanet prophetnet
 shieldgemma2 t5gemma2 trocr udop vision-encoder-decoder whisper xlnet gpt-sw3
+kyutai_speech_to_text pixtral speech_to_text_2 xlm-prophetnet
 """.split()  # noqa: SIM905
 
 _GEMMA_SHARED_KV = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
@@ -33,7 +34,8 @@ HINTS = {
     "deepseek_v2": _MOE,
     "blt": {"vocab_size": 320, **{f"{x}_config": {"vocab_size": 320} for x in ("patcher", "encoder", "decoder")}},
     "bloom": {"hidden_size": 128, "n_layer": 4},
-    "dory": {"num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1, "n_recurrent_layers": 2},
+    "dory": {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+    | {"n_input_layers": 1, "n_output_layers": 1, "n_recurrent_layers": 2},
     "dots1": _MOE,
     "emu3": {"vocabulary_map": {"<image>": 319, "<|extra_200|>": 318, "<|visual token 000000|>": 317}},
     "ernie4_5_vl_moe_text": _mrope(6, 6, 4) | {"moe_intermediate_size": [192, 64]},
@@ -56,10 +58,9 @@ HINTS = {
     "hunyuan_v1_moe": _HEAD | {"num_experts": 4, "moe_topk": 2},
     "hunyuan_vl_text": _HEAD | _mrope(4, 4, 4, 4),
     "hy_v4_vl_text": _mrope(4, 2, 2),
+    "jamba": {"use_mamba_kernels": False},
     "kolibri1_1": {"layer_types": ["sliding_attention", "indexed_attention"] * 2}
     | {"index_layers": [1], "index_num_heads": 2, "kv_source_layers": [0, 1, 2, 1]},
-    "kyutai_speech_to_text": {"codebook_vocab_size": 8, "audio_pad_token_id": 7, "audio_bos_token_id": 6}
-    | {"codec_config": {"upsample_groups": 128}},
     "lfm2": _CONV_HYBRID,
     "lfm2_moe": _CONV_HYBRID,
     "llama4_text": {"moe_layers": [1, 3], "interleave_moe_layer_step": 2},
@@ -82,6 +83,6 @@ HINTS = {
     | {"indexer_budget": 8, "indexer_compress_ratio": 2, "ple_layer_ids": [2], "eos_token_id": 1},
     "step3p5": {"sliding_window": 8},
     "vibevoice_asr": {f"{x}_tokenizer_encoder_config": {"num_filters": 2} for x in ("acoustic", "semantic")},
-    "zamba": _ZAMBA | {"n_mamba_heads": 2},
+    "zamba": _ZAMBA | {"n_mamba_heads": 2, "use_mamba_kernels": False},
     "zamba2": _ZAMBA | {"mamba_headdim": ..., "kv_channels": ...},
 }

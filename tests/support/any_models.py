@@ -42,7 +42,7 @@ _SIZES = {
     r"\w*state_size|mamba_d_state|(mamba_)?chunk_size|time_step_rank|mamba_dt_rank|block_size": 16,
     "(sliding|attention)_window(_size)?|window_size|attention_chunk_size|local_attention|index_topk": 8,
     "max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length": 512,
-    r"lru_width|hidden_size_global|hidden_dim|\w+_(input|output)_dim|audio_hidden_size|adapter_(in|out)_dim": HIDDEN,
+    r"lru_width|hidden_size_global|hidden_dim|\w+_(input|output)_dim|audio_hidden_size|adapter_\w+_(dim|size)": HIDDEN,
     "(base|latent)_channels|codebook_size|num_filters": 32,
     "split_ngram_parts": 2,
 }

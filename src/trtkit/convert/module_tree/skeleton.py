@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -24,10 +25,12 @@ _NOT_DECODERS = frozenset(
     {"bert-generation", "blip", "cpmant", "diffusion_gemma", "gemma4_assistant", "gemma4_unified_assistant"}
     | {"bigbird_pegasus", "blenderbot", "blenderbot-small", "marian", "pegasus", "plbart", "prophetnet", "whisper"}
     | {"musicgen", "musicgen_melody", "pi0", "pi05", "shieldgemma2", "trocr", "xlnet"}
+    | {"kyutai_speech_to_text", "pixtral", "speech_to_text_2", "xlm-prophetnet"}
 )
 # These choose code to run, which may be on the hub. How the files are quantized is the caller's business.
 _DROPPED_FIELDS = ("auto_map", "custom_pipelines", "fusion_config", "quantization_config")
-_MAX_LAYERS, _MAX_EXPERTS = 1024, 16384
+_CHOOSES_KERNELS = re.compile("(attn|experts)_implementation")
+_LIMITS = {"layers": 1024, "n_layer": 1024, "experts": 16384}  # by the end of a setting's name
 
 
 def build_skeleton(fields: Mapping[str, Any], owner: str, dtype: torch.dtype = torch.float32) -> Any:
@@ -117,9 +120,9 @@ def _plain(fields: Any, owner: str) -> Any:
         return float(fields["__float__"])
     kept = {}
     for key, value in fields.items():
-        if key in _DROPPED_FIELDS or "attn_implementation" in key or "experts_implementation" in key:
+        if key in _DROPPED_FIELDS or _CHOOSES_KERNELS.search(str(key)):
             continue
-        limit = _MAX_LAYERS if key.endswith(("layers", "n_layer")) else _MAX_EXPERTS if key.endswith("experts") else 0
+        limit = next((most for suffix, most in _LIMITS.items() if str(key).endswith(suffix)), None)
         if limit and isinstance(value, int) and value > limit:
             raise TrtkitError(f"The config of {owner} has {key} = {value:,}, and trtkit takes at most {limit:,}.")
         kept[key] = _plain(value, owner)
@@ -140,6 +143,7 @@ def _build(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     with _no_hub_kernels(model_class), _no_weights():
         network = model_class._from_config(config, dtype=dtype, **options)
         network.tie_weights()
+    network.config.dtype = dtype  # transformers 4 does not record it
     return network.eval().requires_grad_(False)
 
 
