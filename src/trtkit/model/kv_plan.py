@@ -8,7 +8,7 @@ bias; both leave the scores the same. If that is not enough, the layer gets a fi
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -18,9 +18,7 @@ from trtkit.errors import TrtkitError
 from trtkit.model.kv_format import LARGEST_CODE, KvFormat
 from trtkit.model.layers import Rope
 from trtkit.model.magnitudes import Floats, Magnitudes, in_range, over_budget
-from trtkit.model.weights import Weight
 from trtkit.progress import note
-from trtkit.storage.checkpoint import Checkpoint
 
 # A layer's noise is the variance that rounding adds to its attention scores, plus VALUE_WEIGHT times the relative
 # variance that it adds to attention's output. The KL that results is up to four times the mean over the layers.
@@ -107,37 +105,6 @@ def layers_ruined_by_calibration(magnitudes: Magnitudes, kv_format: KvFormat) ->
             for layer, scale in enumerate(kv_format.scales)
         ]
     return _too_noisy(noises, RUINOUS_NOISE)
-
-
-# TRANSITIONAL: begin
-def check_calibrated_cache(checkpoint: Checkpoint) -> None:
-    """Refuses a calibrated 8-bit cache that would ruin the model in TensorRT-LLM, which caches keys as they are."""
-    kv_format = checkpoint.manifest.recipe.kv_cache
-    if not kv_format.scales:
-        return
-
-    def read(name: str, rows: slice, columns: slice) -> Weight:
-        shape = checkpoint.inventory[name].shape
-        if len(shape) == 1:
-            return checkpoint.block(name)
-        block = checkpoint.block(name, range(*rows.indices(shape[-2])))
-        return replace(block, values=block.values[:, columns])
-
-    magnitudes = Magnitudes(checkpoint.spec, read)
-    with np.errstate(all="ignore"):
-        noises = [
-            _Layer(magnitudes, layer).noise(LayerCache(kv_format.dtype, scale))
-            for layer, scale in enumerate(kv_format.scales)
-        ]
-    if ruined := _too_noisy(noises, RUINOUS_NOISE):
-        raise TrtkitError(
-            f"TensorRT-LLM's {kv_format.dtype} KV cache would ruin this model's replies. In {name_layers(ruined)}, a "
-            "few channels of the keys or values dwarf the rest, as a large key bias makes them, and TensorRT-LLM has "
-            "one scale for all. Leave out --kv-cache, or use --backend native, which treats such channels apart."
-        )
-
-
-# TRANSITIONAL: end
 
 
 class _Layer:
