@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
+from trtkit.errors import TrtkitError
 from trtkit.model.spec import ModelSpec
 
 Rows = TypeVar("Rows")
@@ -58,7 +59,10 @@ def forward(spec: ModelSpec, ops: Ops[Rows]) -> Rows:
             case "sandwich":
                 attended = ops.norm(attended, f"{prefix}.attention_post_norm", spec.norm_eps)
                 residual, normed = ops.add_norm(residual, [attended], f"{prefix}.ffn_norm")
-                updates = [ops.norm(ops.ffn(normed, f"{prefix}.ffn"), f"{prefix}.ffn_post_norm", spec.norm_eps)]
+                update, *shared = _feed_forward(spec, ops, normed, layer)
+                if shared:
+                    raise TrtkitError("trtkit's decoder has no norm after the sum of routed and shared experts.")
+                updates = [ops.norm(update, f"{prefix}.ffn_post_norm", spec.norm_eps)]
             case "parallel":
                 updates = [attended, *_feed_forward(spec, ops, normed, layer)]
             case "parallel_two_norms":

@@ -118,27 +118,6 @@ class ModelSpec:
     def ffn(self, layer: int) -> FfnSpec:
         return self.layer_specs[layer].ffn
 
-    # TRANSITIONAL: begin
-    def window(self, layer: int) -> int:
-        return self.attention(layer).window
-
-    def rope_of(self, layer: int) -> Rope | None:
-        return self.attention(layer).rope
-
-    def experts_of(self, layer: int) -> Experts | None:
-        return self.ffn(layer).experts
-
-    @property
-    def windows(self) -> tuple[int, ...]:
-        windows = tuple(cache.window for cache in self.caches)
-        return windows if any(windows) else ()
-
-    @property
-    def kv_values_per_token(self) -> int:
-        return self.caches[0].elements_per_token
-
-    # TRANSITIONAL: end
-
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> ModelSpec:
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
