@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.checkpoints import whole_weight
 from support.plain_ops import plain_logits
 from trtkit import LLM
 from trtkit.build import build
@@ -82,7 +83,10 @@ def test_layers_that_differ(name):
 def test_a_tuned_checkpoint_with_calibrated_scales(tmp_path):
     name = "calibrated_checkpoint_format_1"
     checkpoint = Checkpoint(DATA / name)
-    recipe, weights = checkpoint.manifest.recipe, {name: checkpoint.weight(name) for name in checkpoint.inventory}
+    recipe, weights = (
+        checkpoint.manifest.recipe,
+        {name: whole_weight(checkpoint, name) for name in checkpoint.inventory},
+    )
     assert recipe.tuned and len(recipe.kv_cache.scales) == 2 and len(checkpoint.input_scales) == 6
     assert errors(plain_logits(checkpoint.spec, weights, TOKENS, kv_format=recipe.kv_cache), name).max() < 1e-6
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load, save_file
 
+from support.checkpoints import whole_weight
 from support.plain_ops import plain_logits
 from trtkit.convert.huggingface import HuggingFaceModel
 from trtkit.storage.checkpoint import Checkpoint
@@ -143,7 +144,7 @@ def edit_tensors(folder):
 def stored_weights(checkpoint):
     """The bytes of every weight and its scales, for comparing checkpoints however they are split."""
     checkpoint = Checkpoint(checkpoint)
-    weights = ((name, checkpoint.weight(name)) for name in checkpoint.inventory)
+    weights = ((name, whole_weight(checkpoint, name)) for name in checkpoint.inventory)
     return {name: (w.values.tobytes(), w.scales is not None and w.scales.tobytes()) for name, w in weights}
 
 
@@ -156,7 +157,7 @@ def assert_close(logits, expected, tolerance=1e-2):
 def assert_matches(checkpoint, reference, tokens=TOKENS):
     """The checkpoint, computed in plain NumPy, gives the logits of a transformers model."""
     checkpoint = Checkpoint(checkpoint)
-    weights = {name: checkpoint.weight(name) for name in checkpoint.inventory}
+    weights = {name: whole_weight(checkpoint, name) for name in checkpoint.inventory}
     assert_close(plain_logits(checkpoint.spec, weights, tokens), reference_logits(reference, tokens), 3e-3)
 
 
