@@ -3,7 +3,6 @@
 from dataclasses import dataclass, fields, replace
 from functools import partial
 
-import numpy as np
 import pytest
 
 from support.tiny_models import save_tiny_model
@@ -93,12 +92,12 @@ def test_a_new_setting_at_its_default_changes_nothing(describe_with, model):
 
 @pytest.mark.parametrize("stored", [False, True])
 def test_a_new_format_is_refused(stored, model, trtllm, tmp_path, monkeypatch):
-    monkeypatch.setitem(FORMATS, "int3", WeightFormat("int3", np.dtype(np.int8), "channel"))
+    monkeypatch.setitem(FORMATS, "int8-g3", WeightFormat("int8", group_size=3))
     if stored:
         model = convert(model, tmp_path / "checkpoint")
-        write_manifest(model, replace(read_manifest(model), recipe=Recipe("int3")))
-    assert all("int3" in why for why in inspect(model, gpu="H100").gpu_obstacles["int3"].values())
-    assert_refused_everywhere(model, trtllm, tmp_path / "output", "int3", **({} if stored else {"quant": "int3"}))
+        write_manifest(model, replace(read_manifest(model), recipe=Recipe("int8-g3")))
+    assert all("int8-g3" in why for why in inspect(model, gpu="H100").gpu_obstacles["int8-g3"].values())
+    assert_refused_everywhere(model, trtllm, tmp_path / "output", "int8-g3", **({} if stored else {"quant": "int8-g3"}))
 
 
 def test_every_backend_can_be_opened():

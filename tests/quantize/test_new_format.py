@@ -1,6 +1,5 @@
 """A format that a table lacks is refused by name, before anything is written."""
 
-import numpy as np
 import pytest
 
 from support.golden import save_golden_model
@@ -13,20 +12,23 @@ from trtkit.quantize.modelopt import MODELOPT_FORMATS
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.engine_folder import choose_limits
 
-NEW = WeightFormat("new", np.dtype(np.int8), "channel")  # only its name tells it from INT8
+NEW = WeightFormat("int8", "tensor")
 
 
 def test_a_new_format_is_refused_until_each_table_has_it(tmp_path, monkeypatch):
     source = save_golden_model("llama", tmp_path / "model")
     monkeypatch.setitem(FORMATS, NEW.name, NEW)
-    for table, message in ((QUANT_ALGOS, "cannot hold new weights"), (MODELOPT_FORMATS, "no quantizer for new")):
+    for table, message in (
+        (QUANT_ALGOS, "cannot hold int8-tensor weights"),
+        (MODELOPT_FORMATS, "no quantizer for int8-tensor"),
+    ):
         with pytest.raises(TrtkitError, match=message):
-            quantize(source, tmp_path / "out", quant="new", layers="all")
+            quantize(source, tmp_path / "out", quant=NEW.name, layers="all")
         assert list(tmp_path.iterdir()) == [source]
         monkeypatch.setitem(table, NEW, table[INT8])
 
-    checkpoint = Checkpoint(quantize(source, tmp_path / "out", quant="new", layers="all"))
+    checkpoint = Checkpoint(quantize(source, tmp_path / "out", quant=NEW.name, layers="all"))
     assert checkpoint.block("layers.0.ffn.up").format == checkpoint.block("head").format == NEW
-    with pytest.raises(TrtkitError, match="cannot hold new weights"):
+    with pytest.raises(TrtkitError, match="cannot hold int8-tensor weights"):
         native.write_engine(checkpoint, tmp_path / "engine", choose_limits(checkpoint.spec), [], checkpoint.folder)
     assert not (tmp_path / "engine").exists()

@@ -29,6 +29,30 @@ def nearest_fp8(x):
     return np.rint(x / step) * step
 
 
+def nearest_fp4(x):
+    """Among 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with ties to an even code."""
+    x = np.clip(x, -6, 6)
+    step = 2 ** (np.floor(np.log2(np.maximum(np.abs(x), 1))) - 1)
+    return np.rint(x / step) * step
+
+
+def nearest_nvfp4(rows, input_scale):
+    """Each 16 values get an e4m3 scale that takes their amax to 6. Where that rounds to zero, so do they."""
+    groups = rows.reshape(*rows.shape[:-1], -1, 16)
+    scales = nearest_fp8(np.abs(groups).max(-1, keepdims=True) / (6 * input_scale)) * input_scale
+    return (nearest_fp4(groups / np.where(scales, scales, 1)) * scales).reshape(rows.shape)
+
+
+def rounded_inputs(rows, weight, expert=...):
+    """What multiplies `weight.dequantized()`, once its format has rounded the activations."""
+    if not (scale := weight.input_scale):
+        return rows
+    factors = 1 if weight.input_factors is None else weight.input_factors[expert]
+    if weight.format.activations == "nvfp4":
+        return nearest_nvfp4(rows * factors, scale) / factors
+    return nearest_fp8(rows * factors / scale) * scale / factors
+
+
 ACTIVATIONS = {
     "silu": lambda x: x * sigmoid(x),
     "relu": lambda x: np.maximum(x, 0),
@@ -47,7 +71,7 @@ class PlainOps:
         self.kv_format, self.inventory = kv_format, inventory(spec)
         self.spec, self.tokens, self.max_seq_len = spec, np.asarray(tokens), max_seq_len
         self.weights = {name: weight.dequantized().astype(np.float64) for name, weight in weights.items()}
-        self.input_scales = {name: weight.input_scale for name, weight in weights.items()}
+        self.stored = weights
 
     def embed(self):
         rows = self.weights["embedding"][self.tokens] * self.spec.embedding_scale
@@ -64,8 +88,7 @@ class PlainOps:
         return rows * self.weights[norm] + self.weights.get(f"{norm}.bias", 0)
 
     def linear(self, rows, matrix, expert=...):
-        if scale := self.input_scales[matrix]:
-            rows = nearest_fp8(rows / scale) * scale
+        rows = rounded_inputs(rows, self.stored[matrix], expert)
         return rows @ self.weights[matrix][expert].T + self.weights.get(f"{matrix}.bias", 0)
 
     def attend(self, qkv, layer):

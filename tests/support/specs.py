@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtkit.model.formats import BFLOAT16, FLOAT8, FP8, INT8, float8_table
+from trtkit.model.formats import BFLOAT16, FLOAT8, FORMATS, FP8, INT8, float8_table
 from trtkit.model.layers import Experts, Mla, Rope
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, inventory
@@ -58,8 +58,24 @@ UNEVEN = (
 UNEVEN_DENSE = UNEVEN.overriding([2, 3], mla=None, experts=None)
 
 
+# Every matrix has whole groups of 64, and "grouped" and "learned" of 128. The numbers of groups are mostly odd.
+_WIDE = replace(BASE, hidden_size=128, heads=4, ffn_width=384)
+GROUPED_SPECS = {
+    "grouped": _WIDE,
+    "learned": replace(SPECS["learned"], hidden_size=128, heads=4, kv_heads=4, ffn_width=384),
+    "experts": replace(BASE, hidden_size=192, experts=Experts(6, 2, 64, shared_width=192, shared_gate=True)),
+    "mla": replace(
+        BASE, hidden_size=128, ffn_width=192, heads=4, kv_heads=4, head_size=40, rope=Rope(16, interleaved=True),
+        mla=Mla(64, 64, 24, 48), experts=Experts(8, 3, 64, scoring="sigmoid", shared_width=64),
+    ).overriding([0], experts=None),
+}  # fmt: skip
+
+
 def random_weights(spec, float_format="bfloat16", code_format=None, roles=("ffn",), seed=0):
-    """Weights by name; matrices in `roles` become "int8" or "fp8" codes."""
+    """Weights by name; matrices in `roles` get `code_format`: a `WeightFormat`, or a name that --quant takes.
+
+    Where its groups do not fit a matrix, that becomes INT8.
+    """
     rng = np.random.default_rng(seed)
     weights = {}
     for name, info in inventory(spec).items():
@@ -71,7 +87,8 @@ def random_weights(spec, float_format="bfloat16", code_format=None, roles=("ffn"
         elif info.role != "embedding":
             values /= info.shape[-1] ** 0.5
         if code_format and info.role in roles:
-            weights[name] = _coded(values, code_format)
+            own = FORMATS.get(code_format, code_format)
+            weights[name] = coded(values, own if own.fits(*info.shape[-2:]) else INT8, seed=len(info.input_group))
         elif info.role == "router":
             weights[name] = Weight.floats(values)
         elif float_format == "bfloat16":
@@ -81,10 +98,50 @@ def random_weights(spec, float_format="bfloat16", code_format=None, roles=("ffn"
     return weights
 
 
-def _coded(values, code_format):
-    scales = np.abs(values).max(-1) / np.float32(127 if code_format == "int8" else 448)
+def coded(values, weight_format, seed=0):
+    """A matrix or a stack of them in any format, near `values`. `seed` decides all that belongs to the input.
+
+    Float group scales are exact in float16 and in bfloat16, so that an engine may hold them in either.
+    """
+    own, rng = weight_format, np.random.default_rng(seed)
+    if own in (INT8, FP8):
+        return _coded_by_row(values, own)
+    *stack, rows, columns = values.shape
+    top = {"int8": 127, "fp8": 448, "int4": 7, "fp4": 6}[own.element]
+    factors = group_index = scales = group_scales = zero_points = None
+    if own.has_input_factors:
+        factors = np.tile(rng.integers(4, 17, columns).astype(np.float32) / 8, (*stack, 1))
+        values = values / factors[..., None, :]
+    if own.granularity != "none":
+        amax = np.abs(values).max(-1 if own.granularity == "channel" else (-2, -1), keepdims=True)
+        scales = np.broadcast_to(amax[..., 0], (*stack, rows)) / np.float32(top * (448 if own.group_size else 1))
+        values = values / scales[..., None]
+    if own.group_size:
+        group = np.arange(columns, dtype=np.int32) // own.group_size
+        if own.has_group_index:
+            group = rng.permutation(group)
+            group_index = np.tile(group, (*stack, 1))
+        amax = np.stack([np.abs(values[..., group == each]).max(-1) for each in range(own.groups(columns))], -1)
+        blocks = np.maximum.reduceat(amax, np.arange(0, rows, own.group_rows), axis=-2)
+        wanted = np.repeat(blocks, own.group_rows, axis=-2)[..., :rows, :] / top
+        group_scales = {
+            "float": lambda: wanted.astype(BFLOAT16).astype(np.float16),
+            "e4m3": lambda: np.clip(wanted, 2**-9, 448).astype(FLOAT8),
+            "e8m0": lambda: 2 ** np.ceil(np.log2(wanted)),
+        }[own.group_scale_type]().astype(np.float32)
+        values = values / group_scales[..., group]
+        if own.has_zero_points:
+            zero_points = rng.integers(-2, 3, group_scales.shape).astype(np.float32)
+            values = values + zero_points[..., group]
+    codes = np.clip(np.rint(values), -top - 1, top).astype(np.int8) if own.is_integer else np.clip(values, -top, top)
+    input_scale = {"float": None, "fp8": 2**-5, "nvfp4": 2**-8}[own.activations]
+    return Weight(codes.astype(own.dtype), own, scales, input_scale, group_scales, zero_points, factors, group_index)
+
+
+def _coded_by_row(values, weight_format):
+    scales = np.abs(values).max(-1) / np.float32(127 if weight_format == INT8 else 448)
     scaled = values / scales[..., None]
-    if code_format == "int8":
+    if weight_format == INT8:
         return Weight(np.rint(scaled).astype(np.int8), INT8, scales)
     magnitudes = np.searchsorted(float8_table()[:126], np.abs(scaled))
     return Weight((magnitudes + 128 * (scaled < 0)).astype(np.uint8).view(FLOAT8), FP8, scales)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from trtkit.errors import TrtkitError
 from trtkit.model.layers import LayerSpec
 from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import WeightInfo
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Layout:
         each, longer = divmod(spec.layers, self.pp)
         first = stage * each + min(stage, longer)
         return range(first, first + each + (stage < longer))
+
+    def columns_of(self, weight: WeightInfo) -> int:
+        """That one rank holds."""
+        shards = self.tp // (self.ep if weight.routed else 1) if weight.row_parallel else 1
+        return weight.shape[-1] // shards
 
     def obstacle(self, spec: ModelSpec) -> str | None:
         """Why the model cannot be split over `tp` and `ep` ranks."""

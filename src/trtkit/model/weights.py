@@ -3,42 +3,120 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.model.formats import WeightFormat, float_format
+from trtkit.model.formats import WeightFormat, float_format, to_float32
 from trtkit.model.layers import AttentionSpec, FfnSpec, NormKind
 from trtkit.model.row_runs import row_runs
 from trtkit.model.spec import ModelSpec
 
 # Only "attention", "ffn" and "head" matrices are ever quantized. "mla" is the two expansions of MLA's cache.
-Role = Literal["embedding", "norm", "bias", "router", "mla", "attention", "ffn", "head"]
+Role = Literal["embedding", "norm", "bias", "router", "mla", "attention", "ffn", "head", "other"]
+_OF_GROUPS, _OF_COLUMNS = ("group_scales", "zero_points"), ("input_factors", "group_index")
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A tensor's values, or some rows of them."""
+    """A tensor's values, or some rows of them, with whichever factors its format has.
+
+    `values` has one element an item. Only an engine's are in a kernel's order, and there 4-bit codes are uint8 pairs.
+    """
 
     values: NDArray[Any]
     format: WeightFormat
-    scales: NDArray[np.float32] | None = None  # of a quantized format: one for each row, or one for all
+    scales: NDArray[np.float32] | None = None  # one for each row, or one for all
     input_scale: float | None = None  # of a format that quantizes activations
+    group_scales: NDArray[Any] | None = None  # [rows, groups]; float32 outside an engine
+    zero_points: NDArray[Any] | None = None  # likewise
+    input_factors: NDArray[np.float32] | None = None  # [columns]
+    group_index: NDArray[np.int32] | None = None  # [columns]
 
     def __post_init__(self) -> None:
-        expected = (self.format.dtype, self.format.quantized, self.format.quantizes_activations)
-        if (self.values.dtype, self.scales is not None, self.input_scale is not None) != expected:
-            raise ValueError(f"these {self.values.dtype} values and their scales are not a {self.format} weight")
+        own = self.format
+        factors = (
+            (self.scales, own.granularity != "none"),
+            (self.input_scale, own.quantizes_activations),
+            (self.group_scales, own.group_size > 0),
+            (self.zero_points, own.has_zero_points),
+            (self.input_factors, own.has_input_factors),
+            (self.group_index, own.has_group_index),
+        )
+        is_packed = own.bits == 4 and self.values.dtype == np.uint8
+        if not (is_packed or self.values.dtype == own.dtype) or any((x is not None) != has for x, has in factors):
+            raise ValueError(f"these {self.values.dtype} values and their scales are not a {own} weight")
 
     @classmethod
     def floats(cls, values: NDArray[Any]) -> Weight:
         return cls(values, float_format(values.dtype))
 
     def dequantized(self) -> NDArray[np.float32]:
-        return self.format.dequantize(self.values, self.scales)
+        """The matrix that multiplies a module's input, so with the input factors in it."""
+        if self.values.dtype != self.format.dtype:
+            raise ValueError("packed codes must be unpacked first")
+        floats = to_float32(self.values)
+        if self.zero_points is not None:
+            floats = floats - self._for_each_column(self.zero_points)
+        scales = None if self.scales is None else self.scales[..., None]
+        if self.group_scales is not None:
+            scales = self._for_each_column(self.group_scales if scales is None else self.group_scales * scales)
+        if scales is not None:
+            floats = floats * scales
+        return floats if self.input_factors is None else floats * self.input_factors[..., None, :]
+
+    def _for_each_column(self, of_groups: NDArray[Any]) -> NDArray[np.float32]:
+        if self.group_index is not None:
+            return np.take_along_axis(to_float32(of_groups), self.group_index[..., None, :], axis=-1)
+        return np.repeat(to_float32(of_groups), self.format.group_size, axis=-1)[..., : self.values.shape[-1]]
+
+    def select(self, rows: slice | NDArray[Any] = slice(None), columns: range | None = None) -> Weight:
+        """Some rows of one matrix, by a slice or by indices, and consecutive columns that cut no group."""
+        height, width = len(self.values), self.values.shape[-1]
+        across, groups, size = slice(None), slice(None), self.format.group_size
+        if columns is not None and self.values.ndim > 1 and len(columns) != width:
+            across = slice(columns.start, columns.stop)
+            if size and not self.format.has_group_index:  # with an index, any column may need any group
+                if columns.start % size or (columns.stop % size and columns.stop != width):
+                    raise ValueError(f"{columns} cuts a group of {size} columns")
+                groups = slice(columns.start // size, self.format.groups(columns.stop))
+        return Weight(
+            self.values[rows][..., across],
+            self.format,
+            None if self.scales is None else np.ascontiguousarray(np.broadcast_to(self.scales, height)[rows]),
+            self.input_scale,
+            None if self.group_scales is None else self.group_scales[rows][:, groups],
+            None if self.zero_points is None else self.zero_points[rows][:, groups],
+            None if self.input_factors is None else self.input_factors[across],
+            None if self.group_index is None else self.group_index[across],
+        )
+
+
+def join_rows(parts: Sequence[Weight]) -> Weight:
+    """One matrix from its runs of rows, which must agree in all that belongs to the input."""
+    first = parts[0]
+    for part in parts[1:]:
+        same = all(np.array_equal(getattr(part, name), getattr(first, name)) for name in _OF_COLUMNS)
+        if not same or (part.format, part.input_scale) != (first.format, first.input_scale):
+            raise ValueError("these rows differ in their format or in how they treat their input")
+    return _joined([part.select() for part in parts], ("values", "scales", *_OF_GROUPS), axis=0)
+
+
+def join_columns(parts: Sequence[Weight]) -> Weight:
+    """The inverse of selecting columns."""
+    of_groups = () if parts[0].format.has_group_index else _OF_GROUPS
+    return _joined(parts, ("values", *of_groups, *_OF_COLUMNS), axis=-1)
+
+
+def _joined(parts: Sequence[Weight], fields: Iterable[str], axis: int) -> Weight:
+    if len(parts) == 1:
+        return parts[0]
+    present = [name for name in fields if getattr(parts[0], name) is not None]
+    joined: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts], axis) for name in present}
+    return replace(parts[0], **joined)
 
 
 @dataclass(frozen=True)
@@ -55,8 +133,9 @@ class WeightInfo:
     bias_of: WeightInfo | None = None
     # Of a matrix: the kind of the one that leads those with the same input. They are fused at run time.
     input_kind: str | None = None
-    # Of an FFN matrix: the smallest unit that every backend can keep as floats: gate and up, down, or routed experts.
+    # Of an FFN matrix: the smallest unit that can have a format of its own: gate and up, down, or routed experts.
     part_kind: str | None = None
+    row_parallel: bool = False  # tensor parallelism splits its columns
 
     @property
     def name(self) -> str:
@@ -68,8 +147,16 @@ class WeightInfo:
         return weight_name(self.input_kind or self.kind, self.layer)
 
     @property
+    def part_name(self) -> str:
+        """The same for matrices that must have one format: QKV, gate and up, or all of a layer's routed experts."""
+        return self.part or self.input_group
+
+    # TRANSITIONAL: begin
+    @property
     def part(self) -> str | None:
         return self.part_kind and weight_name(self.part_kind, self.layer)
+
+    # TRANSITIONAL: end
 
     @property
     def stack_shape(self) -> tuple[int, int, int]:
@@ -145,7 +232,8 @@ def _attention(attention: AttentionSpec, layer: int, hidden: int) -> Iterator[We
         if attention.qk_norm:
             yield WeightInfo("query_norm", (attention.head_size,), "norm", layer)
             yield WeightInfo("key_norm", (attention.head_size,), "norm", layer)
-    yield from _with_bias(WeightInfo("out", (hidden, out_width), "attention", layer), attention.out_bias)
+    out = WeightInfo("out", (hidden, out_width), "attention", layer, row_parallel=True)
+    yield from _with_bias(out, attention.out_bias)
 
 
 def _feed_forward(ffn: FfnSpec, layer: int, hidden: int) -> Iterator[WeightInfo]:
@@ -169,7 +257,7 @@ def _mlp(module: str, layer: int, hidden: int, width: int, gated: bool) -> Itera
     if gated:
         yield WeightInfo(f"{module}.gate", (width, hidden), "ffn", layer, input_kind=up, part_kind=gate_up)
     yield WeightInfo(up, (width, hidden), "ffn", layer, part_kind=gate_up)
-    yield WeightInfo(down, (hidden, width), "ffn", layer, part_kind=down)
+    yield WeightInfo(down, (hidden, width), "ffn", layer, part_kind=down, row_parallel=True)
 
 
 def _norm(kind: str, layer: int | None, hidden: int, norm: NormKind) -> Iterator[WeightInfo]:

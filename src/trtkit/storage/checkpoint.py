@@ -95,7 +95,8 @@ def rank_tensors(placement: Placement, formats: Mapping[str, WeightFormat]) -> l
             tensors, shape = ranks[piece.rank], placement.shapes[piece.rank][piece.tensor]
             tensors[piece.tensor] = TensorInfo(shape, weight_format.dtype)
             if weight_format.quantized:
-                tensors[scale_name(piece.tensor)] = TensorInfo(weight_format.scale_shape(shape), SCALE_DTYPE)
+                scales = shape[:-1] if weight_format.granularity == "channel" else (*shape[:-2], 1)
+                tensors[scale_name(piece.tensor)] = TensorInfo(scales, SCALE_DTYPE)
             if weight_format.quantizes_activations:
                 tensors[input_scale_name(piece.tensor)] = ONE_SCALE
     return ranks
