@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from trtkit.convert.module_tree.model import TreeWeights
 from trtkit.convert.module_tree.paged import PagedNetwork
 from trtkit.errors import TrtkitError
-from trtkit.measure.matrix_inputs import InputObserver, MatrixInputs
+from trtkit.measure.taps import InputObserver, MatrixInputs
 
 _LOGIT_ELEMENTS = 1 << 26
 
