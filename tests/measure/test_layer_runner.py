@@ -15,6 +15,7 @@ from support.any_models import from_pretrained, sample_windows, save_tiny_model
 from trtkit.convert.module_tree.model import TreeModel
 from trtkit.measure import layer_runner
 from trtkit.measure.layer_runner import LayerRunner
+from trtkit.measure.taps import Taps
 
 WINDOWS = sample_windows(3)
 
@@ -42,7 +43,7 @@ def test_each_expert_is_heard_with_the_tokens_routed_to_it(gpt_oss):
     mlp, seen, heard = network.model.layers[2].mlp, [], defaultdict(list)
     mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0][0]))
     logits_of(network, WINDOWS)
-    run_by_layer(runner, WINDOWS, lambda _: runner.observe(lambda name, expert, x: heard[name, expert].append(x)))
+    run_by_layer(runner, WINDOWS, lambda _: runner.run(Taps(lambda name, expert, x: heard[name, expert].append(x))))
 
     rows = torch.cat(seen)
     chosen = torch.nn.functional.linear(rows, mlp.router.weight, mlp.router.bias).topk(2).indices

@@ -1,3 +1,6 @@
+from collections import defaultdict
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -16,7 +19,7 @@ from support.tiny_models import (
 from trtkit.convert import convert
 from trtkit.convert.model import open_model
 from trtkit.errors import TrtkitError
-from trtkit.measure.reference import Reference
+from trtkit.measure.reference import KV_CACHE, Reference
 from trtkit.model.weights import layer_weights
 from trtkit.storage.source import locate
 
@@ -27,10 +30,11 @@ WINDOWS = [TOKENS[:35], TOKENS[35:]]
 def test_a_layer_at_a_time_equals_the_whole_model_and_shows_every_gemm(name, tmp_path, monkeypatch):
     source = save_tiny_model(name, tmp_path / "model")
     reference = Reference(open_model(locate(source)))
-    reference.start(WINDOWS)
-    for layer in range(reference.spec.layers):
+    for layer in reference.layers(WINDOWS):
         seen = []
-        reference.run_layer(layer, lambda name, matrix, rows, seen=seen: seen.append((name, *rows.shape)))
+        reference.observe(lambda name, matrix, rows, seen=seen: seen.append((name, *rows.shape)))
+        reference.advance()
+        assert [name for name, *_ in seen].count(KV_CACHE) == 2 * len(WINDOWS)
         for weight in layer_weights(reference.spec, layer):
             if weight.role in ("attention", "ffn"):
                 shapes = [shape for name, *shape in seen if name == weight.name]
@@ -39,24 +43,53 @@ def test_a_layer_at_a_time_equals_the_whole_model_and_shows_every_gemm(name, tmp
                 assert sum(rows for rows, _ in shapes) == len(TOKENS) * copies, weight.name
 
     whole = reference_model(source)
-    monkeypatch.setattr("trtkit.measure.reference._LOGIT_ELEMENTS", 200 * 15)
+    monkeypatch.setattr("trtkit.measure.layer_runner._LOGIT_ELEMENTS", 200 * 15)
     for window, blocks in zip(WINDOWS, reference.logits(), strict=True):
         assert_close(np.concatenate(list(blocks)), reference_logits(whole, window))
 
 
 def test_only_the_running_layer_has_weights(tmp_path):
     checkpoint = convert(save_tiny_model("mixtral", tmp_path / "model"), tmp_path / "checkpoint", tp=2)
-    reference, loaded = Reference(open_model(locate(checkpoint))), set()
+    model, read = open_model(locate(checkpoint)), set()
 
-    def note_weights(*_):
-        loaded.update(name for name, x in reference._network.named_parameters() if x.device != torch.device("meta"))
+    def block(name, rows, matrix):
+        read.add(model.weights[name].layer)
+        return model.block(name, rows, matrix)
 
-    reference.start(WINDOWS)
-    reference.run_layer(0)
-    note_weights()
-    assert not loaded
-    reference.run_layer(1, note_weights)
-    assert loaded and all(name.startswith("model.layers.1.") for name in loaded)
+    for layer in Reference(replace(model, block=block)).layers(WINDOWS):
+        assert read - {None} == {layer}
+        read.clear()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "falcon_grouped", "mixtral"])
+def test_gradients_predict_how_the_loss_changes(name, tmp_path, monkeypatch):
+    """Summed over tokens, they give each weight's gradient, which is held against finite differences."""
+    model = open_model(locate(save_tiny_model(name, tmp_path / "model", torch.float32)))
+    check_gradients(model, tmp_path, monkeypatch)
+
+
+def check_gradients(model, scratch, monkeypatch):
+    direction = torch.randn(len(WINDOWS[0]), model.manifest.spec.vocab_size, generator=torch.manual_seed(0))
+    monkeypatch.setattr("trtkit.measure.backward._sampled_nll_gradient", lambda *_: direction)
+    reference, gradients, order = Reference(model), defaultdict(float), []
+    for layer, gemms in reference.gradients(WINDOWS, scratch):
+        order.append(layer)
+        for gemm in gemms:
+            gradients[gemm.name, gemm.matrix] += gemm.gradients.T @ gemm.inputs
+    assert order == sorted(order, reverse=True) and not list(scratch.glob("*.pt"))
+    assert {name for name, _ in gradients} == {x.name for x in model.weights.values() if x.role in ("attention", "ffn")}
+
+    def loss(name, matrix, step):
+        values = torch.tensor(model.block(name, range(len(step)), matrix).dequantized())
+        for layer in reference.layers(WINDOWS):
+            if layer == 0:
+                reference.substitute(name, values + step, matrix)
+        return sum((next(blocks).astype(np.float64) * direction.numpy()).sum() for blocks in reference.logits())
+
+    for (name, matrix), gradient in gradients.items():
+        if model.weights[name].layer == 0 and matrix == 0:
+            step = gradient * (0.02 / gradient.square().sum())
+            assert loss(name, matrix, step) - loss(name, matrix, -step) == pytest.approx(0.04, rel=0.1), name
 
 
 def test_a_family_that_transformers_lacks_is_refused(tmp_path):
@@ -69,8 +102,6 @@ def test_a_mistral_with_mixed_layers_is_run_as_transformers_runs_it(tmp_path):
     source = save_tiny_model("mistral", tmp_path / "model")
     edit_config(source, layer_types=["full_attention", "sliding_attention"])
     reference = Reference(open_model(locate(source)))
-    reference.start([TOKENS])
-    for layer in range(2):
-        reference.run_layer(layer)
+    reference.run([TOKENS], "Running")
     [[logits]] = map(list, reference.logits())
     assert_close(logits, reference_logits(reference_model(source), TOKENS))

@@ -15,6 +15,7 @@ from trtkit.convert.module_tree.model import TreeModel
 from trtkit.convert.module_tree.paged import PagedNetwork
 from trtkit.convert.module_tree.skeleton import IS_TRANSFORMERS_4
 from trtkit.measure.layer_runner import LayerRunner
+from trtkit.measure.taps import Taps
 
 GEMM_ROLES = ("ffn", "expert", "shared_expert", "attention", "recurrent")
 
@@ -45,7 +46,7 @@ def check_model(folder, model=None):
 
     def at_layer(layer):
         visited.add(layer)
-        runner.observe(lambda name, expert, rows: inputs[name].append((expert, rows.clone())))
+        runner.run(Taps(lambda name, expert, rows: inputs[name].append((expert, rows.clone()))))
 
     np.testing.assert_allclose(
         run_by_layer(runner, windows, at_layer), expected, rtol=0, atol=2e-5 * abs(expected).max()

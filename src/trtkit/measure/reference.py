@@ -1,194 +1,241 @@
-"""A model run by transformers in float32, a layer at a time, so that memory never holds all its weights."""
+"""Any `Model`, run by transformers in float32 a layer at a time, so that memory never holds all its weights."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode
 
 from trtkit.convert.model import Model
-from trtkit.convert.restore import RestoredSpan, restored_spans
-from trtkit.errors import TrtkitError
-from trtkit.model.families.portable import portable_config
-from trtkit.model.weights import WeightInfo, by_layer
+from trtkit.measure.backward import Backward
+from trtkit.measure.input_rounding import Rounding
+from trtkit.measure.layer_runner import LayerCall, LayerRunner
+from trtkit.measure.network_weights import MatrixId, NetworkWeights
+from trtkit.measure.network_weights import transformers_has as transformers_has
+from trtkit.measure.taps import Taps
+from trtkit.model.kv_format import AUTO_KV, KvFormat
+from trtkit.model.weights import Weight
+from trtkit.progress import counted
 
 # Is given a weight's name, which matrix of its stack is meant, and the input of that matrix's GEMM, a row a token.
-Observer = Callable[[str, int, torch.Tensor], None]
+Observer = Callable[[str, int, torch.Tensor], object]
 KV_CACHE = "the KV cache"  # under this name it is given keys and values, as attention reads them
-_LOGIT_ELEMENTS = 1 << 26
+_Block = Callable[[str, range, int], Weight]
 
 
-def transformers_has(model: Model) -> bool:
-    return portable_config(model.description, "float32")["model_type"] in transformers.CONFIG_MAPPING
+class Gemm(NamedTuple):
+    """What one matrix met in one window, a row a token."""
+
+    window: int
+    name: str
+    matrix: int
+    inputs: torch.Tensor
+    gradients: torch.Tensor  # of the loss, by the GEMM's outputs
 
 
 class Reference:
-    """Call `start`, then `run_layer` for each layer in order, then `logits` if they are wanted.
+    """Iterate over `layers(windows)` to its end, or call `run`, and then over `logits()` if they are wanted.
 
-    Between layers it keeps one hidden state for each token.
+    Quantized weights are dequantized, and their inputs rounded if their format says so. A `kv_format` is calibrated.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._description = model, model.description
-        self._family, self.spec = self._description.family, self._description.spec
-        self._weights, self._layer_weights = model.weights, by_layer(model.weights.values())
-        fields = portable_config(self._description, "float32")
-        self._network = _without_weights(fields, model.manifest.source, self.spec.attention(0).head_size)
-        # Not `base_model_prefix`, which transformers 4 has wrong for Gemma 3.
-        body = "model" if hasattr(self._network, "model") else "transformer"
-        self._layers = self._network.get_submodule(f"{body}.{self._family.layer_prefix}")
-        self._empty = self._network.state_dict()
-        self._keys = {key.removeprefix(f"{body}."): key for key in self._empty}
-        self._windows = torch.empty(0)
-        self._calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}  # each layer's masks and positions
-        self._states: list[Any] = []  # for each window, as the last layer returned it
+    def __init__(self, model: Model, kv_format: KvFormat = AUTO_KV) -> None:
+        self.spec, self._model, self._kv_format = model.manifest.spec, model, kv_format
+        self._substitutes: dict[MatrixId, _Block] = {}
+        self._roundings: dict[MatrixId, Rounding] = {}  # of the matrices that were read last
+        self._weights = NetworkWeights(replace(model, block=self._block))
+        self._runner = LayerRunner(self._weights.tree)
+        self._layer, self._is_stale = 0, False
+        self._observer: Observer | None = None
 
-    @torch.no_grad()
-    def start(self, windows: Sequence[Sequence[int]]) -> None:
-        """Embeds windows of equal length, and notes what else the model hands to each layer."""
-        self._windows, self._states = torch.tensor(windows), []
+    def layers(self, windows: Sequence[Sequence[int]]) -> Generator[int, None, None]:
+        """Yields each layer's index once it is loaded, and runs it when the next is asked for.
 
-        def record(layer: int, hidden: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
-            self._calls[layer] = args, options
-            if layer == 0:
-                self._states.append(hidden)
-            if layer == self.spec.layers - 1:
-                raise _Recorded
-            state: torch.Tensor = self._states[-1]
-            return state
+        The order is the model's own: a looped model repeats layers, and text skips cross-attention.
+        """
+        with closing(self._runner.layers(windows)) as layers:
+            for self._layer in layers:
+                try:
+                    yield self._layer
+                    self.advance()
+                finally:
+                    self._substitutes, self._observer, self._is_stale = {}, None, False
 
-        with self._loaded(x for x in self._weights.values() if x.role == "embedding"), self._layers_replaced(record):
-            for window in self._windows:
-                with suppress(_Recorded):
-                    self._network(window[None], use_cache=False)
+    def run(self, windows: Sequence[Sequence[int]], description: str) -> None:
+        for _ in counted(self.layers(windows), description, self.spec.layers):
+            pass
 
-    @torch.no_grad()
-    def run_layer(self, layer: int, observer: Observer | None = None) -> None:
-        args, options = self._calls[layer]
-        with (
-            self._loaded(self._layer_weights[layer]) as held,
-            _GemmInputs(held, observer) if observer else nullcontext(),
-        ):
-            for index, state in enumerate(self._states):
-                hidden = state[0] if isinstance(state, tuple) else state
-                self._states[index] = self._layers[layer](hidden, *args, **options)
+    def run_first(self, layers: int, window: Sequence[int]) -> None:
+        """As if the model had no later layers."""
+        outputs: list[Any] = []
 
-    def logits(self) -> Generator[Iterator[NDArray[np.float32]], None, None]:
-        """For each window in turn, [positions, vocabulary] in chunks of positions. A long one's are many gigabytes."""
-        step = max(_LOGIT_ELEMENTS // self.spec.vocab_size, 1)
-        with self._loaded(x for x in self._weights.values() if x.layer is None):
-            for window, state in zip(self._windows, self._states, strict=True):
-                yield (self._head(window, state, slice(at, at + step)) for at in range(0, len(window), step))
+        def run_or_skip(call: LayerCall) -> Any:
+            if call.layer < layers:
+                outputs[:] = [call.run()]
+            return outputs[0]
 
-    @torch.no_grad()
-    def _head(self, window: torch.Tensor, state: Any, positions: slice) -> NDArray[np.float32]:
-        states = (state[0][:, positions], *state[1:]) if isinstance(state, tuple) else state[:, positions]
-        with self._layers_replaced(lambda *_, **__: states):
-            logits: NDArray[np.float32] = self._network(window[None, positions], use_cache=False).logits[0].numpy()
-        return logits
+        for layer in self._runner.layers([window]):
+            self._layer = layer
+            self._runner.run(self._taps(None), instead=run_or_skip)
 
-    @contextmanager
-    def _layers_replaced(self, forward: Callable[..., Any]) -> Iterator[None]:
-        for index, layer in enumerate(self._layers):
-            layer.forward = partial(forward, index)
-        try:
-            yield
-        finally:
-            for layer in self._layers:
-                del layer.forward
+    def hidden_states(self) -> list[torch.Tensor]:
+        """The current layer's input, for each window that has not run through it."""
+        return [call.hidden_states for call in self._runner.calls]
 
-    @contextmanager
-    def _loaded(self, weights: Iterable[WeightInfo]) -> Iterator[list[tuple[torch.Tensor, RestoredSpan]]]:
-        tensors: dict[str, torch.Tensor] = {}
-        held = []
-        for weight in weights:
-            for key, restored in self._spans(weight):
-                if key not in tensors:
-                    tensors[key] = torch.empty(self._empty[key].shape)
-                tensor = tensors[key]
-                rows = tensor if tensor.ndim == 1 else tensor.T if restored.span.conv1d else tensor.flatten(0, -2)
-                for start, run in restored.runs(self._model, self._family):
-                    rows[start : start + len(run.values)] = torch.from_numpy(run.dequantized())
-                held.append((tensor, restored))
-        self._network.load_state_dict(tensors, strict=False, assign=True)
-        try:
-            yield held
-        finally:
-            self._network.load_state_dict({key: self._empty[key] for key in tensors}, strict=False, assign=True)
-
-    def _spans(self, weight: WeightInfo) -> Iterator[tuple[str, RestoredSpan]]:
-        """In the spelling that this release of transformers holds in memory."""
-        owner, suffix = (weight.bias_of, ".bias") if weight.bias_of else (weight, ".weight")
-        for matrix in range(weight.stack_shape[0]):
-            for spans in self._family.spellings(self.spec, owner, matrix):
-                keys = [self._keys.get(span.module + suffix) or self._keys.get(span.module, "") for span in spans]
-                if all(keys):
-                    yield from zip(keys, restored_spans(weight, matrix, spans), strict=True)
-                    break
-            else:
-                raise TrtkitError(
-                    f"transformers {transformers.__version__} has no place that trtkit knows for {weight.name}. "
-                    "Upgrade trtkit, or install an earlier transformers."
-                )
-
-
-class _Recorded(Exception):
-    """Ends a forward pass that has shown all that was wanted."""
-
-
-class _GemmInputs(TorchFunctionMode):
-    """Intercepts the GEMMs themselves, as stacked experts are no modules that a hook could be put on."""
-
-    def __init__(self, held: list[tuple[torch.Tensor, RestoredSpan]], observer: Observer) -> None:
-        super().__init__()
+    def observe(self, observer: Observer) -> None:
+        """Shows it the current layer's inputs when that runs."""
         self._observer = observer
-        # By the address of their storage, each with its first element there.
-        self._matrices: dict[int, list[tuple[int, RestoredSpan]]] = defaultdict(list)
-        for tensor, restored in held:
-            if tensor.ndim > 1 and restored.first_row == 0:
-                start = 0 if restored.span.conv1d else restored.span.rows.start * tensor.shape[-1]
-                self._matrices[tensor.untyped_storage().data_ptr()].append((start, restored))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("linear", "matmul", "__matmul__", "addmm") and len(args) >= 2 + (name == "addmm"):
-            rows, weight = args[1:3] if name == "addmm" else args[:2]
-            for start, restored in self._matrices.get(weight.untyped_storage().data_ptr(), ()):
-                if 0 <= start - weight.storage_offset() < weight.numel():
-                    self._observer(restored.weight.name, restored.matrix, rows.reshape(-1, rows.shape[-1]))
-        if name == "scaled_dot_product_attention":
-            for cached in args[1:3]:
-                self._observer(KV_CACHE, 0, cached)
-        elif name in ("matmul", "__matmul__") and args[1].ndim == 4:  # eager attention
-            self._observer(KV_CACHE, 0, args[1])
-        return func(*args, **(kwargs or {}))
+    def rehearse(self, observer: Observer | None = None) -> Iterator[torch.Tensor]:
+        """Runs the current layer on a copy of each window's inputs, and yields its hidden states. Nothing advances."""
+        return self._runner.rehearse(self._taps(observer))
 
+    def advance(self, windows: Iterable[int] | None = None) -> None:
+        """Runs the current layer now, for the windows with these indices or all that are left."""
+        self._runner.run(self._taps(self._observer), windows)
 
-def _without_weights(fields: dict[str, Any], owner: str, head_size: int) -> Any:
-    """Only parameters go to the meta device: buffers, such as RoPE's frequencies, are computed as usual."""
-    if fields["model_type"] not in transformers.CONFIG_MAPPING:
-        raise TrtkitError(
-            f"This needs transformers to run {owner}, and transformers {transformers.__version__} has no "
-            f"{fields['model_type']} model. Plain int8 and fp8 weights need no such run."
+    def substitute(self, name: str, values: torch.Tensor | Weight, matrix: int = 0) -> None:
+        """A whole matrix or vector, as `Model.block` would give it. It holds until the next layer."""
+        whole = values if isinstance(values, Weight) else Weight.floats(values.detach().float().cpu().numpy().copy())
+        self._substitutes[MatrixId(name, matrix)] = lambda _, rows, __: whole.select(slice(rows.start, rows.stop))
+        self._is_stale = True
+
+    def borrow(self, other: Model, names: Iterable[str]) -> None:
+        """Substitutes these weights of another model."""
+        for name in names:
+            for matrix in range(other.weights[name].stack_shape[0]):
+                self._substitutes[MatrixId(name, matrix)] = other.block
+                self._is_stale = True
+
+    def logits(self, observer: Observer | None = None) -> Generator[Iterator[NDArray[np.float32]], None, None]:
+        """For each window in turn, [positions, vocabulary] in blocks of positions. A long one's are many gigabytes."""
+        return self._runner.logits(Taps(observer and partial(self._show, observer), self._round))
+
+    def gradients(
+        self, windows: Sequence[Sequence[int]], scratch: Path, seed: int = 0
+    ) -> Iterator[tuple[int, Iterator[Gemm]]]:
+        """Each layer, the last first, with the GEMMs of its attention and FFN weights. Inputs are not rounded.
+
+        The loss is the summed NLL of tokens sampled from the model's predictions. `scratch` takes every layer's input.
+        """
+        backward = Backward(self._runner, scratch)
+        backward.forward(windows, seed)
+        with closing(backward.layers()) as layers:
+            for layer in layers:
+                yield layer, (gemms := self._gemms(backward, layer))
+                for _ in gemms:  # the layers before it need every window's gradient
+                    pass
+
+    # TRANSITIONAL: begin
+    def start(self, windows: Sequence[Sequence[int]]) -> None:
+        self._started = self.layers(windows)
+        next(self._started)
+
+    def run_layer(self, layer: int, observer: Observer | None = None) -> None:
+        self._observer = observer
+        next(self._started, None)
+
+    # TRANSITIONAL: end
+
+    def _block(self, name: str, rows: range, matrix: int) -> Weight:
+        own = MatrixId(name, matrix)
+        weight = self._substitutes.get(own, self._model.block)(name, rows, matrix)
+        if rounding := Rounding.of_inputs(weight):
+            self._roundings[own] = rounding
+        else:
+            self._roundings.pop(own, None)
+        return weight
+
+    def _taps(self, observer: Observer | None) -> Taps:
+        if self._is_stale:
+            self._runner.load(self._layer)
+            self._is_stale = False
+        return Taps(
+            inputs=observer and partial(self._show, observer),
+            rounding=self._round if self._roundings else None,
+            kv=partial(self._cached, observer) if observer or self._kv_format.quantized else None,
         )
-    if fields["model_type"] == "mistral" and fields.get("layer_types"):  # only this class of transformers reads them
-        fields = fields | {"model_type": "ministral", "head_dim": head_size}
-    config = transformers.AutoConfig.for_model(**fields)
-    config._experts_implementation = "eager"  # a GEMM for each expert
-    # Only eager attention applies softcapping, and in Falcon only SDPA applies ALiBi just once.
-    attention = "eager" if fields.get("attn_logit_softcapping") else "sdpa"
-    with register_module_parameter_registration_hook(_to_meta):
-        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+    def _show(self, observer: Observer, parameter: str, expert: int, rows: torch.Tensor) -> None:
+        for name, matrix in self._weights.beginning.get(MatrixId(parameter, expert), ()):
+            observer(name, matrix, rows)
+
+    def _round(self, parameter: str, expert: int, rows: torch.Tensor) -> torch.Tensor:
+        # Matrices that are fused have one input scale.
+        first = next(iter(self._weights.within.get(MatrixId(parameter, expert), ())), None)
+        return self._roundings[first](rows) if first in self._roundings else rows
+
+    def _cached(self, observer: Observer | None, values: torch.Tensor) -> torch.Tensor:
+        if observer:
+            observer(KV_CACHE, 0, values)
+        if not self._kv_format.quantized:
+            return values
+        return Rounding(self._kv_format.dtype, self._kv_format.scales[self._layer])(values)
+
+    def _gemms(self, backward: Backward, layer: int) -> Iterator[Gemm]:
+        origins = self._origins_of_outputs(layer)
+        heard: dict[MatrixId, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
+
+        def hear(parameter: str, expert: int, inputs: torch.Tensor, gradients: torch.Tensor) -> None:
+            heard[MatrixId(parameter, expert)].append((inputs, gradients))
+
+        for window in backward.run(Taps(gradients=hear)):
+            for own, parts in origins.items():
+                height = self._model.weights[own.name].stack_shape[1]
+                for calls in zip(*(heard[parameter] for parameter, _, _ in parts), strict=False):
+                    inputs = calls[0][0]
+                    gradients = inputs.new_zeros(len(inputs), height)
+                    for (_, outputs, rows), (_, of_parameter) in zip(parts, calls, strict=True):
+                        gradients[:, rows] = of_parameter[:, outputs]
+                    yield Gemm(window, *own, inputs, gradients)
+            heard.clear()
+
+    def _origins_of_outputs(self, layer: int) -> dict[MatrixId, list[tuple[MatrixId, Any, Any]]]:
+        """For each matrix, the parameters that it goes into, each with its outputs and the rows that they were.
+
+        Loading may fuse, cut, interleave or permute rows, so this loads weights that hold their row numbers.
+        """
+        weights, matrices = self._model.weights, self._weights.tree.outline.matrices
+        wanted = {
+            parameter: listed
+            for parameter, within in self._weights.within.items()
+            if matrices[parameter.name].layer == layer
+            and (listed := [x for x in within if weights[x.name].role in ("attention", "ffn")])
+        }
+        firsts, count = {}, 1
+        for own in dict.fromkeys(x for listed in wanted.values() for x in listed):
+            firsts[own], count = count, count + weights[own.name].stack_shape[1]
+
+        def row_numbers(name: str, rows: range, matrix: int) -> Weight:
+            numbers = firsts[MatrixId(name, matrix)] + np.arange(rows.start, rows.stop, dtype=np.float32)
+            return Weight.floats(np.repeat(numbers[:, None], weights[name].shape[-1], axis=1))
+
+        self._substitutes, numbers = dict.fromkeys(firsts, row_numbers), {}
+        try:
+            for name in dict.fromkeys(parameter.name for parameter in wanted):
+                tensor = self._weights.tree.materialize(self._runner.network, [name])[name]
+                numbers[name] = tensor.select(-2 if matrices[name].transposed else -1, 0).long()
+        finally:
+            self._substitutes = {}
+        origins = defaultdict(list)
+        for parameter, listed in wanted.items():
+            outputs = numbers[parameter.name].view(-1, numbers[parameter.name].shape[-1])[parameter.matrix]
+            for own in listed:
+                rows = outputs - firsts[own]
+                is_own = (rows >= 0) & (rows < weights[own.name].stack_shape[1])
+                origins[own].append((parameter, _compact(is_own.nonzero()[:, 0]), _compact(rows[is_own])))
+        return origins
 
 
-def _to_meta(module: torch.nn.Module, name: str, parameter: torch.Tensor) -> Any:
-    return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+def _compact(indices: torch.Tensor) -> torch.Tensor | slice:
+    """Copying a slice is several times as fast."""
+    is_run = len(indices) > 0 and bool((indices.diff() == 1).all())
+    return slice(int(indices[0]), int(indices[-1]) + 1) if is_run else indices

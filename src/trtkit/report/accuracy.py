@@ -123,10 +123,8 @@ class _Source:
         self._model, self._unquantized, self._windows = model, unquantized, windows
         self._reference = Reference(model) if transformers_has(model) else None
         self.run_by = "transformers" if self._reference else "trtkit"
-        if reference := self._reference:
-            reference.start(windows)
-            for layer in counted(range(reference.spec.layers), "Running the source model", reference.spec.layers):
-                reference.run_layer(layer)
+        if self._reference:
+            self._reference.run(windows, "Running the source model")
 
     def logits(self) -> Iterator[Iterable[Logits]]:
         """For each window, in chunks of positions."""

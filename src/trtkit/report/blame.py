@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
@@ -19,7 +20,7 @@ from trtkit.measure.reference import KV_CACHE, Reference
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, WeightInfo, inventory
-from trtkit.progress import counted
+from trtkit.progress import counted, progress
 from trtkit.report.findings import LayerBlame, WeightError
 from trtkit.storage.engine_folder import EngineFolder
 
@@ -92,16 +93,16 @@ def run_kl(reference: Reference, logits: Logits, window: list[int]) -> float:
 
 
 def first_wrong_layer(model: Model, unquantized: EngineFolder, window: list[int], max_kl: float) -> int:
-    """Where trtkit's own run parts from transformers: both are cut off after each layer in turn, and compared."""
+    """Where trtkit's own run parts from transformers: both are cut off after some layer, and compared."""
     reference, spec = Reference(model), unquantized.spec
-    reference.start([window])
-    for layer in counted(range(spec.layers - 1), "Finding where the runs part", spec.layers - 1):
-        reference.run_layer(layer)
-        cut = replace(spec, layers=layer + 1)
-        [found] = native_logits(cut, unquantized.mapped_weights, [window])
-        if run_kl(reference, found, window) > max_kl:
-            return layer
-    return spec.layers - 1
+
+    def is_wrong(layer: int) -> bool:
+        reference.run_first(layer + 1, window)
+        [found] = native_logits(replace(spec, layers=layer + 1), unquantized.mapped_weights, [window])
+        return run_kl(reference, found, window) > max_kl
+
+    with progress("Finding where the runs part"):
+        return bisect_left(range(spec.layers - 1), True, key=is_wrong)
 
 
 def _row_norms(source: Weight, found: Weight) -> NDArray[Any]:
