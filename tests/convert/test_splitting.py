@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,13 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from support.checkpoints import whole_weight
-from support.specs import SPECS, random_weights
+from support.checkpoints import matrix_of, whole_weight
+from support.specs import SPECS, coded, random_weights
 from support.tiny_models import assert_matches, edit_tensors, reference_model, save_tiny_model, stored_weights
 from trtkit import LLM, SamplingParams
 from trtkit.convert import convert
 from trtkit.convert.ranks import RankFiles
 from trtkit.errors import TrtkitError
+from trtkit.model.formats import FP8_BLOCK, FP8_CHANNEL, FP32, INT4, INT8, MXFP4, NVFP4_W4A4
 from trtkit.model.layers import Experts, Mla, Rope
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
@@ -24,6 +26,7 @@ from trtkit.model.weights import inventory
 from trtkit.quantize import quantize
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.manifest import Manifest, write_manifest
+from trtkit.storage.placement import Placement
 
 # What a layer may have of its own.
 MIXERS = [
@@ -58,36 +61,61 @@ def splits(draw):
     return spec, replace(layout, tp=draw(st.sampled_from(layout.working_tp_sizes(spec) or [0])))
 
 
-@settings(max_examples=50)
-@given(splits().filter(lambda split: split[1].tp), st.sampled_from(["none", "int8"]), st.integers(30, 200), st.data())
-def test_any_split_merges_back_to_the_same_weights(tmp_path_factory, split, quant, step, data):
+# With small groups, so that they fit these small models.
+_INT4, _FP4 = replace(INT4, group_size=4), replace(NVFP4_W4A4, group_size=2)
+CODE_FORMATS = [
+    FP32, INT8, FP8_CHANNEL, _INT4, replace(_FP4, granularity="channel"), replace(MXFP4, group_size=6),
+    replace(_INT4, has_zero_points=True, has_input_factors=True), replace(_INT4, has_group_index=True),
+    replace(FP8_BLOCK, group_size=4, group_rows=16), replace(INT8, group_size=2, has_zero_points=True),
+]  # fmt: skip
+
+
+def splits_cleanly(pieces, weight_format):
+    """Whether each rank gets whole groups and whole bytes."""
+    size = 1 if weight_format.has_group_index else weight_format.group_size or 1
+    pairs = [len({"int4": x.rows, "fp4": x.columns}.get(weight_format.element, ())) for x in pieces]
+    return not any(x.columns.start % size for x in pieces) and not any(count % 2 for count in pairs)
+
+
+@settings(max_examples=40)
+@given(splits().filter(lambda split: split[1].tp), st.integers(15, 100), st.data())
+def test_any_split_of_any_formats_merges_back_to_the_same_weights(tmp_path_factory, split, pairs, data):
     (spec, layout), folder = split, tmp_path_factory.mktemp("checkpoint")
-    parts = sorted({info.part for info in inventory(spec).values() if info.part})
-    recipe = Recipe(quant, "all", kept=data.draw(st.lists(st.sampled_from(parts), unique=True)))
-    floats, codes = (random_weights(spec, "float32", x, ("ffn", "attention", "head")) for x in (None, "int8"))
-    weights = {name: (codes if recipe.covers(info) else floats)[name] for name, info in inventory(spec).items()}
+    matrices = [info for info in inventory(spec).values() if info.role in ("ffn", "attention", "head")]
+    drawn = {part: data.draw(st.sampled_from(CODE_FORMATS)) for part in sorted({x.part_name for x in matrices})}
+    drawn["head"] = drawn["head"].weight_only
+    pieces = Placement(spec, layout).pieces
+    if cut := {x.part_name for x in matrices if not splits_cleanly(pieces[x.name], drawn[x.part_name])}:
+        with pytest.raises(TrtkitError, match=r"whole groups|two rows|in pairs"):
+            RankFiles(spec, layout, "float32", Recipe.imported({x: drawn[x.part_name] for x in matrices}))
+        drawn |= dict.fromkeys(cut, INT8)
+    recipe = Recipe.imported({info: drawn[info.part_name] for info in matrices})
+    weights = random_weights(spec, "float32")
+    for info in filter(recipe.covers, matrices):
+        weights[info.name] = coded(weights[info.name].values, drawn[info.part_name])
     files = RankFiles(spec, layout, "float32", recipe)
     files.create(folder)
     blocks = {}
     for name, info in inventory(spec).items():
-        count, height, width = info.stack_shape
-        values, scales = weights[name].values.reshape(count, height, width), weights[name].scales
+        count, height, _ = info.stack_shape
         for matrix in range(count):
-            for start in range(0, height, size := height if info.transposed else step):
-                rows, at = range(height)[start : start + size], np.s_[matrix, start : start + size]
-                blocks[name, rows, matrix] = replace(
-                    weights[name], values=values[at], scales=None if scales is None else scales.reshape(count, -1)[at]
-                )
+            for start in range(0, height, size := height if info.transposed else 2 * pairs):
+                block = matrix_of(weights[name], matrix).select(slice(start, start + size))
+                blocks[name, range(height)[start : start + size], matrix] = block
     for (name, rows, matrix), block in reversed(blocks.items()):
         files.store(name, matrix, rows, block)
     write_manifest(folder, Manifest("checkpoint", "random", None, spec, "float32", recipe, {"layout": asdict(layout)}))
 
     checkpoint = Checkpoint(folder)
 
+    assert checkpoint.manifest.recipe == recipe
     for name, weight in weights.items():
-        assert np.array_equal(whole_weight(checkpoint, name).dequantized(), weight.dequantized()), name
-    for key, block in blocks.items():
-        assert np.array_equal(checkpoint.block(*key).dequantized().ravel(), block.dequantized().ravel()), key
+        found = whole_weight(checkpoint, name)
+        assert (found.format, found.input_scale) == (weight.format, weight.input_scale), name
+        assert np.array_equal(found.dequantized(), weight.dequantized()), name
+    for (name, rows, matrix), block in blocks.items():
+        if len(rows) > 1:  # from an odd row, and so from the middle of a byte of INT4
+            assert np.array_equal(checkpoint.block(name, rows[1:], matrix).dequantized(), block.dequantized()[1:]), name
 
 
 def test_kv_heads_and_their_biases_are_replicated(tmp_path):
@@ -154,8 +182,9 @@ def test_the_first_pipeline_stages_take_the_extra_layers(tmp_path):
     assert_matches(output, reference_model(source))
 
 
-@pytest.mark.parametrize("quant", ["int8", "fp8"])
-@pytest.mark.parametrize("name", ["qwen2_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    ("name", "quant"), [*product(["qwen2_moe", "deepseek_v3"], ["int8", "fp8"]), ("deepseek_v3", "nvfp4")]
+)
 def test_codes_and_scales_do_not_depend_on_the_split_or_the_route(name, quant, tmp_path):
     source = save_tiny_model(name, tmp_path / "model")
     recipe, split = {"quant": quant, "layers": "all"}, {"tp": 4, "pp": 2, "ep": 2}

@@ -117,7 +117,7 @@ def test_bytes_do_not_depend_on_the_cpu_nor_memory_on_the_depth(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quant": "int4"}, "Unknown format 'int4'"),
+        ({"quant": "int3"}, "Unknown format 'int3'"),
         ({"quant": "none"}, "use `trtkit convert`"),
         ({"layers": "mlp"}, "Choose ffn or all"),
         ({"dtype": "int8"}, "Unknown dtype"),

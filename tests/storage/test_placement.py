@@ -6,7 +6,7 @@ from trtkit.model import weights
 from trtkit.model.formats import FP8, INT8
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
-from trtkit.storage.checkpoint import rank_tensors
+from trtkit.storage.checkpoint import rank_contents
 from trtkit.storage.placement import Placement
 
 
@@ -31,4 +31,4 @@ def test_matrices_in_one_tensor_cannot_differ_in_format():
     placement = Placement(SPECS["grouped"], Layout(fused_gate_up=True))
     formats = Recipe(INT8.name).formats_of(placement.weights.values(), "float16") | {"layers.1.ffn.up": FP8}
     with pytest.raises(TrtkitError, match=r"layers\.1\.ffn\.up cannot be fp8"):
-        rank_tensors(placement, formats)
+        rank_contents(placement, formats, "float16")

@@ -11,8 +11,15 @@ def whole_weight(checkpoint, name):
     if len(shape) < 3:
         return checkpoint.block(name)
     matrices = [checkpoint.block(name, matrix=matrix) for matrix in range(shape[0])]
-    scales = np.stack([matrix.scales for matrix in matrices]) if matrices[0].format.quantized else None
-    return replace(matrices[0], values=np.stack([matrix.values for matrix in matrices]), scales=scales)
+    arrays = [name for name, value in vars(matrices[0]).items() if isinstance(value, np.ndarray)]
+    return replace(matrices[0], **{name: np.stack([getattr(matrix, name) for matrix in matrices]) for name in arrays})
+
+
+def matrix_of(weight, matrix):
+    """One matrix of a stack, or a weight that is none."""
+    if weight.values.ndim < 3:
+        return weight
+    return replace(weight, **{name: x[matrix] for name, x in vars(weight).items() if isinstance(x, np.ndarray)})
 
 
 def whole_weights(checkpoint):

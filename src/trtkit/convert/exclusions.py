@@ -32,17 +32,21 @@ def engine_exclusions(spec: ModelSpec, layout: Layout, recipe: Recipe, stage: in
 def hf_exclusions(model: Description, recipe: Recipe) -> list[str]:
     """For the PyTorch backend, by Hugging Face's names. Its head too is always in floating point.
 
-    Attention and routed experts go as a whole, as that backend fuses and renames their modules.
+    Routed experts and MLA go as a whole, as that backend fuses and renames their modules. So does attention that has
+    no quantized part.
     """
     family, _, spec = model
     excluded = {"lm_head"}
-    for weight in inventory(spec).values():
+    weights = inventory(spec).values()
+    partly_quantized = {weight.layer for weight in weights if weight.role == "attention" and recipe.covers(weight)}
+    for weight in weights:
         if len(weight.shape) == 1 or weight.role == "head" or recipe.covers(weight):
             continue
         whole = "experts" if weight.routed else "self_attn"
+        singly = weight.role == "attention" and weight.layer in partly_quantized
         for span in family.spellings(spec, weight, 0)[0]:
             parent, found, _ = span.module.partition(f".{whole}.")
-            excluded.add(f"model.{parent}.{whole}*" if found else f"model.{span.module}")
+            excluded.add(f"model.{parent}.{whole}*" if found and not singly else f"model.{span.module}")
     return sorted(excluded)
 
 

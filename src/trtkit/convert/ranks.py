@@ -11,8 +11,8 @@ from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
-from trtkit.storage.checkpoint import ONE_SCALE, rank_tensors
-from trtkit.storage.placement import HEAD_TENSOR, Placement, input_scale_name, kv_scale_name, rank_file, scale_name
+from trtkit.storage.checkpoint import ONE_SCALE, rank_contents
+from trtkit.storage.placement import HEAD_TENSOR, Placement, kv_scale_name, rank_file
 from trtkit.storage.tensorfile import TensorWriter
 
 
@@ -23,10 +23,12 @@ class RankFiles:
         placement = Placement(spec, layout)
         self.formats = recipe.formats_of(placement.weights.values(), dtype)
         self._pieces = placement.pieces
-        self._tensors = rank_tensors(placement, self.formats)
+        self._contents = rank_contents(placement, self.formats, dtype)
         self._kv_scales = [_kv_scales(spec, layout, recipe, rank) for rank in range(layout.ranks)]
-        for tensors, kv_scales in zip(self._tensors, self._kv_scales, strict=True):
-            tensors |= dict.fromkeys(kv_scales, ONE_SCALE)
+        self._tensors = [
+            contents.tensors | dict.fromkeys(kv_scales, ONE_SCALE)
+            for contents, kv_scales in zip(self._contents, self._kv_scales, strict=True)
+        ]
         self._writers: list[TensorWriter] = []
 
     @property
@@ -35,35 +37,28 @@ class RankFiles:
 
     def create(self, folder: Path) -> None:
         self._writers = [TensorWriter(folder / rank_file(rank), tensors) for rank, tensors in enumerate(self._tensors)]
-        for writer, kv_scales in zip(self._writers, self._kv_scales, strict=True):
+        for writer, contents, kv_scales in zip(self._writers, self._contents, self._kv_scales, strict=True):
             for name, scale in kv_scales.items():
                 writer.write(name, np.array([scale], SCALE_DTYPE))
             # The rows that pad the vocabulary need a usable scale too.
-            if info := writer.tensors.get(name := scale_name(HEAD_TENSOR)):
-                writer.write(name, np.ones(info.shape, SCALE_DTYPE))
+            if head := contents.quantized.get(HEAD_TENSOR):
+                head.fill_scales(writer)
 
     def store(self, name: str, matrix: int, rows: range, weight: Weight) -> None:
         """`weight` is those rows of that matrix."""
         if weight.format != self.formats[name]:
             raise ValueError(f"{name} is planned as {self.formats[name]}, and came as {weight.format}")
-        values = weight.values.reshape(len(rows), -1)
         for piece in self._pieces[name]:
             if not (held := piece.overlap(matrix, rows)):
                 continue
             writer, first_row = self._writers[piece.rank], piece.stored_row(matrix, held.start)
-            at = slice(held.start - rows.start, held.stop - rows.start)
-            shard = values[at, piece.columns.start : piece.columns.stop]
+            shard = weight.select(slice(held.start - rows.start, held.stop - rows.start), piece.columns)
             if piece.transposed and held != piece.rows:
                 raise ValueError(f"{name} is stored transposed, which takes a whole matrix at a time")
-            writer.write(piece.tensor, shard.T if piece.transposed else shard, first_row)
-            if weight.input_scale is not None:
-                writer.write(input_scale_name(piece.tensor), np.array([weight.input_scale], SCALE_DTYPE))
-            if weight.format.quantized:
-                assert weight.scales is not None
-                if weight.format.granularity == "channel":
-                    writer.write_flat(scale_name(piece.tensor), weight.scales[at], first_row)
-                else:
-                    writer.write_flat(scale_name(piece.tensor), weight.scales[:1], matrix - piece.matrices.start)
+            if quantized := self._contents[piece.rank].quantized.get(piece.tensor):
+                quantized.write(writer, first_row, shard)
+            else:
+                writer.write(piece.tensor, shard.values.T if piece.transposed else shard.values, first_row)
 
 
 def _kv_scales(spec: ModelSpec, layout: Layout, recipe: Recipe, rank: int) -> dict[str, float]:

@@ -2,26 +2,50 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from trtkit.convert.exclusions import checkpoint_exclusions
-from trtkit.errors import TrtkitError
 from trtkit.model.families import Description
 from trtkit.model.families.rope import trtllm_scaling
-from trtkit.model.formats import FP8, FP8_W8A8, INT8, WeightFormat
+from trtkit.model.formats import FP8_BLOCK, NVFP4, NVFP4_W4A4, WeightFormat
 from trtkit.model.layers import Experts
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import inventory
+from trtkit.storage.modelopt_layout import MIXED_PRECISION, format_settings
+from trtkit.storage.modelopt_layout import quant_algo as quant_algo  # TRANSITIONAL
+from trtkit.storage.placement import Placement
+from trtkit.storage.source import CONFIG
 
-# TensorRT-LLM's `quant_algo` for each format.
-QUANT_ALGOS = {INT8: "W8A16", FP8: "FP8", FP8_W8A8: "FP8"}
+MIXED_CONFIG = "quant_cfg.json"
 
 
-def quant_algo(weight_format: WeightFormat) -> str:
-    if weight_format not in QUANT_ALGOS:
-        raise TrtkitError(f"A TensorRT-LLM checkpoint cannot hold {weight_format} weights. Choose another --quant.")
-    return QUANT_ALGOS[weight_format]
+def trtllm_configs(model: Description, dtype: str, layout: Layout, recipe: Recipe) -> dict[str, dict[str, Any]]:
+    """By file name. A mix of formats takes a second file."""
+    config = trtllm_config(model, dtype, layout, recipe)
+    if config["quantization"]["quant_algo"] != MIXED_PRECISION:
+        return {CONFIG: config}
+    # Layer numbers restart in each pipeline stage. Where stages disagree, a stock loader then stops at a shape or a
+    # missing scale, whereas it would take the codes of a module that is not listed for floats.
+    layers: dict[str, Any] = {}
+    for stage in range(layout.pp):
+        layers = quantized_layers(model.spec, layout, recipe, stage) | layers
+    mixed = {name: config["quantization"][name] for name in ("quant_algo", "kv_cache_quant_algo")}
+    return {CONFIG: config, MIXED_CONFIG: mixed | {"quantized_layers": layers}}
+
+
+def quantized_layers(spec: ModelSpec, layout: Layout, recipe: Recipe, stage: int) -> dict[str, dict[str, Any]]:
+    """The settings of each quantized module of one pipeline stage, by TensorRT-LLM's name."""
+    placement = Placement(spec, layout)
+    return {
+        piece.tensor.removesuffix(".weight"): _settings(weight_format)
+        for name, weight in placement.weights.items()
+        if (weight_format := recipe.quantized_format_of(weight))
+        for piece in placement.pieces[name]
+        if piece.rank == stage * layout.tp
+    }
 
 
 def trtllm_config(model: Description, dtype: str, layout: Layout, recipe: Recipe) -> dict[str, Any]:
@@ -89,8 +113,21 @@ def _quantization(spec: ModelSpec, layout: Layout, recipe: Recipe) -> dict[str, 
     kv_algorithm = recipe.kv_cache.dtype.upper() if recipe.kv_cache.quantized else None
     if recipe.format is None:
         return {"quant_algo": None, "kv_cache_quant_algo": kv_algorithm}
+    formats = set(filter(None, map(recipe.quantized_format_of, inventory(spec).values())))
+    usual, *others = map(_settings, formats or [recipe.format])
     return {
-        "quant_algo": quant_algo(recipe.format),
+        **(usual if all(other == usual for other in others) else {"quant_algo": MIXED_PRECISION}),
         "kv_cache_quant_algo": kv_algorithm,
         "exclude_modules": checkpoint_exclusions(spec, layout, recipe),
     }
+
+
+def _settings(weight_format: WeightFormat) -> dict[str, Any]:
+    """The nearest that TensorRT-LLM can parse, as long as its stock loader then stops at a tensor that is missing."""
+    if weight_format == FP8_BLOCK:  # the engine backend accepts that algorithm's name, and takes its codes for floats
+        return {"quant_algo": weight_format.name}
+    if weight_format == NVFP4:
+        return format_settings(NVFP4_W4A4)
+    if weight_format.element == "int4" and weight_format.has_zero_points:
+        return format_settings(replace(weight_format, has_zero_points=False)) | {"has_zero_point": True}
+    return format_settings(weight_format)

@@ -8,13 +8,12 @@ from pathlib import Path
 from trtkit.convert.model import Model
 from trtkit.convert.ranks import RankFiles
 from trtkit.convert.stream import Quantizer, Stream
-from trtkit.convert.trtllm_config import trtllm_config
+from trtkit.convert.trtllm_config import trtllm_configs
 from trtkit.model.parallelism import Layout
 from trtkit.storage.checkpoint import EXACT_FILE
 from trtkit.storage.files import write_json
 from trtkit.storage.manifest import write_manifest
 from trtkit.storage.output import atomic_folder
-from trtkit.storage.source import CONFIG
 from trtkit.storage.tensorfile import TensorInfo, TensorWriter
 from trtkit.storage.text_files import copy_text_files
 
@@ -27,9 +26,10 @@ def write_checkpoint(
     dtype = manifest.dtype if dtype == "auto" else dtype
     spec = replace(manifest.spec, tied_head=recipe.keeps_tied_head(manifest.spec))
     files = RankFiles(spec, layout, dtype, recipe)
-    config = trtllm_config(model.description, dtype, layout, recipe)
+    configs = trtllm_configs(model.description, dtype, layout, recipe)
     with atomic_folder(output, source=model.folders[0], size=files.size) as folder:
-        write_json(folder / CONFIG, config)
+        for name, config in configs.items():
+            write_json(folder / name, config)
         copy_text_files(model.folders[0], folder, *model.folders[1:])
         files.create(folder)
         action = f"Quantizing to {recipe}" if quantizer else f"Converting to {dtype}"

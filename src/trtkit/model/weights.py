@@ -97,8 +97,10 @@ class Weight:
 
 def join_rows(parts: Sequence[Weight]) -> Weight:
     """One matrix from its runs of rows, which must agree in all that belongs to the input."""
-    first = parts[0]
-    for part in parts[1:]:
+    first, *others = parts
+    if not others:
+        return first
+    for part in others:
         same = all(np.array_equal(getattr(part, name), getattr(first, name)) for name in _OF_COLUMNS)
         if not same or (part.format, part.input_scale) != (first.format, first.input_scale):
             raise ValueError("these rows differ in their format or in how they treat their input")
@@ -136,6 +138,7 @@ class WeightInfo:
     # Of an FFN matrix: the smallest unit that can have a format of its own: gate and up, down, or routed experts.
     part_kind: str | None = None
     row_parallel: bool = False  # tensor parallelism splits its columns
+    shares_scale: bool = False  # all the matrices of this stack have one tensor scale
 
     @property
     def name(self) -> str:

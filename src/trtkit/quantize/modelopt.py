@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trtkit.convert.values import to_numpy, to_torch
+from trtkit.convert.values import row_amax, to_numpy, to_torch
 from trtkit.errors import TrtkitError
-from trtkit.model.formats import FP8, FP8_W8A8, INT8, WeightFormat
+from trtkit.model.formats import FP8, INT4, INT4_G64, INT8, NVFP4, SCALE_DTYPE, WeightFormat, unpack_nibbles
 from trtkit.model.recipe import Recipe
 from trtkit.model.row_runs import row_runs
+from trtkit.model.weights import Weight
 
 with warnings.catch_warnings():
     # On import, ModelOpt warns about its integrations with other libraries, none of which is used here.
@@ -25,6 +26,7 @@ with warnings.catch_warnings():
     from modelopt.torch.quantization.config import QuantizerAttributeConfig
     from modelopt.torch.quantization.model_calib import max_calibrate
     from modelopt.torch.quantization.nn import TensorQuantizer
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
 Observer = Callable[[str, torch.Tensor], None]
 Rounding = Callable[[torch.Tensor], torch.Tensor]
@@ -40,6 +42,12 @@ class ModelOptFormat:
     rounding: Rounding
 
 
+def _nearest_fp4(values: torch.Tensor) -> torch.Tensor:
+    magnitudes = values.abs()
+    steps = torch.where(magnitudes < 2, 0.5, torch.where(magnitudes < 4, 1.0, 2.0))
+    return ((values / steps).round_() * steps).clamp_(-6, 6)
+
+
 _INT8 = ModelOptFormat(
     QuantizerAttributeConfig(num_bits=8, axis=0), "int8_sq", lambda values: values.round().clamp_(-127, 127)
 )
@@ -48,15 +56,28 @@ _FP8 = ModelOptFormat(
     "fp8",
     lambda values: values.clamp(-448, 448).to(torch.float8_e4m3fn).float(),
 )
-MODELOPT_FORMATS = {INT8: _INT8, FP8: _FP8, FP8_W8A8: _FP8}
-# ModelOpt's `num_bits` for a `WeightFormat.activations` or a `KvFormat.dtype`.
-_ACTIVATION_BITS: dict[str, int | tuple[int, int]] = {"int8": 8, "fp8": (4, 3)}
+# ModelOpt calibrates each group as a row. Its exporter of INT8 then rounds as that of INT4 does, but packs nothing.
+_INT4 = ModelOptFormat(
+    QuantizerAttributeConfig(num_bits=4, axis=0), "int8_sq", lambda values: values.round().clamp_(-8, 7)
+)
+_NVFP4 = ModelOptFormat(
+    QuantizerAttributeConfig(num_bits=(2, 1), block_sizes={-1: 16, "type": "dynamic", "scale_bits": (4, 3)}),
+    "nvfp4",
+    _nearest_fp4,
+)
+MODELOPT_FORMATS = {INT8: _INT8, FP8: _FP8, INT4: _INT4, INT4_G64: _INT4, NVFP4: _NVFP4}
+# By `WeightFormat.activations` or `KvFormat.dtype`.
+_ACTIVATION_QUANTIZERS = {
+    "int8": QuantizerAttributeConfig(num_bits=8, axis=None),
+    "fp8": _FP8.quantizer,
+    "nvfp4": _NVFP4.quantizer,
+}
 
 
 def modelopt_format(weight_format: WeightFormat) -> ModelOptFormat:
-    if weight_format not in MODELOPT_FORMATS:
+    if weight_format.weight_only not in MODELOPT_FORMATS:
         raise TrtkitError(f"trtkit has no quantizer for {weight_format} weights. Choose another --quant.")
-    return MODELOPT_FORMATS[weight_format]
+    return MODELOPT_FORMATS[weight_format.weight_only]
 
 
 class ModelOptQuantizer:
@@ -64,6 +85,10 @@ class ModelOptQuantizer:
         self.recipe, self.input_scales = recipe, input_scales
 
     def scales(self, weight_format: WeightFormat, amax: NDArray[Any]) -> NDArray[np.float32]:
+        if weight_format.element == "fp4":
+            scale = float(NVFP4QTensor.get_weights_scaling_factor_2(to_torch(amax)))
+            # ModelOpt would divide a matrix of zeros by zero.
+            return np.array([scale if scale >= np.finfo(SCALE_DTYPE).tiny else 1], SCALE_DTYPE)
         # Max calibration finds in each row's amax what it would in the row. It fails on a single row, so one repeats.
         sample = to_torch(np.concatenate([amax, amax[:1]]))
         quantizer = TensorQuantizer(modelopt_format(weight_format).quantizer)
@@ -71,32 +96,58 @@ class ModelOptQuantizer:
         scales: NDArray[np.float32] = get_scaling_factor(quantizer).numpy()[: len(amax)]
         return scales
 
-    def codes(self, weight_format: WeightFormat, values: NDArray[Any], scales: NDArray[np.float32]) -> NDArray[Any]:
-        codes, export_name = np.empty(values.shape, weight_format.dtype), modelopt_format(weight_format).export_name
-        weights, factors = to_torch(values), torch.from_numpy(scales)
-        for run in row_runs(len(values), values.shape[1], in_cache=True):
-            rows = slice(run.start, run.stop)
-            factor = factors[rows] if weight_format.granularity == "channel" else factors
-            codes[rows] = to_numpy(to_quantized_weight(weights[rows], factor, export_name), codes.dtype)
-        return codes
+    def quantize(self, weight_format: WeightFormat, values: NDArray[Any], scales: NDArray[np.float32] | None) -> Weight:
+        if scales is None:
+            groups = values.reshape(-1, weight_format.group_size)
+            group_scales = self.scales(weight_format, row_amax(groups))
+            codes = _codes(weight_format, groups, group_scales).reshape(values.shape)
+            return Weight(codes, weight_format, group_scales=group_scales.reshape(len(values), -1))
+        if weight_format.element == "fp4":
+            return _nvfp4(weight_format, values, scales)
+        return Weight(_codes(weight_format, values, scales), weight_format, scales)
+
+
+def _codes(weight_format: WeightFormat, values: NDArray[Any], scales: NDArray[np.float32]) -> NDArray[Any]:
+    """With a scale for each row, or one for all."""
+    codes, export_name = np.empty(values.shape, np.uint8), modelopt_format(weight_format).export_name
+    weights, factors = to_torch(values), torch.from_numpy(scales)
+    for run in row_runs(len(values), values.shape[1], in_cache=True):
+        rows = slice(run.start, run.stop)
+        factor = factors if weight_format.granularity == "tensor" else factors[rows]
+        codes[rows] = to_numpy(to_quantized_weight(weights[rows], factor, export_name), codes.dtype)
+    if weight_format.bits == 4:
+        codes &= 15
+    return codes.view(weight_format.dtype)
+
+
+def _nvfp4(weight_format: WeightFormat, values: NDArray[Any], scales: NDArray[np.float32]) -> Weight:
+    (height, width), size = values.shape, weight_format.group_size
+    packed, group_scales = np.empty((height, width // 2), np.uint8), np.empty((height, width // size), SCALE_DTYPE)
+    weights, tensor_scale = to_torch(values), torch.tensor(scales[0])
+    for run in row_runs(height, width, in_cache=True):
+        rows = slice(run.start, run.stop)
+        codes, own_scales, _ = NVFP4QTensor.quantize(weights[rows], size, None, tensor_scale)
+        packed[rows], group_scales[rows] = codes._quantized_data.numpy(), own_scales.float().numpy()
+    return Weight(unpack_nibbles(packed, weight_format.dtype, 1), weight_format, scales, group_scales=group_scales)
 
 
 def calibrate_activations(dtypes: Mapping[str, str], run: Callable[[Observer], object]) -> dict[str, float]:
-    """One "int8" or "fp8" scale for each name, from the values that `run` shows to its observer.
+    """One "int8", "fp8" or "nvfp4" scale for each name, from the values that `run` shows to its observer.
 
     A name whose values were never shown, or were all zeros, gets none.
     """
-    quantizers = {
-        name: TensorQuantizer(QuantizerAttributeConfig(num_bits=_ACTIVATION_BITS[dtype], axis=None))
-        for name, dtype in dtypes.items()
-    }
+    quantizers = {name: TensorQuantizer(_ACTIVATION_QUANTIZERS[dtype]) for name, dtype in dtypes.items()}
 
     def observe(name: str, rows: torch.Tensor) -> None:
         if name in quantizers and rows.any():
             quantizers[name](rows)
 
     max_calibrate(torch.nn.ModuleList(quantizers.values()), lambda _: run(observe), distributed_sync=False)
-    return {name: float(get_scaling_factor(seen)) for name, seen in quantizers.items() if seen.amax is not None}
+    return {
+        name: float((NVFP4QTensor.get_activation_scaling_factor if dtypes[name] == "nvfp4" else get_scaling_factor)(x))
+        for name, x in quantizers.items()
+        if x.amax is not None
+    }
 
 
 @contextmanager

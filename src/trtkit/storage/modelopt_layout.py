@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from trtkit.model.formats import (
@@ -11,6 +12,7 @@ from trtkit.model.formats import (
     FP8_BLOCK,
     FP8_CHANNEL,
     FP8_W8A8,
+    INT4,
     INT8,
     MXFP4,
     NVFP4,
@@ -40,9 +42,8 @@ def hf_tensors(
 
 def quant_algo(weight_format: WeightFormat) -> str:
     """ModelOpt's and TensorRT-LLM's name. A format without one keeps trtkit's, so that their loaders refuse it."""
-    plain_int4 = WeightFormat("int4", group_size=weight_format.group_size or 1)
-    with_factors = WeightFormat("int4", group_size=plain_int4.group_size, has_input_factors=True)
-    if weight_format in (plain_int4, with_factors):
+    size = weight_format.group_size
+    if size and replace(weight_format, has_input_factors=False) == replace(INT4, group_size=size):
         return "W4A16_AWQ"
     return _QUANT_ALGOS.get(weight_format, weight_format.name)
 
@@ -68,18 +69,19 @@ def hf_quant_configs(
     modules: dict[WeightFormat, list[str]] = {}
     for module, weight_format in formats.items():
         modules.setdefault(weight_format, []).append(module)
-    is_mixed = len(modules) > 1
-    if is_mixed:
+    # In this layout, loaders look for AWQ's input factors module by module.
+    has_factors = any(own.has_input_factors for own in modules)
+    settings, *others = (
+        format_settings(replace(own, has_input_factors=has_factors) if own.element == "int4" else own)
+        for own in modules
+    )
+    if any(other != settings for other in others):
         layers = {module: format_settings(weight_format) for module, weight_format in formats.items()}
-        settings: dict[str, Any] = {"quant_algo": MIXED_PRECISION, "quantized_layers": layers}
-    else:
-        settings = format_settings(next(iter(modules)))
+        settings = {"quant_algo": MIXED_PRECISION, "quantized_layers": layers}
     producer, ignored = {"name": "modelopt", "version": modelopt_version}, list(excluded)
     quantization = settings | {"kv_cache_quant_algo": None, "exclude_modules": ignored}
-    groups = {
-        f"group_{index}": _config_group(weight_format) | {"targets": names if is_mixed else ["Linear"]}
-        for index, (weight_format, names) in enumerate(modules.items())
-    }
+    targets = {own: ["Linear"] for own in modules} if len(modules) == 1 else modules
+    groups = {f"group_{index}": _config_group(own) | {"targets": targets[own]} for index, own in enumerate(modules)}
     in_config = settings | {"ignore": ignored, "config_groups": groups, "producer": producer}
     return {"producer": producer, "quantization": quantization}, in_config
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trtkit.errors import TrtkitError
+from trtkit.model.formats import WeightFormat
 from trtkit.model.layers import AttentionSpec
 from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
@@ -72,10 +73,6 @@ def scale_name(tensor: str) -> str:
     return tensor.removesuffix(".weight") + ".weights_scaling_factor"
 
 
-def input_scale_name(tensor: str) -> str:
-    return tensor.removesuffix(".weight") + ".activation_scaling_factor"
-
-
 def kv_scale_name(layer_in_stage: int) -> str:
     return f"transformer.layers.{layer_in_stage}.attention.kv_cache_scaling_factor"
 
@@ -107,6 +104,29 @@ class Placement:
         """Those that hold each of a weight's values once: without replicas on other ranks, or transposed copies."""
         plain = (piece for piece in self.pieces[name] if not piece.transposed)
         return list({(piece.matrices, piece.rows, piece.columns): piece for piece in plain}.values())
+
+    def check_format(self, name: str, weight_format: WeightFormat) -> None:
+        """Refuses a split that cuts one of the format's groups, or a byte of two codes."""
+        weight, pieces = self.weights[name], self.pieces[name]
+        if weight_format.quantized and (weight.role == "mla" or len(weight.shape) == 1):
+            raise TrtkitError(f"A TensorRT-LLM checkpoint holds {name} only as floats, not as {weight_format}.")
+        if weight_format.element == "int4" and (odd := next((x for x in pieces if len(x.rows) % 2), None)):
+            raise TrtkitError(
+                f"{name} cannot be {weight_format} at tp {self.layout.tp}: "
+                f"a byte holds two rows, and a rank gets {len(odd.rows)} together."
+            )
+        if not (size := weight_format.group_size) or weight_format.has_group_index:
+            return
+        if any(piece.columns.start % size for piece in pieces):
+            splits = (replace(self.layout, tp=tp) for tp in self.layout.working_tp_sizes(self._spec))
+            matrices = [x for x in self.weights.values() if x.row_parallel and x.role == weight.role]
+            matrices = [x for x in matrices if x.shape[-1] % size == 0]
+            sizes = [split.tp for split in splits if all(split.columns_of(x) % size == 0 for x in matrices)]
+            raise TrtkitError(
+                f"This model cannot be split at tp {self.layout.tp} as {weight_format}: a rank's "
+                f"{len(pieces[0].columns)} columns of {name} are not whole groups of {size}. "
+                f"Sizes of tp that work: {', '.join(map(str, sizes))}."
+            )
 
     def _stage(self, stage: int) -> Tensors:
         if stage == 0:

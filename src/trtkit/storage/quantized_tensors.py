@@ -53,11 +53,10 @@ class QuantizedTensors:
     _written: dict[tuple[str, int], bytes] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not (self.groups or self.format.fits(*self.shape[-2:])):
-            raise TrtkitError(
-                f"{self.name} cannot be {self.format}: its {self.shape[-2]} x {self.shape[-1]} values do not make "
-                f"whole groups of {self.format.group_size or 1} columns and whole bytes."
-            )
+        rows, columns = self.shape[-2:]
+        paired, what = {"int4": (rows, "rows"), "fp4": (columns, "columns")}.get(self.format.element, (0, ""))
+        if paired % 2:
+            raise TrtkitError(f"{self.name} cannot be {self.format}, which packs {what} in pairs: it has {paired}.")
 
     @property
     def tensors(self) -> dict[str, TensorInfo]:
@@ -155,6 +154,11 @@ class QuantizedTensors:
             to_float32(of_matrix(self._input_factors, self.shape[-1])) if own.has_input_factors else None,
             group_index,
         )
+
+    def fill_scales(self, writer: TensorWriter) -> None:
+        """With ones, for rows that are only padding and will not be written."""
+        if self.format.granularity != "none":
+            writer.write(self._scales, np.ones(writer.tensors[self._scales].shape, SCALE_DTYPE))
 
     def read_input_scale(self, file_of: Callable[[str], TensorFile]) -> float:
         file = file_of(self._input_scale)

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
 from trtkit.model.formats import BFLOAT16, FLOAT8
+from trtkit.model.row_runs import row_runs
 from trtkit.storage.files import refuse_lfs_pointer
 
 ALIGNMENT = 64
@@ -118,11 +119,16 @@ class TensorFile:
                 raise self._damaged("was cut short while it was being read")
         return values
 
-    def read_columns(self, name: str, columns: range) -> NDArray[Any]:
-        """A copy of consecutive columns of a matrix, as rows."""
+    def read_columns(self, name: str, columns: range, matrix: int = 0) -> NDArray[Any]:
+        """A copy of consecutive columns of a matrix, or of one in a stack, as rows."""
         info = self.tensors[name]
-        matrix = np.memmap(self.path, info.dtype, "r", self._offsets[name], info.shape)
-        return np.array(matrix[:, columns.start : columns.stop].T, order="C")
+        height, width = info.shape[-2:]
+        values = np.empty((len(columns), height), info.dtype)
+        for rows in row_runs(height, width):  # mapped a run at a time, as touched pages count as memory
+            start = self._offsets[name] + (matrix * height + rows.start) * info.row_bytes
+            mapped = np.memmap(self.path, info.dtype, "r", start, (len(rows), width))
+            values[:, rows.start : rows.stop] = mapped[:, columns.start : columns.stop].T
+        return values
 
     @cached_property
     def _mapping(self) -> memoryview:
@@ -189,3 +195,15 @@ class TensorWriter:
         with self.path.open("r+b") as file:
             file.seek(self._offsets[name] + start)
             file.write(raw_bytes(np.ascontiguousarray(values)))
+
+    def write_columns(self, name: str, values: NDArray[Any], first_column: int, matrix: int = 0) -> None:
+        """The inverse of `read_columns`."""
+        info = self.tensors[name]
+        height, width = info.shape[-2:]
+        if values.dtype != info.dtype or values.shape[1] != height or first_column + len(values) > width:
+            raise ValueError(f"{values.dtype}{values.shape} at column {first_column} does not fit {name}, {info}")
+        start = self._offsets[name] + matrix * height * info.row_bytes + first_column * info.dtype.itemsize
+        with self.path.open("r+b") as file:
+            for index, row in enumerate(np.ascontiguousarray(values.T)):
+                file.seek(start + index * info.row_bytes)
+                file.write(raw_bytes(row))
