@@ -11,20 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from trtkit.errors import TrtkitError
-from trtkit.kernels.panels import PANEL, pack, packed_shape
-from trtkit.model.formats import BF16, FP8, FP8_W8A8, FP16, FP32, INT8, SCALE_DTYPE
+from trtkit.kernels.panels import PANEL, is_packable, pack_weight, stored_as
+from trtkit.model.formats import SCALE_DTYPE
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.progress import progress
 from trtkit.storage.checkpoint import ONE_SCALE, Checkpoint
-from trtkit.storage.engine_folder import INPUT_SCALE, SCALES, WEIGHTS_FILE, engine_details
+from trtkit.storage.engine_folder import GROUP_INDEX, INPUT_FACTORS, INPUT_SCALE, SCALES, WEIGHTS_FILE, engine_details
 from trtkit.storage.manifest import write_manifest
 from trtkit.storage.output import atomic_folder
 from trtkit.storage.tensorfile import TensorInfo, TensorWriter
 from trtkit.storage.text_files import copy_text_files
 
-# The formats that an engine's file can hold: whole elements in panels, and a float32 scale for each quantized row.
-PACKED_FORMATS = frozenset({BF16, FP16, FP32, INT8, FP8, FP8_W8A8})
 WORKERS = 4
 
 
@@ -68,13 +66,18 @@ def _stored_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
     tensors = {name + INPUT_SCALE: ONE_SCALE for name in checkpoint.input_scales}
     for name, info in checkpoint.inventory.items():
         weight_format = checkpoint.formats[name]
-        if weight_format not in PACKED_FORMATS:
+        if not is_packable(weight_format):
             raise TrtkitError(f"A native engine cannot hold {weight_format} weights. Choose another --quant.")
         if weight_format.quantized:
             tensors[name + SCALES] = TensorInfo((math.prod(info.shape[:-1]),), SCALE_DTYPE)
         elif info.role == "head" and checkpoint.spec.tied_head:
             continue
-        tensors[name] = TensorInfo(packed_shape(info.shape), weight_format.dtype)
+        tensors[name] = TensorInfo(*stored_as(weight_format, info.shape))
+        matrices, _, columns = info.stack_shape
+        if weight_format.has_input_factors:
+            tensors[name + INPUT_FACTORS] = TensorInfo((matrices * columns,), SCALE_DTYPE)
+        if weight_format.has_group_index:
+            tensors[name + GROUP_INDEX] = TensorInfo((matrices * columns,), np.dtype(np.int32))
     return tensors
 
 
@@ -90,15 +93,19 @@ def _runs(checkpoint: Checkpoint, writer: TensorWriter) -> Iterator[tuple[str, i
 
 def _move(checkpoint: Checkpoint, writer: TensorWriter, name: str, matrix: int, rows: range | None) -> int:
     """Returns the number of bytes written."""
-    weight = checkpoint.block(name, rows, matrix)
-    packed = pack(weight.values)
+    packed = pack_weight(checkpoint.block(name, rows, matrix))
     if rows is None:
-        writer.write(name, packed)
-        return packed.nbytes
-    *_, panels, pairs, _, _ = writer.tensors[name].shape
-    writer.write(name, packed, (matrix * panels * PANEL + rows.start) * pairs)
-    if not weight.format.quantized:
-        return packed.nbytes
-    assert weight.scales is not None
-    writer.write(name + SCALES, weight.scales, matrix * checkpoint.inventory[name].shape[-2] + rows.start)
-    return packed.nbytes + weight.scales.nbytes
+        writer.write(name, packed.values)
+        return packed.values.nbytes
+    _, height, width = checkpoint.inventory[name].stack_shape
+    first_panel = matrix * -(-height // PANEL) + rows.start // PANEL
+    # By the suffix of a tensor's name: what goes there, and from which element on.
+    pieces = {"": (packed.values, first_panel * packed.values[0].size)}
+    if packed.scales is not None:
+        pieces[SCALES] = packed.scales, matrix * height + rows.start
+    for suffix, of_columns in (INPUT_FACTORS, packed.input_factors), (GROUP_INDEX, packed.group_index):
+        if of_columns is not None and rows.start == 0:
+            pieces[suffix] = of_columns, matrix * width
+    for suffix, (values, first) in pieces.items():
+        writer.write_flat(name + suffix, values, first)
+    return sum(values.nbytes for values, _ in pieces.values())

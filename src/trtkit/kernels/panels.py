@@ -3,6 +3,7 @@
 A matrix [out, in] is cut into panels of 32 output channels. A panel runs along the inputs, so that a thread reads one
 stream, and holds each channel's inputs in pairs, which is what the 16-bit dot-product instructions take. The result is
 [panels, pairs, 32, 2], padded with zeros. A stack keeps its leading axis. Scales and vectors stay as they are.
+The panels of 4-bit codes, and of any with group scales, are as `groupwise` describes.
 """
 
 from __future__ import annotations
@@ -15,13 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.errors import TrtkitError
-from trtkit.model.formats import SCALE_DTYPE
+from trtkit.kernels.groupwise import PANEL as PANEL
+from trtkit.kernels.groupwise import fits_records, has_equal_groups, layout_of, pack_groupwise, unpack_groupwise
+from trtkit.model.formats import SCALE_DTYPE, WeightFormat
+from trtkit.model.groupwise_weight import GroupwiseWeight, is_groupwise
 from trtkit.model.layers import LayerSpec
 from trtkit.model.magnitudes import Magnitudes
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, WeightInfo, inventory
-
-PANEL = 32
 
 Tensor = TypeVar("Tensor", bound=Any)
 
@@ -43,8 +45,51 @@ def pack(values: NDArray[Any]) -> NDArray[Any]:
     return np.ascontiguousarray(joined.swapaxes(-1, -2)).view(values.dtype).reshape(shape)
 
 
+def is_packable(weight_format: WeightFormat) -> bool:
+    return not is_groupwise(weight_format) or fits_records(weight_format)
+
+
+def stored_as(weight_format: WeightFormat, shape: tuple[int, ...]) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and type of a packed weight's values."""
+    if is_groupwise(weight_format):
+        return layout_of(weight_format).packed_shape(shape), np.dtype(np.uint8)
+    return packed_shape(shape), weight_format.dtype
+
+
 def pack_weight(weight: Weight) -> Weight:
-    return replace(weight, values=pack(weight.values))
+    """The engine's form of a weight, or of a run of a matrix's rows that begins a panel."""
+    return pack_groupwise(weight) if is_groupwise(weight.format) else replace(weight, values=pack(weight.values))
+
+
+def unpack_weight(
+    packed: Weight, shape: Sequence[int], rows: range | None = None, matrix: int = 0, width: int | None = None
+) -> Weight:
+    """Consecutive rows of an engine's matrix, or of one of a stack, as a plain `Weight`. A vector comes whole.
+
+    `shape` is the whole weight's, and `width` leaves only the first columns. Little is read but what is returned.
+    """
+    if len(shape) == 1:
+        return packed
+    *stack, height, columns = shape
+    if stack:
+        fields = "values", "scales", "input_factors", "group_index"
+        own = {name: array[matrix] for name in fields if (array := getattr(packed, name)) is not None}
+        packed = replace(packed, **own)
+    start, stop = (0, height) if rows is None else (rows.start, min(rows.stop, height))
+    width = min(width or columns, columns)
+    if is_groupwise(packed.format):
+        return unpack_groupwise(packed, columns, range(start, stop), width)
+
+    panels, first = packed.values[start // PANEL : -(-stop // PANEL), : -(-width // 2)], start % PANEL
+    if len(panels) == 1:
+        panels, first = panels[:, :, first : first + stop - start], 0
+    pairs = np.ascontiguousarray(_joined(panels)[..., 0].swapaxes(1, 2))
+    return replace(
+        packed,
+        values=pairs.reshape(-1, pairs.shape[-1]).view(panels.dtype)[first : first + stop - start, :width],
+        scales=None if packed.scales is None else packed.scales[start:stop],
+        input_factors=None if packed.input_factors is None else packed.input_factors[:width],
+    )
 
 
 def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
@@ -61,18 +106,8 @@ def packed_magnitudes(spec: ModelSpec, weights: Mapping[str, Weight]) -> Magnitu
     """Of an engine's weights, which `check_packed` has passed. Only what is sampled is read."""
 
     def read(name: str, rows: slice, columns: slice) -> Weight:
-        weight, shape = weights[name], magnitudes.inventory[name].shape
-        if len(shape) == 1:
-            return weight
-        first_matrix = (0,) * (len(shape) - 2)
-        (start, stop, _), (_, width, _) = rows.indices(shape[-2]), columns.indices(shape[-1])
-        panels = weight.values[first_matrix][start // PANEL : -(-stop // PANEL), : -(-width // 2)]
-        if len(panels) == 1:
-            panels = panels[:, :, start % PANEL : start % PANEL + stop - start]
-        pairs = np.ascontiguousarray(_joined(panels)[..., 0].swapaxes(1, 2))
-        values = pairs.reshape(-1, pairs.shape[-1]).view(panels.dtype)[: stop - start, :width]
-        scales = None if weight.scales is None else weight.scales[first_matrix][start:stop]
-        return replace(weight, values=values, scales=scales)
+        shape = magnitudes.inventory[name].shape
+        return unpack_weight(weights[name], shape, range(shape[-2:][0])[rows], width=columns.stop)
 
     magnitudes = Magnitudes(spec, read)
     return magnitudes
@@ -110,11 +145,21 @@ def _is_coherent(layer: LayerSpec) -> bool:
 
 
 def _fits(weight: Weight, info: WeightInfo) -> bool:
-    if weight.values.shape != packed_shape(info.shape) or not weight.values.flags.c_contiguous:
+    own = weight.format
+    if not own.quantized:
+        return _is_array(weight.values, *stored_as(own, info.shape))
+    if info.role not in ("attention", "ffn", "head") or not is_packable(own):
         return False
-    if not weight.format.quantized:
-        return True
-    scales = weight.scales
-    assert scales is not None
-    well_scaled = scales.shape == info.shape[:-1] and scales.dtype == SCALE_DTYPE and scales.flags.c_contiguous
-    return well_scaled and info.role in ("attention", "ffn", "head")
+    for_columns = (*info.shape[:-2], info.shape[-1])
+    return (
+        isinstance(weight, GroupwiseWeight) == is_groupwise(own)
+        and _is_array(weight.values, *stored_as(own, info.shape))
+        and _is_array(weight.scales, info.shape[:-1], SCALE_DTYPE)
+        and (not own.has_input_factors or _is_array(weight.input_factors, for_columns, SCALE_DTYPE))
+        and (not own.has_group_index or _is_array(weight.group_index, for_columns, np.dtype(np.int32)))
+        and (weight.group_index is None or has_equal_groups(weight.group_index, own.group_size))
+    )
+
+
+def _is_array(array: NDArray[Any] | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    return array is not None and (array.shape, array.dtype) == (shape, dtype) and array.flags.c_contiguous

@@ -8,7 +8,6 @@ of a norm to be alike, so they do not see the outliers that only text brings out
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +16,10 @@ from numpy.typing import NDArray
 from trtkit.model.formats import to_float32
 from trtkit.model.layers import Mla
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import Weight, inventory, weight_name
+from trtkit.model.weights import Weight, inventory, join_rows, weight_name
 
 Floats = NDArray[np.float32]
-# Gives some rows and columns of a matrix, or of the first of a stack, by its name. A vector comes whole.
+# Gives some rows and the first columns of a matrix, or of the first of a stack, by its name. A vector comes whole.
 Reader = Callable[[str, slice, slice], Weight]
 
 ALL = slice(None)
@@ -58,13 +57,7 @@ class Magnitudes:
         """A few whole rows: the first, and some from further on, which in QKV are not queries."""
         height = self.inventory[matrix].shape[-2]
         starts = 0, (height - 1) * 31 // 32 // SAMPLED_ROWS * SAMPLED_ROWS
-        parts = [self._read(matrix, slice(start, start + SAMPLED_ROWS), ALL) for start in starts]
-        scales = [part.scales for part in parts if part.scales is not None]
-        return replace(
-            parts[0],
-            values=np.concatenate([part.values for part in parts]),
-            scales=np.concatenate(scales) if scales else None,
-        )
+        return join_rows([self._read(matrix, slice(start, start + SAMPLED_ROWS), ALL) for start in starts])
 
     def input_of(self, matrix: str) -> Channels:
         """For the head, the matrices of a dense FFN, and those of attention but for MLA's expansions and output."""

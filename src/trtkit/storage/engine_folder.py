@@ -11,6 +11,7 @@ from typing import Any
 
 from trtkit.errors import TrtkitError
 from trtkit.memory import private_buffer
+from trtkit.model.groupwise_weight import GroupwiseWeight, is_groupwise
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, WeightInfo, inventory
@@ -28,6 +29,8 @@ DEFAULT_NUM_TOKENS = 8192
 WEIGHTS_FILE = "weights.safetensors"  # a native engine's, in the kernels' layout
 SCALES = ".scales"  # after a quantized matrix's name: one for each row, flat
 INPUT_SCALE = ".input_scale"
+INPUT_FACTORS = ".input_factors"  # one for each column, flat
+GROUP_INDEX = ".group_index"  # likewise
 
 _Reading = tuple[mmap.mmap, Callable[[], bool]]  # a buffer, and what waits until it is full and says if it is right
 
@@ -107,7 +110,11 @@ class EngineFolder:
             return Weight.floats(values)
         scales = file.view(info.name + SCALES).reshape(info.shape[:-1])
         input_scale = read_input_scale(file, info.name + INPUT_SCALE) if quantized.quantizes_activations else None
-        return Weight(values, quantized, scales, input_scale)
+        for_columns = (*info.shape[:-2], info.shape[-1])
+        factors = file.view(info.name + INPUT_FACTORS).reshape(for_columns) if quantized.has_input_factors else None
+        index = file.view(info.name + GROUP_INDEX).reshape(for_columns) if quantized.has_group_index else None
+        kind = GroupwiseWeight if is_groupwise(quantized) else Weight
+        return kind(values, quantized, scales, input_scale, input_factors=factors, group_index=index)
 
 
 def engine_details(backend: str, limits: Limits, fusions: list[str]) -> dict[str, Any]:
