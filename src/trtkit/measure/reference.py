@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 
 from trtkit.convert.model import Model
+from trtkit.kernels.input_rounding import Rounding
 from trtkit.measure.backward import Backward
-from trtkit.measure.input_rounding import Rounding
 from trtkit.measure.layer_runner import LayerCall, LayerRunner
 from trtkit.measure.network_weights import MatrixId, NetworkWeights
 from trtkit.measure.network_weights import transformers_has as transformers_has
