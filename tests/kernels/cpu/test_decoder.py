@@ -1,5 +1,6 @@
 import threading
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import numpy as np
 import psutil
@@ -7,15 +8,15 @@ import pytest
 
 from support.cpu_steps import decoder_for, relative_error, run_sequences
 from support.plain_ops import plain_logits
-from support.specs import BASE, SPECS, UNEVEN, UNEVEN_DENSE, random_weights
+from support.specs import BASE, SPECS, UNEVEN, UNEVEN_DENSE, coded, random_weights
 from trtkit.errors import TrtkitError
 from trtkit.kernels.batch import Paging
 from trtkit.kernels.cpu import Precision
-from trtkit.kernels.cpu.gemm.formats import MICROKERNELS
-from trtkit.kernels.cpu.support import WEIGHT_FORMATS
+from trtkit.kernels.cpu.gemm.formats import kernels_for
+from trtkit.kernels.cpu.support import computes
 from trtkit.kernels.panels import pack_weight
 from trtkit.model.cache_spec import groups_by_window
-from trtkit.model.formats import FLOAT8, FP8_W8A8, INT8, float8_table
+from trtkit.model.formats import FLOAT8, FP8_W8A8, NVFP4_W4A4, Element, WeightFormat, float8_table
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.layers import Experts, Mla, Rope
 from trtkit.model.limits import BLOCK_SIZE
@@ -193,8 +194,10 @@ def test_unlike_layers_with_an_8_bit_cache_and_a_pool_for_each_window():
     assert np.median(np.abs(in_one_pool - expected)) < 0.6 * np.median(np.abs(unrounded - expected))
 
 
-def test_every_format_that_is_claimed_has_a_microkernel():
-    assert MICROKERNELS.keys() == WEIGHT_FORMATS
+def test_every_element_that_is_claimed_has_a_microkernel():
+    for element in get_args(Element):
+        weight_format = WeightFormat(element, "none" if "float" in element else "channel")
+        assert not computes(weight_format) or kernels_for(weight_format).in_float32.pair_bytes >= 4 * weight_format.bits
 
 
 def test_what_the_kernels_were_not_told_of_is_refused():
@@ -207,8 +210,8 @@ def test_what_the_kernels_were_not_told_of_is_refused():
         decoder_for(WithSinks(**vars(replace(BASE)), sinks=True), weights)
     with pytest.raises(TrtkitError, match="differ in activation"):
         decoder_for(BASE.overriding([1], activation="mish"), weights)
-    weights["layers.1.ffn.up"] = replace(weights["layers.1.ffn.up"], format=replace(INT8, name="int7"))
-    with pytest.raises(TrtkitError, match="int7 weights"):
+    weights["head"] = coded(weights["head"].dequantized(), replace(NVFP4_W4A4, has_group_index=True))
+    with pytest.raises(TrtkitError, match="nvfp4-actorder-w4a4 weights"):
         decoder_for(BASE, weights)
 
 

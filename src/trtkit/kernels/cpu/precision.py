@@ -6,19 +6,21 @@ or the reverse, costs all the others their precision. Trained models have little
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu.attention.formats import PageFormat
 from trtkit.kernels.cpu.gemm.formats import FP8_STEP, MAX_INT16, GemmMode, fastest_mode, float32_mode, weight_steps
+from trtkit.kernels.cpu.gemm.input_transform import transform_for
 from trtkit.kernels.cpu.gemm.layout import K_TILE
 from trtkit.kernels.cpu.support import unsupported_on_cpu
 from trtkit.kernels.panels import check_packed, packed_magnitudes
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import plan_kv_cache
-from trtkit.model.magnitudes import Magnitudes, in_range, over_budget
+from trtkit.model.magnitudes import Channels, Magnitudes, in_range, over_budget
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, WeightInfo
 
@@ -41,6 +43,8 @@ class Precision:
         plan = plan_kv_cache(magnitudes, kv_format, own_dtypes, adds_bias=True)
         self.caches = [PageFormat(cache, held) for cache, held in zip(spec.caches, plan, strict=True)]
         matrices = _matrices_by_gemm(magnitudes.inventory)
+        for name, *others in matrices.values():
+            _check_shared_input(name, [weights[part] for part in (name, *others)], magnitudes.inventory[name].shape[-1])
         self.gemms = {
             name: float32_mode(weights[name]) if only_float32 else fastest_mode([weights[part] for part in parts])
             for name, parts in matrices.items()
@@ -57,7 +61,7 @@ class Precision:
     ) -> list[str]:
         infos = magnitudes.inventory
         in_int16 = [name for name, mode in self.gemms.items() if mode.microkernel.takes_codes]
-        per_tensor = [name for name in in_int16 if weights[name].format.granularity == "tensor"]
+        per_tensor = [name for name in in_int16 if weights[name].format.element == "fp8"]
         with np.errstate(all="ignore"):
             noises = {
                 name: _noise(magnitudes, matrices[name][-1], self.gemms[name])
@@ -93,9 +97,20 @@ def _matrices_by_gemm(inventory: Mapping[str, WeightInfo]) -> dict[str, list[str
     return {names[0]: names for names in fused.values()}
 
 
+def _check_shared_input(name: str, weights: Sequence[Weight], width: int) -> None:
+    """One GEMM packs its input once, for its gate and its up projection."""
+    if len(weights) > 1:
+        gate, up = (transform_for(weight, width) or () for weight in weights)
+        if len(gate) != len(up) or not all(map(np.array_equal, gate, up)):
+            raise TrtkitError(f"The CPU kernels need {name} to scale, order and round its input as its up matrix does.")
+
+
 def _noise(magnitudes: Magnitudes, matrix: str, mode: GemmMode) -> float:
     """The variance that integers add to a matrix's outputs: relative to their own, but absolute for the head."""
     inputs, sample = magnitudes.input_of(matrix), magnitudes.rows_of(matrix)
+    if (factors := sample.input_factors) is not None:  # they apply before the inputs are rounded
+        inputs = Channels(inputs.variance * factors**2, inputs.bias * factors)
+        sample = replace(sample, input_factors=np.ones_like(factors))
     rows = sample.dequantized()
     squares, width = rows * rows, rows.shape[1]
     outputs = squares @ inputs.variance

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from trtkit.model.formats import BF16, FP8, FP8_W8A8, FP16, FP32, INT8, WeightFormat
+from trtkit.kernels.panels import is_packable
+from trtkit.model.formats import WeightFormat
 from trtkit.model.settings import AllowList, also_by_layer, any_value, unlisted_setting
 from trtkit.model.spec import ModelSpec
 
-WEIGHT_FORMATS = frozenset({BF16, FP16, FP32, INT8, FP8, FP8_W8A8})
+_ELEMENTS = ("float32", "bfloat16", "float16", "int8", "fp8", "int4", "fp4")
+_GROUP_SCALE_TYPES = ("float", "e4m3", "e8m0")
+_ACTIVATIONS = ("float", "fp8", "nvfp4")
 
 _OF_THE_MODEL = {
     **any_value("family", "vocab_size", "hidden_size", "layers", "max_positions", "norm_eps", "tied_head"),
@@ -35,8 +38,20 @@ _OF_EACH_LAYER = {
 SETTINGS: AllowList = also_by_layer(_OF_THE_MODEL | _OF_EACH_LAYER, *_OF_EACH_LAYER)
 
 
+def computes(weight_format: WeightFormat) -> bool:
+    """Formats are claimed by their structure, with any groups, zero points, input factors and order of inputs."""
+    return (
+        weight_format.element in _ELEMENTS
+        and weight_format.group_scale_type in _GROUP_SCALE_TYPES
+        and weight_format.activations in _ACTIVATIONS
+        and is_packable(weight_format)
+        # NVFP4 inputs are rounded in their own order, and an index takes the columns out of it.
+        and not (weight_format.activations == "nvfp4" and weight_format.has_group_index)
+    )
+
+
 def unsupported_on_cpu(spec: ModelSpec, formats: Iterable[WeightFormat] = ()) -> str | None:
     """The first setting or weight format that the kernels do not compute."""
-    if unknown := set(formats) - WEIGHT_FORMATS:
+    if unknown := [each for each in set(formats) if not computes(each)]:
         return f"{min(map(str, unknown))} weights"
     return unlisted_setting(spec, SETTINGS)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,11 @@ from numpy.typing import NDArray
 from trtkit.kernels.cpu.gemm import weight_scan
 from trtkit.kernels.cpu.gemm.layout import K_TILE, MAX_WEIGHT_CODE, MAX_WEIGHT_NORM, MIN_AMAX, QuantParams
 from trtkit.kernels.cpu.jit.program import KernelCall
-from trtkit.kernels.cpu.jit.routines import Microkernel
+from trtkit.kernels.cpu.jit.routines import AnyMicrokernel, GroupwiseMicrokernel, Microkernel
 from trtkit.kernels.cpu.jit.target import host
-from trtkit.model.formats import BF16, FP8, FP8_W8A8, FP16, FP32, INT8, WeightFormat, float8_table
+from trtkit.kernels.groupwise import layout_of
+from trtkit.model.formats import Element, WeightFormat, float8_table
+from trtkit.model.groupwise_weight import is_groupwise
 from trtkit.model.kv_format import LARGEST_CODE
 from trtkit.model.weights import Weight
 
@@ -32,7 +35,7 @@ UNQUANTIZED = QuantParams(float(np.finfo(np.float32).max), static_scale=1.0)
 
 
 class GemmMode(NamedTuple):
-    microkernel: Microkernel
+    microkernel: AnyMicrokernel
     input_quant: QuantParams
 
     @property
@@ -43,7 +46,7 @@ class GemmMode(NamedTuple):
 class IntegerPath(NamedTuple):
     """How a format is multiplied in int16."""
 
-    microkernel: Microkernel
+    microkernel: AnyMicrokernel
     # For matrices that share their inputs. None if their values do not suit the microkernel.
     input_quant: Callable[[Sequence[Weight]], QuantParams | None]
     # For some unpacked rows and their squares: the step in which each row is read, or None if that is exact.
@@ -51,7 +54,7 @@ class IntegerPath(NamedTuple):
 
 
 class FormatKernels(NamedTuple):
-    in_float32: Microkernel
+    in_float32: AnyMicrokernel
     in_int16: IntegerPath | None = None
 
 
@@ -63,6 +66,16 @@ def _bounded_inputs(max_weight_code: int, max_weight_norm: float, is_l2: bool) -
 
 def _int8_inputs(weights: Sequence[Weight]) -> QuantParams:
     return _bounded_inputs(MAX_INT8_CODE, MAX_INT8_CODE, is_l2=False)
+
+
+def _groupwise_inputs(weights: Sequence[Weight]) -> QuantParams:
+    """Each sum covers only one group, and the L1 norm of a K tile bounds any group's."""
+    own = weights[0].format
+    largest = 12 if own.element == "fp4" else 2 ** (own.bits - 1) * (1 + own.has_zero_points)  # FP4 is read doubled
+    largest <<= 8 * (own.bits == 4)  # in the top byte
+    if largest * layout_of(own).group_size * MAX_INT16 < MAX_SUM:
+        return QuantParams(float(MAX_INT16))
+    return QuantParams(float(MAX_INT16), MAX_SUM / largest)
 
 
 def _half_inputs(weights: Sequence[Weight]) -> QuantParams:
@@ -111,24 +124,41 @@ def _int16(dtype: str) -> Microkernel:
     return Microkernel(dtype, takes_codes=True, reuses_codes=True)
 
 
-MICROKERNELS: dict[WeightFormat, FormatKernels] = {
-    FP32: FormatKernels(Microkernel("float32")),
-    BF16: FormatKernels(Microkernel("bfloat16"), IntegerPath(_int16("bfloat16"), _half_inputs, _half_steps)),
-    FP16: FormatKernels(Microkernel("float16"), IntegerPath(_int16("float16"), _half_inputs, _half_steps)),
-    INT8: FormatKernels(Microkernel("int8"), IntegerPath(_int16("int8"), _int8_inputs, lambda *_: None)),
-    FP8: FormatKernels(Microkernel("float8_e4m3fn"), IntegerPath(_int16("float8_e4m3fn"), _fp8_inputs, _fp8_steps)),
-    FP8_W8A8: FormatKernels(Microkernel("float8_e4m3fn")),
+def _exact(sample: Weight, squares: NDArray[np.float32]) -> None:
+    return None
+
+
+# For weights that have no more than a scale for each row.
+_BY_ELEMENT: dict[Element, FormatKernels] = {
+    "float32": FormatKernels(Microkernel("float32")),
+    "bfloat16": FormatKernels(Microkernel("bfloat16"), IntegerPath(_int16("bfloat16"), _half_inputs, _half_steps)),
+    "float16": FormatKernels(Microkernel("float16"), IntegerPath(_int16("float16"), _half_inputs, _half_steps)),
+    "int8": FormatKernels(Microkernel("int8"), IntegerPath(_int16("int8"), _int8_inputs, _exact)),
+    "fp8": FormatKernels(Microkernel("float8_e4m3fn"), IntegerPath(_int16("float8_e4m3fn"), _fp8_inputs, _fp8_steps)),
 }
 
 
-def runs_here(integer_microkernel: Microkernel) -> bool:
+@cache
+def kernels_for(weight_format: WeightFormat) -> FormatKernels:
+    """For a format that `support` claims."""
+    if not is_groupwise(weight_format):
+        kernels = _BY_ELEMENT[weight_format.element]
+    else:
+        layout = layout_of(weight_format)
+        in_int16 = IntegerPath(GroupwiseMicrokernel(layout, takes_codes=True), _groupwise_inputs, _exact)
+        kernels = FormatKernels(GroupwiseMicrokernel(layout), None if layout.element == "fp8" else in_int16)
+    return FormatKernels(kernels.in_float32) if weight_format.activations == "fp8" else kernels
+
+
+def runs_here(integer_microkernel: AnyMicrokernel) -> bool:
     """FP8 becomes codes through tables that only AVX-512 can hold in a register."""
-    return host().lanes == 16 if integer_microkernel.dtype == "float8_e4m3fn" else host().multiplies_pairs
+    reads_fp8 = isinstance(integer_microkernel, Microkernel) and integer_microkernel.dtype == "float8_e4m3fn"
+    return host().lanes == 16 if reads_fp8 else host().multiplies_pairs
 
 
 def float32_mode(weight: Weight) -> GemmMode:
-    microkernel = MICROKERNELS[weight.format].in_float32
-    if weight.format.activations == "float":
+    microkernel = kernels_for(weight.format).in_float32
+    if weight.format.activations != "fp8":
         return GemmMode(microkernel, UNQUANTIZED)
     assert weight.input_scale is not None
     return GemmMode(microkernel, QuantParams(LARGEST_CODE["fp8"], static_scale=float(weight.input_scale), to_fp8=True))
@@ -136,7 +166,7 @@ def float32_mode(weight: Weight) -> GemmMode:
 
 def fastest_mode(weights: Sequence[Weight]) -> GemmMode:
     """For matrices that share their inputs. Those of unlike formats are multiplied in float32."""
-    path = MICROKERNELS[weights[0].format].in_int16
+    path = kernels_for(weights[0].format).in_int16
     alike = all(weight.format == weights[0].format for weight in weights)
     if path and alike and runs_here(path.microkernel) and (input_quant := path.input_quant(weights)):
         return GemmMode(path.microkernel, input_quant)
@@ -145,5 +175,5 @@ def fastest_mode(weights: Sequence[Weight]) -> GemmMode:
 
 def weight_steps(sample: Weight, squares: NDArray[np.float32]) -> NDArray[np.float32] | None:
     """See `IntegerPath`."""
-    path = MICROKERNELS[sample.format].in_int16
+    path = kernels_for(sample.format).in_int16
     return path.weight_steps(sample, squares) if path else None

@@ -85,7 +85,7 @@ def _multiply_panel(
     sums: Floats, zeros: Floats, packed: PackedInputs, first: int, rows: int, matrix: PanelMatrix, panel: int
 ) -> None:
     """Leaves [rows, PANEL] sums. `panel` is counted through the whole stack."""
-    pairs, pair_bytes = (packed.width + 1) // 2, 2 * PANEL * matrix.item_size
+    pairs, pair_bytes = (packed.width + 1) // 2, matrix.pair_bytes
     weights, rounders = matrix.values + panel * pairs * pair_bytes, matrix.rounders + panel * PANEL
     k_tiles = (packed.width + K_TILE - 1) // K_TILE
     inputs = packed.rows + first * k_tiles * ROW_STRIDE

@@ -58,6 +58,6 @@ class PanelMatrix(NamedTuple):
     scales: Floats  # for each output channel, or null
     factor: float  # multiplies the scales
     bias: Floats
-    item_size: int
+    pair_bytes: int  # of a panel, for each pair of inputs
     microkernel: Address
     rounders: Floats  # [panels, PANEL]: ROUNDER times the scales, for a microkernel that needs them

@@ -10,9 +10,9 @@ exact, and every shape adds a row's float terms in the same order, so a row's re
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -28,65 +28,43 @@ from trtkit.kernels.panels import PANEL
 WHOLE_VECTORS = 2  # the width of a register tile that has all its rows
 
 
-def microkernel_module(microkernel: Microkernel) -> ir.Module:
-    """Defines `symbol(sums, earlier, inputs, trailers, weights, rounders, ahead, rows, steps)`.
+def divided_up(builder: Any, value: Any, divisor: Any) -> Any:
+    return builder.udiv(builder.add(value, builder.sub(divisor, I64(1))), divisor)
+
+
+class TileEmitter:
+    """The parts of a function `symbol(sums, earlier, inputs, trailers, weights, rounders, ahead, rows, steps)`.
 
     It writes `earlier + inputs x weights` to `sums`, both [rows, PANEL]. `inputs` and their `trailers` are packed rows
     of one K tile, and a step is one pair of inputs. As many bytes as it reads of `weights` are prefetched from `ahead`.
     """
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(VOID, [ADDRESS] * 7 + [I64] * 2), microkernel.symbol)
-    _MicrokernelEmitter(function, microkernel).emit()
-    return module
 
-
-def _divided_up(builder: Any, value: Any, divisor: Any) -> Any:
-    return builder.udiv(builder.add(value, builder.sub(divisor, I64(1))), divisor)
-
-
-class _MicrokernelEmitter:
-    def __init__(self, function: ir.Function, microkernel: Microkernel) -> None:
-        self.function, self.microkernel = function, microkernel
+    def __init__(self, module: ir.Module, symbol: str, takes_codes: bool) -> None:
+        function = ir.Function(module, ir.FunctionType(VOID, [ADDRESS] * 7 + [I64] * 2), symbol)
+        self.function, self.takes_codes = function, takes_codes
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.sums, self.earlier, self.inputs, self.trailers, self.weights, self.rounders = function.args[:6]
         self.ahead, self.rows, self.steps = function.args[6:]
-        self.step_bytes = 2 * PANEL * np.dtype(microkernel.dtype).itemsize
         self.lanes = host().lanes
         self.registers = 32 if self.lanes == 16 or not host().is_x86 else 16
         self.most_rows = 8 if self.registers == 32 else 6
-        self.item, self.word = (I16, I32) if microkernel.takes_codes else (F32, F32)
+        self.item, self.word = (I16, I32) if takes_codes else (F32, F32)
         self.floats, self.words = ir.VectorType(F32, self.lanes), ir.VectorType(self.word, self.lanes)
         self.shorts = ir.VectorType(I16, 2 * self.lanes)
         self.prefetched = cgutils.alloca_once(self.builder, ADDRESS)
 
-    def emit(self) -> None:
-        builder, most = self.builder, self.most_rows
-        # Each register tile prefetches its part, so that memory is busy all the time instead of during the first.
-        # `pace` is the bytes that it prefetches in each step.
-        tiles = _divided_up(builder, self.rows, I64(most))
-        self.pace = _divided_up(builder, I64(self.step_bytes), tiles)
-        finished = cgutils.alloca_once_value(builder, I64(0))
-        if self.microkernel.reuses_codes:
-            with builder.if_then(builder.icmp_signed(">=", self.rows, I64(2 * most))):
-                builder.store(self._whole_tiles(), finished)
-        with cgutils.for_range(builder, tiles, start=builder.load(finished)) as tile:
-            first_row = builder.mul(tile.index, I64(most))
-            self._seek_prefetch(builder.mul(tile.index, self.pace))
-            full, done = self.function.append_basic_block(), self.function.append_basic_block()
-            switch = builder.switch(builder.sub(self.rows, first_row), full)
-            for rows in range(1, most + 1):
-                block = full if rows == most else self.function.append_basic_block()
-                switch.add_case(I64(rows), block)
-                builder.position_at_end(block)
-                self._register_tile(first_row, rows)
-                builder.branch(done)
-            builder.position_at_end(done)
-        builder.ret_void()
-
-    def _seek_prefetch(self, done: Any) -> None:
-        """Prefetching goes on after `done` bytes for each step."""
-        start = emit.offset(self.builder, self.ahead, I8, self.builder.mul(done, self.steps))
-        self.builder.store(start, self.prefetched)
+    def _switch_on_rows(self, rows: Any, most: int, emit_tile: Callable[[int], None]) -> None:
+        """Emits a tile for each number of rows up to `most`, and runs the largest that `rows` fills."""
+        builder = self.builder
+        full, done = self.function.append_basic_block(), self.function.append_basic_block()
+        switch = builder.switch(rows, full)
+        for count in range(1, most + 1):
+            block = full if count == most else self.function.append_basic_block()
+            switch.add_case(I64(count), block)
+            builder.position_at_end(block)
+            emit_tile(count)
+            builder.branch(done)
+        builder.position_at_end(done)
 
     def _prefetch(self, pace: Any, most_bytes: int) -> None:
         builder = self.builder
@@ -94,6 +72,85 @@ class _MicrokernelEmitter:
         for line in range(0, most_bytes, CACHE_LINE):
             emit.prefetch(builder, emit.offset(builder, ahead, I8, line))
         builder.store(emit.offset(builder, ahead, I8, pace), self.prefetched)
+
+    def _accumulators(self, rows: int, vectors: int, kind: Any = None) -> list[list[Any]]:
+        """A register tile's accumulators, at zero."""
+        zero = (kind or self.words)(None)
+        return [[cgutils.alloca_once_value(self.builder, zero) for _ in range(vectors)] for _ in range(rows)]
+
+    def _row(self, packed: Any, first_row: Any, row: int) -> Any:
+        first = emit.offset(self.builder, packed, self.item, self.builder.mul(first_row, I64(ROW_STRIDE)))
+        return emit.offset(self.builder, first, self.item, row * ROW_STRIDE)
+
+    def _input(self, first_row: Any, row: int, step: Any, half: int = 0) -> Any:
+        """A vector full of one float, or of one pair of codes."""
+        builder = self.builder
+        pair = emit.offset(builder, self.inputs, self.item, builder.mul(step, I64(2)))
+        source = emit.offset(builder, self._row(pair, first_row, row), self.item, half)
+        value = emit.broadcast(builder, emit.read(builder, source, self.word), self.lanes)
+        return builder.bitcast(value, self.shorts) if self.takes_codes else value
+
+    def _step(self, totals: list[Any], first_row: Any, step: Any, weights: list[Any], half: int = 0) -> None:
+        for row, row_totals in enumerate(totals):
+            value = self._input(first_row, row, step, half)
+            for total, weight in zip(row_totals, weights, strict=True):
+                self._accumulate(total, value, weight)
+
+    def _accumulate(self, total: Any, first: Any, second: Any) -> None:
+        builder, before = self.builder, self.builder.load(total)
+        if not self.takes_codes:
+            after = emit.multiply_add(builder, first, second, before)
+        else:
+            # LLVM joins the multiply and the add where the host has VNNI.
+            name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+            after = builder.add(before, emit.call(builder, name, self.words, first, second))
+        builder.store(after, total)
+
+    def _as_floats(self, accumulator: Any) -> Any:
+        total = self.builder.load(accumulator)
+        return total if total.type == self.floats else self.builder.sitofp(total, self.floats)
+
+    def _write(self, totals: list[Any], first_row: Any, column: Any, earlier: Any) -> None:
+        """Writes `earlier` plus the accumulators, each row's times the scale of its inputs."""
+        builder = self.builder
+        corner = builder.add(builder.mul(first_row, I64(PANEL)), column)
+        source, target = (emit.offset(builder, sums, F32, corner) for sums in (earlier, self.sums))
+        for row, row_totals in enumerate(totals):
+            scale = emit.read(builder, self._row(self.trailers, first_row, row), F32)
+            scale = emit.broadcast(builder, scale, self.lanes)
+            for vector, variable in enumerate(row_totals):
+                at, total = row * PANEL + vector * self.lanes, self._as_floats(variable)
+                before = emit.read(builder, emit.offset(builder, source, F32, at), self.floats)
+                emit.write(
+                    builder, emit.offset(builder, target, F32, at), emit.multiply_add(builder, total, scale, before)
+                )
+
+
+class MicrokernelEmitter(TileEmitter):
+    def __init__(self, module: ir.Module, microkernel: Microkernel) -> None:
+        super().__init__(module, microkernel.symbol, microkernel.takes_codes)
+        self.microkernel, self.step_bytes = microkernel, microkernel.pair_bytes
+
+    def emit(self) -> None:
+        builder, most = self.builder, self.most_rows
+        # Each register tile prefetches its part, so that memory is busy all the time instead of during the first.
+        # `pace` is the bytes that it prefetches in each step.
+        tiles = divided_up(builder, self.rows, I64(most))
+        self.pace = divided_up(builder, I64(self.step_bytes), tiles)
+        finished = cgutils.alloca_once_value(builder, I64(0))
+        if self.microkernel.reuses_codes:
+            with builder.if_then(builder.icmp_signed(">=", self.rows, I64(2 * most))):
+                builder.store(self._whole_tiles(), finished)
+        with cgutils.for_range(builder, tiles, start=builder.load(finished)) as tile:
+            first_row = builder.mul(tile.index, I64(most))
+            self._seek_prefetch(builder.mul(tile.index, self.pace))
+            self._switch_on_rows(builder.sub(self.rows, first_row), most, partial(self._register_tile, first_row))
+        builder.ret_void()
+
+    def _seek_prefetch(self, done: Any) -> None:
+        """Prefetching goes on after `done` bytes for each step."""
+        start = emit.offset(self.builder, self.ahead, I8, self.builder.mul(done, self.steps))
+        self.builder.store(start, self.prefetched)
 
     def _register_tile(self, first_row: Any, rows: int) -> None:
         """A register tile of `rows` rows. It takes the panel in strips, as wide as half the registers allow.
@@ -107,7 +164,7 @@ class _MicrokernelEmitter:
         halves = range(1 if self.microkernel.takes_codes else 2)
         passes = [halves] if 2 * vectors * rows <= self.registers // 2 else [range(half, half + 1) for half in halves]
         width = vectors * self.lanes
-        pace = _divided_up(builder, self.pace, I64(len(passes) * PANEL // width))
+        pace = divided_up(builder, self.pace, I64(len(passes) * PANEL // width))
         with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
             rounders = self._rounders(column, vectors)
             for taken in passes:
@@ -141,7 +198,7 @@ class _MicrokernelEmitter:
         def reuse(step: Any) -> list[Any]:
             return [emit.read(builder, place, self.shorts) for place in places(step)]
 
-        pace = _divided_up(builder, self.pace, I64(PANEL // width))
+        pace = divided_up(builder, self.pace, I64(PANEL // width))
         with cgutils.for_range(builder, I64(PANEL // width)) as strip:
             column = builder.mul(strip.index, I64(width))
             rounders, (correction,) = self._rounders(column, WHOLE_VECTORS), self._accumulators(1, WHOLE_VECTORS)
@@ -221,55 +278,6 @@ class _MicrokernelEmitter:
             of_row = emit.broadcast(builder, emit.read(builder, source, I32), self.lanes)
             for total, of_column in zip(row_totals, of_columns, strict=True):
                 builder.store(builder.sub(builder.load(total), builder.add(builder.load(of_column), of_row)), total)
-
-    def _accumulators(self, rows: int, vectors: int) -> list[list[Any]]:
-        """A register tile's accumulators, at zero."""
-        zero = self.words(None)
-        return [[cgutils.alloca_once_value(self.builder, zero) for _ in range(vectors)] for _ in range(rows)]
-
-    def _row(self, packed: Any, first_row: Any, row: int) -> Any:
-        first = emit.offset(self.builder, packed, self.item, self.builder.mul(first_row, I64(ROW_STRIDE)))
-        return emit.offset(self.builder, first, self.item, row * ROW_STRIDE)
-
-    def _input(self, first_row: Any, row: int, step: Any, half: int = 0) -> Any:
-        """A vector full of one float, or of one pair of codes."""
-        builder = self.builder
-        pair = emit.offset(builder, self.inputs, self.item, builder.mul(step, I64(2)))
-        source = emit.offset(builder, self._row(pair, first_row, row), self.item, half)
-        value = emit.broadcast(builder, emit.read(builder, source, self.word), self.lanes)
-        return builder.bitcast(value, self.shorts) if self.microkernel.takes_codes else value
-
-    def _step(self, totals: list[Any], first_row: Any, step: Any, weights: list[Any], half: int = 0) -> None:
-        for row, row_totals in enumerate(totals):
-            value = self._input(first_row, row, step, half)
-            for total, weight in zip(row_totals, weights, strict=True):
-                self._accumulate(total, value, weight)
-
-    def _accumulate(self, total: Any, first: Any, second: Any) -> None:
-        builder, before = self.builder, self.builder.load(total)
-        if not self.microkernel.takes_codes:
-            after = emit.multiply_add(builder, first, second, before)
-        else:
-            # LLVM joins the multiply and the add where the host has VNNI.
-            name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-            after = builder.add(before, emit.call(builder, name, self.words, first, second))
-        builder.store(after, total)
-
-    def _write(self, totals: list[Any], first_row: Any, column: Any, earlier: Any) -> None:
-        """Writes `earlier` plus the accumulators, each row's times the scale of its inputs."""
-        builder = self.builder
-        corner = builder.add(builder.mul(first_row, I64(PANEL)), column)
-        source, target = (emit.offset(builder, sums, F32, corner) for sums in (earlier, self.sums))
-        for row, row_totals in enumerate(totals):
-            scale = emit.read(builder, self._row(self.trailers, first_row, row), F32)
-            scale = emit.broadcast(builder, scale, self.lanes)
-            for vector, variable in enumerate(row_totals):
-                at, total = row * PANEL + vector * self.lanes, builder.load(variable)
-                total = builder.sitofp(total, self.floats) if self.microkernel.takes_codes else total
-                before = emit.read(builder, emit.offset(builder, source, F32, at), self.floats)
-                emit.write(
-                    builder, emit.offset(builder, target, F32, at), emit.multiply_add(builder, total, scale, before)
-                )
 
     def _rounders(self, column: Any, vectors: int) -> list[Any]:
         """One for each vector of a strip, or None where the weights need none."""

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from trtkit.kernels.cpu.elementwise import ACTIVATIONS, NO_ACTIVATION
-from trtkit.kernels.cpu.gemm import kernel, packing, weight_scan
-from trtkit.kernels.cpu.gemm.formats import MICROKERNELS, GemmMode
+from trtkit.kernels.cpu.gemm import input_transform, kernel, packing, weight_scan
+from trtkit.kernels.cpu.gemm.formats import GemmMode, kernels_for
 from trtkit.kernels.cpu.gemm.layout import GROUP_ROWS, K_TILE, ROW_STRIDE, PackedInputs, PanelMatrix, RowGroups
 from trtkit.kernels.cpu.jit.language import Ints, Longs
 from trtkit.kernels.cpu.jit.program import KernelCall
@@ -61,6 +61,21 @@ class GemmOps:
         """`packing.pack_input` explains `picks` and `copies`, and `kernel.gemm` the epilogue."""
         recorder, mode = self._recorder, self._modes[name]
         outputs, inputs = recorder.inventory[name].shape[-2:]
+        if transform := input_transform.transform_for(recorder.weights[name], inputs):
+            transformed = recorder.rows(transform.padded_width, groups.rows_per_token)
+            call = KernelCall(
+                input_transform.transform_input,
+                target=transformed.values,
+                transform=transform,
+                groups=groups,
+                source=rows.values,
+                stride=rows.width,
+                picks=picks,
+                copies=copies,
+            )
+            recorder.program.add(call, groups.row_count)
+            rows, inputs, picks, copies = transformed, transform.padded_width, NO_INTS, 1
+
         packed_rows = recorder.rows(-(-inputs // K_TILE) * ROW_STRIDE, groups.rows_per_token)
         packed = PackedInputs(packed_rows.values.view(mode.input_dtype), inputs)
         call = KernelCall(
@@ -99,7 +114,7 @@ class GemmOps:
         recorder = self._recorder
         weight, (*stack, outputs, inputs) = recorder.weights[name], recorder.inventory[name].shape
         # In float32, gate and up may differ in format.
-        microkernel = mode.microkernel if mode.microkernel.takes_codes else MICROKERNELS[weight.format].in_float32
+        microkernel = mode.microkernel if mode.microkernel.takes_codes else kernels_for(weight.format).in_float32
         scales, rounders = weight.scales, None
         if microkernel.needs_rounders:
             panels = math.prod(weight.values.shape[:-3])
@@ -118,7 +133,7 @@ class GemmOps:
             scales=scales,
             factor=float(factor * microkernel.unit),
             bias=recorder.vector(f"{name}.bias"),
-            item_size=weight.values.itemsize,
+            pair_bytes=microkernel.pair_bytes,
             microkernel=microkernel,
             rounders=rounders,
         )

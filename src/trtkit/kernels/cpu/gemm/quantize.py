@@ -59,11 +59,11 @@ def _write_codes(target: Codes, source: Floats, count: int, scale: float, quant:
         values = load(source + at, count - at) * inverse_scale
         if quant.static_scale:  # saturate
             values = maximum(-quant.max_code, where_less(values, quant.max_code, values, quant.max_code))
-        store_codes(target + at, _nearest_fp8(values) if quant.to_fp8 else values)
+        store_codes(target + at, nearest_fp8(values) if quant.to_fp8 else values)
 
 
 @kernel
-def _nearest_fp8(x: Vector) -> Vector:
+def nearest_fp8(x: Vector) -> Vector:
     # e4m3 has three bits after the leading one, and its least exponent is -6.
     rounder = maximum(leading_power(x), 2.0**-6) * (ROUNDER / 8)
     return (x + rounder) - rounder

@@ -12,12 +12,13 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from trtkit.kernels.cpu.gemm.microkernel import microkernel_module
+from trtkit.kernels.cpu.gemm.groupwise_microkernel import GroupwiseEmitter
+from trtkit.kernels.cpu.gemm.microkernel import MicrokernelEmitter
 from trtkit.kernels.cpu.jit import emit, math_intrinsics, memory_intrinsics, thread_intrinsics
 from trtkit.kernels.cpu.jit.emit import ADDRESS, I64, VOID
 from trtkit.kernels.cpu.jit.language import is_kernel
 from trtkit.kernels.cpu.jit.numba_types import PointerType, njit, types
-from trtkit.kernels.cpu.jit.routines import Routine, SpecializedKernel
+from trtkit.kernels.cpu.jit.routines import AnyMicrokernel, Microkernel, Routine, SpecializedKernel
 from trtkit.kernels.cpu.jit.target import host
 
 INTRINSICS = math_intrinsics.INTRINSICS | memory_intrinsics.INTRINSICS | thread_intrinsics.INTRINSICS
@@ -32,7 +33,7 @@ def compile_routine(routine: Routine) -> bytes:
         # numba has optimized the kernel, which only has to move into its entry.
         module, level = kernel_module(routine), 0
     else:
-        module, level = _parsed(microkernel_module(routine)), 2
+        module, level = microkernel_module(routine), 2
     # Objects share one linker, so each shows only its entry.
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:
@@ -42,6 +43,15 @@ def compile_routine(routine: Routine) -> bytes:
     builder = llvm.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
     return bytes(machine.emit_object(module))
+
+
+def microkernel_module(microkernel: AnyMicrokernel) -> Any:
+    module = ir.Module()
+    if isinstance(microkernel, Microkernel):
+        MicrokernelEmitter(module, microkernel).emit()
+    else:
+        GroupwiseEmitter(module, microkernel).emit()
+    return _parsed(module)
 
 
 def kernel_module(routine: SpecializedKernel) -> Any:

@@ -19,9 +19,9 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from trtkit.home import home
+from trtkit.kernels import groupwise
 from trtkit.kernels.cpu.jit.routines import Routine
 from trtkit.kernels.cpu.jit.target import host
-from trtkit.kernels.panels import PANEL
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.progress import note, progress
 
@@ -59,8 +59,8 @@ def _linker() -> Any:
 @cache
 def _fingerprint() -> str:
     """Of everything that decides the machine code."""
-    digest = hashlib.sha256(repr((host(), llvmlite.__version__, PANEL, BLOCK_SIZE)).encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+    digest = hashlib.sha256(repr((host(), llvmlite.__version__, BLOCK_SIZE)).encode())
+    for source in Path(groupwise.__file__), *sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 

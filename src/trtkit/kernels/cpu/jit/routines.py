@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from trtkit.kernels.groupwise import PANEL, GroupwiseLayout
+
 
 @dataclass(frozen=True)
 class Microkernel:
@@ -25,6 +27,11 @@ class Microkernel:
         return self.takes_codes and self.dtype in ("bfloat16", "float16")
 
     @property
+    def pair_bytes(self) -> int:
+        """Of a panel, for each pair of inputs."""
+        return 2 * PANEL * np.dtype(self.dtype).itemsize
+
+    @property
     def unit(self) -> float:
         """What its sums must be multiplied by. FP8 is read in 32nds as codes, and 256 times too small as floats."""
         if self.dtype != "float8_e4m3fn":
@@ -34,6 +41,30 @@ class Microkernel:
     @property
     def symbol(self) -> str:
         return _symbol(f"microkernel_{self.dtype}", self)
+
+
+@dataclass(frozen=True)
+class GroupwiseMicrokernel:
+    """The same for panels with group scales, which it applies itself."""
+
+    layout: GroupwiseLayout
+    takes_codes: bool = False
+    needs_rounders = False
+
+    @property
+    def pair_bytes(self) -> int:
+        return self.layout.record.itemsize * 2 // self.layout.group_size
+
+    @property
+    def unit(self) -> float:
+        """4-bit codes are read as an integer's top byte, FP4 doubled to be whole, and e4m3 256 times too small."""
+        top_byte = 2.0**8 if self.takes_codes else 2.0**24
+        codes = {"int4": 1 / top_byte, "fp4": 1 / (2 * top_byte), "int8": 1.0, "fp8": 256.0}[self.layout.element]
+        return codes * (256 if self.layout.scale_dtype.name == "float8_e4m3fn" else 1)
+
+    @property
+    def symbol(self) -> str:
+        return _symbol(f"groupwise_microkernel_{self.layout.element}", self)
 
 
 @dataclass(frozen=True)
@@ -53,7 +84,8 @@ class SpecializedKernel:
         return _symbol(self.function.__name__, (self.function.__module__, self.argument_types))
 
 
-Routine = Microkernel | SpecializedKernel
+AnyMicrokernel = Microkernel | GroupwiseMicrokernel
+Routine = AnyMicrokernel | SpecializedKernel
 
 
 def _symbol(name: str, identity: object) -> str:

@@ -1,0 +1,149 @@
+"""The GEMM microkernel for weights with group scales. It is called as `microkernel` describes.
+
+A K tile is taken in runs of inputs that share their group scales. A run's products are summed, in int32 or in float32,
+and then added to the tile's float32 totals times those scales. A few rows decode the weights in registers as they go.
+For more, a strip of the tile is decoded once into the first-level cache, and every register tile reads it from there.
+Both ways add a row's terms in the same order, so its result does not depend on its neighbours.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from trtkit.kernels.cpu.gemm.groupwise_decode import RecordReader
+from trtkit.kernels.cpu.gemm.layout import K_TILE
+from trtkit.kernels.cpu.gemm.microkernel import WHOLE_VECTORS, TileEmitter, divided_up
+from trtkit.kernels.cpu.jit import emit
+from trtkit.kernels.cpu.jit.emit import I8, I64
+from trtkit.kernels.cpu.jit.language import CACHE_LINE
+from trtkit.kernels.cpu.jit.routines import GroupwiseMicrokernel
+from trtkit.kernels.groupwise import PANEL, WORD_CODES
+
+FEW_ROWS = 3
+# Float additions wait for each other. The processor overlaps runs this short, so that one row keeps it busy.
+LONGEST_FLOAT_RUN = 32
+WORD_PAIRS = WORD_CODES // 2
+
+
+class GroupwiseEmitter(TileEmitter):
+    def __init__(self, module: ir.Module, microkernel: GroupwiseMicrokernel) -> None:
+        super().__init__(module, microkernel.symbol, microkernel.takes_codes)
+        self.microkernel, self.layout = microkernel, microkernel.layout
+        self.run_inputs = min(self.layout.group_size, K_TILE if self.takes_codes else LONGEST_FLOAT_RUN)
+        self.runs = self.builder.udiv(self.steps, I64(self.run_inputs // 2))
+        # A pair of inputs has one vector of weights as codes, and two as floats.
+        self.halves, self.weight_type = (1, self.shorts) if self.takes_codes else (2, self.floats)
+        self.decoded = self._buffer(self.weight_type, K_TILE // 2 * self.halves * WHOLE_VECTORS)
+        self.decoded_scales = self._buffer(self.floats, K_TILE // self.run_inputs * WHOLE_VECTORS)
+
+    def emit(self) -> None:
+        builder = self.builder
+        builder.store(self.ahead, self.prefetched)
+        with builder.if_else(builder.icmp_signed("<=", self.rows, I64(FEW_ROWS))) as (few, many):
+            with few:
+                self._switch_on_rows(self.rows, FEW_ROWS, self._few_rows)
+            with many:
+                self._many_rows()
+        builder.ret_void()
+
+    def _few_rows(self, rows: int) -> None:
+        builder, vectors = self.builder, PANEL // self.lanes
+        while vectors > WHOLE_VECTORS and vectors * rows > self.registers // 4:
+            vectors //= 2
+        width = vectors * self.lanes
+        pace = -(-self.microkernel.pair_bytes * WORD_PAIRS * width // PANEL)
+        with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
+            totals = self._float_totals(rows, vectors)
+            with cgutils.for_range(builder, self.runs) as run:
+                readers, sums = self._readers(run.index, column, vectors), self._accumulators(rows, vectors)
+                with self._words(run.index) as (word, first_pair):
+                    self._prefetch(I64(pace), pace)
+                    for vector, reader in enumerate(readers):
+                        for part, weights in enumerate(reader.weights(word)):
+                            pair, half = builder.add(first_pair, I64(part // self.halves)), part % self.halves
+                            for row in range(rows):
+                                self._accumulate(sums[row][vector], self._input(I64(0), row, pair, half), weights)
+                self._add_scaled(totals, sums, [reader.scales() for reader in readers])
+            self._write(totals, I64(0), column, self.earlier)
+
+    def _many_rows(self) -> None:
+        builder, width = self.builder, WHOLE_VECTORS * self.lanes
+        tiles = divided_up(builder, self.rows, I64(self.most_rows))
+        pace = divided_up(builder, I64(self.microkernel.pair_bytes), builder.mul(tiles, I64(PANEL // width)))
+        with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
+            self._decode_strip(column)
+            with cgutils.for_range_slice(builder, I64(0), self.rows, I64(self.most_rows)) as (first_row, _):
+                left = builder.sub(self.rows, first_row)
+                self._switch_on_rows(left, self.most_rows, lambda rows: self._tile(first_row, rows, column, pace))
+
+    def _decode_strip(self, column: Any) -> None:
+        builder = self.builder
+        with cgutils.for_range(builder, self.runs) as run:
+            readers = self._readers(run.index, column, WHOLE_VECTORS)
+            with self._words(run.index) as (word, first_pair):
+                for vector, reader in enumerate(readers):
+                    for part, weights in enumerate(reader.weights(word)):
+                        emit.write(builder, self._decoded_at(first_pair, part, vector), weights)
+            for vector, reader in enumerate(readers):
+                emit.write(builder, self._scales_at(run.index, vector), reader.scales())
+
+    def _tile(self, first_row: Any, rows: int, column: Any, pace: Any) -> None:
+        """A register tile over the decoded strip."""
+        builder, vectors, run_pairs = self.builder, range(WHOLE_VECTORS), I64(self.run_inputs // 2)
+        totals = self._float_totals(rows, WHOLE_VECTORS)
+        with cgutils.for_range(builder, self.runs) as run:
+            sums = self._accumulators(rows, WHOLE_VECTORS)
+            with cgutils.for_range(builder, run_pairs) as within:
+                pair = builder.add(builder.mul(run.index, run_pairs), within.index)
+                self._prefetch(pace, CACHE_LINE)
+                for half in range(self.halves):
+                    weights = [emit.read(builder, self._decoded_at(pair, half, v), self.weight_type) for v in vectors]
+                    self._step(sums, first_row, pair, weights, half)
+            scales = [emit.read(builder, self._scales_at(run.index, vector), self.floats) for vector in vectors]
+            self._add_scaled(totals, sums, scales)
+        self._write(totals, first_row, column, self.earlier)
+
+    def _readers(self, run: Any, column: Any, vectors: int) -> list[RecordReader]:
+        builder = self.builder
+        number = builder.udiv(run, I64(self.layout.group_size // self.run_inputs))
+        record = emit.offset(builder, self.weights, I8, builder.mul(number, I64(self.layout.record.itemsize)))
+        columns = [builder.add(column, I64(vector * self.lanes)) for vector in range(vectors)]
+        return [RecordReader(builder, self.microkernel, record, first, self.lanes) for first in columns]
+
+    @contextmanager
+    def _words(self, run: Any) -> Iterator[tuple[Any, Any]]:
+        """Loops over a run, WORD_CODES inputs at a time. Gives their place in the record, and their first pair's."""
+        builder, count = self.builder, I64(self.run_inputs // WORD_CODES)
+        first = builder.mul(run, count)
+        first_in_record = builder.urem(first, I64(self.layout.group_size // WORD_CODES))
+        with cgutils.for_range(builder, count) as word:
+            yield builder.add(first_in_record, word.index), builder.mul(builder.add(first, word.index), I64(WORD_PAIRS))
+
+    def _float_totals(self, rows: int, vectors: int) -> list[list[Any]]:
+        return self._accumulators(rows, vectors, self.floats)
+
+    def _add_scaled(self, totals: list[list[Any]], sums: list[list[Any]], scales: list[Any]) -> None:
+        builder = self.builder
+        for row_totals, row_sums in zip(totals, sums, strict=True):
+            for total, run_sum, scale in zip(row_totals, row_sums, scales, strict=True):
+                builder.store(emit.multiply_add(builder, self._as_floats(run_sum), scale, builder.load(total)), total)
+
+    def _buffer(self, kind: Any, count: int) -> Any:
+        buffer = self.builder.alloca(ir.ArrayType(kind, count))
+        buffer.align = CACHE_LINE
+        return buffer
+
+    def _decoded_at(self, pair: Any, part: int, vector: int) -> Any:
+        """`part` counts vectors of weights along the inputs, from that pair's first."""
+        first = self.builder.mul(pair, I64(self.halves * WHOLE_VECTORS))
+        at = self.builder.add(first, I64(part * WHOLE_VECTORS + vector))
+        return emit.offset(self.builder, self.decoded, self.weight_type, at)
+
+    def _scales_at(self, run: Any, vector: int) -> Any:
+        at = self.builder.add(self.builder.mul(run, I64(WHOLE_VECTORS)), I64(vector))
+        return emit.offset(self.builder, self.decoded_scales, self.floats, at)
