@@ -205,8 +205,8 @@ def test_a_folder_without_weights_is_refused(source):
     assert_refused(source, "has no weights")
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8"])
-def test_a_quantized_source_is_refused(method, source):
+@pytest.mark.parametrize("method", ["bitsandbytes", "hqq", "quanto"])
+def test_a_source_in_an_unknown_quantized_format_is_refused(method, source):
     edit_config(source, quantization_config={"quant_method": method})
     assert_refused(source, f"already quantized \\({method}")
 

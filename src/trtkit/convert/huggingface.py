@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import glob
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,53 +13,64 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trtkit.convert.importers import AnyTensor, QuantizedTensor, is_zero_bias, read_quantization
+from trtkit.convert.importers.parts import keep_codes
 from trtkit.convert.lora import Adapter, Update, combined
 from trtkit.convert.settings import check_settings
-from trtkit.convert.source_tensors import SourceTensor, attach_scales, equal, fp8_block, open_tensors, without_holder
-from trtkit.convert.tensor_names import LEFTOVERS, known_cause
+from trtkit.convert.source_tensors import SourceTensor, equal, open_tensors, without_holder
+from trtkit.convert.tensor_names import KV_SCALES, LEFTOVERS, known_cause, plain_name
 from trtkit.convert.values import concatenate
 from trtkit.errors import TrtkitError
 from trtkit.model.families import describe, is_multimodal
 from trtkit.model.families.tensors import Span
-from trtkit.model.formats import FLOAT_FORMATS, is_weight_float, to_float32
-from trtkit.model.weights import Weight, WeightInfo, inventory
+from trtkit.model.formats import FLOAT_FORMATS, WeightFormat, is_weight_float, to_float32
+from trtkit.model.recipe import Recipe
+from trtkit.model.weights import Weight, WeightInfo, inventory, join_rows
 from trtkit.storage.files import read_json
 from trtkit.storage.source import CONFIG, Source, weight_files
+
+_QUANTIZED_ROLES = ("attention", "ffn", "head")
 
 
 @dataclass(frozen=True)
 class SourceSpan:
     """A span, with the tensor that it was found in."""
 
-    tensor: SourceTensor
+    tensor: AnyTensor
     rows: range
     conv1d: bool
     updates: Sequence[Update]
 
     def read(self, rows: range) -> NDArray[Any]:
-        values = self.tensor.read(rows, self.conv1d)
+        tensor = self.tensor
+        values = tensor.read(rows, self.conv1d) if isinstance(tensor, SourceTensor) else tensor.read(rows)
         for update in self.updates:
             values = update.apply(values, rows)
         return values
 
 
 class HuggingFaceModel:
+    """`recipe` says which weights come with the codes that another tool gave them. Adapters leave none."""
+
     def __init__(self, source: Source, adapters: Sequence[Adapter] = ()) -> None:
         self._name = source.name
         self.config = read_json(source.folder / CONFIG)
         self.family, config, self.spec = description = describe(self.config, source.name)
-        block, ignored = fp8_block(config), [*LEFTOVERS, *self.family.ignored(self.spec, config)]
+        quantization = read_quantization(self.config, source.folder, source.name)
+        config.read.add("quantization_config")
+        ignored = [*LEFTOVERS, *self.family.ignored(self.spec, config), *(KV_SCALES if quantization else ())]
         check_settings(description)
         self.files = weight_files(source.folder)
         if not self.files:
             raise TrtkitError(
                 f"{source.name} has no weights: neither model.safetensors, pytorch_model.bin nor an index."
             )
-        self._tensors = without_holder(
-            open_tensors(self.files), f"{self.family.tensors['embedding']}.weight", source.name
-        )
-        if block:
-            attach_scales(self._tensors, block)
+        stored = open_tensors(self.files)
+        tensors: dict[str, AnyTensor] = dict(stored)
+        if quantization:
+            folded = quantization.fold({tensor.name: tensor for tensor in stored.values()})
+            tensors = {plain_name(name): tensor for name, tensor in folded.items()}
+        self._tensors = without_holder(tensors, f"{self.family.tensors['embedding']}.weight", source.name)
         self._refuse_known_causes()
         self._updates, replacements = combined(adapters)
         self._tie_head(replacements)
@@ -72,15 +83,18 @@ class HuggingFaceModel:
             for matrix in range(weight.stack_shape[0])
         }
         self._refuse_unused(ignored + self._other_modalities(), adapters)
+        self._codes = self._kept_codes() if quantization and not adapters else {}
+        self.recipe = Recipe.imported(self._formats()) if self._codes else Recipe()
 
     @property
     def dtype(self) -> str:
         """The float type that most weights have."""
-        if any(tensor.scales for tensor in self._tensors.values()):
-            return "bfloat16"
         sizes: Counter[np.dtype[Any]] = Counter()
-        for key in self._used:
-            sizes[self._tensors[key].dtype] += self._tensors[key].info.nbytes
+        for tensor in map(self._tensors.__getitem__, self._used):
+            if isinstance(tensor, SourceTensor):
+                sizes[tensor.dtype] += tensor.info.nbytes
+            elif tensor.format.group_rows > 1:  # models that are released in block FP8 were trained in bfloat16
+                return "bfloat16"
         return max(FLOAT_FORMATS, key=lambda name: sizes[FLOAT_FORMATS[name].dtype])
 
     def block(self, name: str, rows: range, matrix: int = 0) -> Weight:
@@ -88,12 +102,14 @@ class HuggingFaceModel:
         runs = self.runs[name, matrix]
         if self._inventory[name].transposed:
             return Weight.floats(np.ascontiguousarray(runs[0].read(runs[0].rows).T[rows.start : rows.stop]))
-        parts, first = [], 0
+        wanted, first = [], 0
         for run in runs:
-            if wanted := run.rows[max(rows.start - first, 0) : max(rows.stop - first, 0)]:
-                parts.append(run.read(wanted))
+            if held := run.rows[max(rows.start - first, 0) : max(rows.stop - first, 0)]:
+                wanted.append((run, held))
             first += len(run.rows)
-        values = concatenate(parts)
+        if self.recipe.covers(self._inventory[name]):
+            return join_rows([self._codes[run.tensor.name].stack_rows(held) for run, held in wanted])
+        values = concatenate([run.read(held) for run, held in wanted])
         if self.family.norm_offset and self._inventory[name].role == "norm":
             values = to_float32(values) + np.float32(self.family.norm_offset)
         return Weight.floats(values)
@@ -104,6 +120,26 @@ class HuggingFaceModel:
         ends = np.cumsum([len(run.rows) for run in runs])
         return runs[min(int(np.searchsorted(ends, row, side="right")), len(runs) - 1)].tensor.name
 
+    def _kept_codes(self) -> dict[str, QuantizedTensor]:
+        """A quantized embedding, router or expansion of MLA's cache is dequantized: no backend holds such codes."""
+        parts: dict[str, dict[tuple[str, int], list[AnyTensor]]] = defaultdict(lambda: defaultdict(list))
+        for (name, matrix), runs in self.runs.items():
+            if self._may_keep_codes(weight := self._inventory[name]):
+                parts[weight.part_name][weight.input_group, matrix] += [run.tensor for run in runs]
+        fused = {name: [list(dict.fromkeys(tensors)) for tensors in part.values()] for name, part in parts.items()}
+        return keep_codes(fused, self._name)
+
+    def _may_keep_codes(self, weight: WeightInfo) -> bool:
+        return weight.role in _QUANTIZED_ROLES and not (weight.role == "head" and self.spec.tied_head)
+
+    def _formats(self) -> dict[WeightInfo, WeightFormat]:
+        codes = {
+            weight: self._codes.get(self.runs[name, 0][0].tensor.name) if self._may_keep_codes(weight) else None
+            for name, weight in self._inventory.items()
+        }
+        floats = FLOAT_FORMATS[self.dtype]
+        return {weight: tensor.format if tensor else floats for weight, tensor in codes.items()}
+
     def _tie_head(self, replacements: dict[str, SourceTensor]) -> None:
         """Gives a tied model both tensors, and unties it where they differ or an adapter makes them differ."""
         modules = [str(self.family.tensors[name]) for name in ("embedding", "head")]
@@ -111,16 +147,16 @@ class HuggingFaceModel:
         if self.spec.tied_head and (present := [self._tensors[key] for key in keys if key in self._tensors]):
             self._tensors = dict.fromkeys(keys, present[0]) | self._tensors
         for key, tensor in replacements.items():
-            if key in self._tensors and (own := self._tensors[key].info.shape) != tensor.info.shape:
+            if key in self._tensors and (own := self._tensors[key].shape) != tensor.shape:
                 raise TrtkitError(
-                    f"The adapter's {tensor.name} has shape {list(tensor.info.shape)}, and that of {self._name} has "
+                    f"The adapter's {tensor.name} has shape {list(tensor.shape)}, and that of {self._name} has "
                     f"{list(own)}. If training added tokens, call resize_token_embeddings on the base model, save it, "
                     "and give that. Otherwise give the base model that the adapter was trained on."
                 )
         self._tensors |= replacements
         if self.spec.tied_head and all(key in self._tensors for key in keys):
             adapted = any(module in self._updates for module in modules)
-            tied = not adapted and equal(*(self._tensors[key] for key in keys))
+            tied = not adapted and _equal(*(self._tensors[key] for key in keys))
             self.spec = replace(self.spec, tied_head=tied)
 
     def _find(self, weight: WeightInfo, matrix: int) -> list[SourceSpan]:
@@ -150,21 +186,22 @@ class HuggingFaceModel:
         return like[1].name.removesuffix(like[0]) + key if like else key
 
     def _run(self, key: str, span: Span, is_bias: bool) -> SourceSpan:
-        tensor, conv1d = self._tensors[key], span.conv1d and not is_bias
+        tensor = self._tensors[key]
+        conv1d = span.conv1d and not is_bias and isinstance(tensor, SourceTensor)
         shape = span.shape[:1] if is_bias else span.shape[:: -1 if conv1d else 1]
-        if not is_weight_float(tensor.dtype) and (tensor.scales is None or conv1d):
+        if isinstance(tensor, SourceTensor) and not is_weight_float(tensor.dtype):
             raise TrtkitError(
-                f"{tensor.name} in {self._name} is not float32, float16 or bfloat16, and has no block scales. "
-                "Give the unquantized model."
+                f"{tensor.name} in {self._name} is not float32, float16 or bfloat16, and its config does not say how "
+                "it is quantized. Give the unquantized model."
             )
-        if len(tensor.info.shape) == 1 < len(shape):
+        if len(tensor.shape) == 1 < len(shape):
             raise TrtkitError(
                 f"{tensor.name} in {self._name} is flat, as when FSDP saves one rank's shard of a matrix. "
                 "Save the model again with the state dict type FULL_STATE_DICT."
             )
-        if tensor.info.shape != shape:
+        if tensor.shape != shape:
             raise TrtkitError(
-                f"{tensor.name} has shape {list(tensor.info.shape)}, and the config of {self._name} calls for "
+                f"{tensor.name} has shape {list(tensor.shape)}, and the config of {self._name} calls for "
                 f"{list(shape)}. Use the config that was saved with these weights."
             )
         updates = [] if is_bias else self._updates.get(span.module, [])
@@ -189,7 +226,8 @@ class HuggingFaceModel:
 
     def _refuse_unused(self, ignored: list[str], adapters: Sequence[Adapter]) -> None:
         is_ignored = _matcher(ignored)
-        unused = [tensor.name for key, tensor in self._tensors.items() if key not in self._used and not is_ignored(key)]
+        spare = (key for key in self._tensors if key not in self._used and not is_ignored(key))
+        unused = [self._tensors[key].name for key in spare if not is_zero_bias(self._tensors, key)]
         if unused:
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise TrtkitError(
@@ -204,6 +242,12 @@ class HuggingFaceModel:
                         f"The adapter's {update.left.name} matches no matrix of {self._name}. "
                         "Give the base model that the adapter was trained on."
                     )
+
+
+def _equal(first: AnyTensor, second: AnyTensor) -> bool:
+    return first is second or (
+        isinstance(first, SourceTensor) and isinstance(second, SourceTensor) and equal(first, second)
+    )
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], object]:

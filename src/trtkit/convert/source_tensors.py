@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,17 +23,30 @@ from trtkit.storage.tensorfile import TensorFile, TensorInfo
 _FLOAT32 = np.dtype(np.float32)
 
 
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+_Tensor = TypeVar("_Tensor", bound=_Named)
+
+
 @dataclass(frozen=True)
 class SourceTensor:
     name: str  # as the file spells it
     file: TensorFile | PickleFiles
-    # For block-scaled FP8: the scales, and the rows and columns that each covers.
+    # TRANSITIONAL: begin
     scales: SourceTensor | None = None
     block: tuple[int, int] = (1, 1)
+    # TRANSITIONAL: end
 
     @property
     def info(self) -> TensorInfo:
         return self.file.tensors[self.name]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.info.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -77,7 +90,7 @@ def open_tensors(paths: Iterable[Path]) -> dict[str, SourceTensor]:
     return tensors
 
 
-def without_holder(tensors: dict[str, SourceTensor], embedding: str, owner: str) -> dict[str, SourceTensor]:
+def without_holder(tensors: dict[str, _Tensor], embedding: str, owner: str) -> dict[str, _Tensor]:
     """Drops the prefix under which an unknown class holds the decoder, which is found by its `embedding`."""
     holders = unknown_holders(tensors, embedding)
     if len(holders) > 1:
@@ -90,8 +103,8 @@ def without_holder(tensors: dict[str, SourceTensor], embedding: str, owner: str)
     )
 
 
-def _by_plain_name(named: Iterable[tuple[str, SourceTensor]], owner: object) -> dict[str, SourceTensor]:
-    tensors: dict[str, SourceTensor] = {}
+def _by_plain_name(named: Iterable[tuple[str, _Tensor]], owner: object) -> dict[str, _Tensor]:
+    tensors: dict[str, _Tensor] = {}
     for name, tensor in named:
         if (other := tensors.setdefault(plain_name(name), tensor)) is not tensor:
             raise TrtkitError(
@@ -100,6 +113,7 @@ def _by_plain_name(named: Iterable[tuple[str, SourceTensor]], owner: object) -> 
     return tensors
 
 
+# TRANSITIONAL: begin
 def fp8_block(config: Config) -> tuple[int, int] | None:
     """The block size of an FP8 source. Every other quantized source is refused."""
     quantization = config.section("quantization_config")
@@ -125,3 +139,6 @@ def attach_scales(tensors: dict[str, SourceTensor], block: tuple[int, int]) -> N
         if scales.info.shape != expected or not is_weight_float(scales.info.dtype):
             raise TrtkitError(f"{scales.name} must hold {list(expected)} floats, one for each block of {list(block)}.")
         tensors[key] = replace(tensor, scales=scales, block=block)
+
+
+# TRANSITIONAL: end

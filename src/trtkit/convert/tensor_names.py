@@ -22,6 +22,11 @@ LEFTOVERS = (
     "*._extra_state",
 )  # fmt: skip
 
+# What quantizers store for an 8-bit KV cache or 8-bit attention, neither of which changes a weight.
+KV_SCALES = (
+    "*.[qkv]_scale", "*.[qkv]_zero_point", "*.[kv]_proj.[kv]_bias", "*.kv_scale", "*.prob_scale", "*_proj.output_scale",
+)  # fmt: skip
+
 _QUANTIZED = "it is quantized, though its config does not say so. Give the unquantized model that it was made from"
 # Tensors that show why a folder cannot be read, each with the cause and its remedy.
 _CAUSES = {
