@@ -76,5 +76,5 @@ def test_only_the_other_modalities_are_left_out(tmp_path):
 
 
 def test_a_text_model_that_is_not_supported_is_named():
-    with pytest.raises(TrtkitError, match=r"'mistral3'.*text model of type 'ministral3', which is not supported"):
+    with pytest.raises(TrtkitError, match=r"'mistral3'.*text model of type 'ministral3', which has no family"):
         describe({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "the model")

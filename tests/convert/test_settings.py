@@ -1,12 +1,17 @@
-"""A setting in config.json changes the logits as it does in transformers, or is refused."""
+"""A setting in config.json changes the logits as it does in transformers, if need be without a family."""
+
+import re
 
 import pytest
 import transformers
 
 from support.tiny_models import assert_matches, edit_config, reference_model, save_tiny_model
 from trtkit.convert import convert, settings
+from trtkit.convert.fallback import has_family
 from trtkit.errors import TrtkitError
 from trtkit.model.families import FAMILIES
+from trtkit.storage.manifest import read_manifest
+from trtkit.storage.source import locate
 
 MIXED_LAYERS = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 8}
 PUBLISHED_EXTRAS = {
@@ -37,29 +42,29 @@ def test_a_key_that_transformers_ignores_changes_nothing(name, changes, tmp_path
     assert_matches(convert(source, tmp_path / "out"), reference_model(source))
 
 
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [("gpt2", {"num_attention_heads": 2}), ("llama", {"transformers_weights": "other.safetensors"})],
-)
-def test_a_key_that_would_overrule_what_is_read_is_refused(name, changes, tmp_path):
-    source = save_tiny_model(name, tmp_path / "model")
-    edit_config(source, **changes)
-    with pytest.raises(TrtkitError, match=f"{next(iter(changes))} is"):
+def test_another_name_for_the_weights_file_is_refused(tmp_path):
+    source = save_tiny_model("llama", tmp_path / "model")
+    edit_config(source, transformers_weights="other.safetensors")
+    with pytest.raises(TrtkitError, match="transformers_weights is"):
         convert(source, tmp_path / "out")
 
 
-def test_a_setting_that_only_transformers_knows_is_refused_unless_it_has_its_default(tmp_path, monkeypatch):
+def test_a_key_that_would_overrule_what_is_read_leaves_the_model_to_transformers(tmp_path):
+    source = save_tiny_model("gpt2", tmp_path / "model")
+    edit_config(source, num_attention_heads=2)
+    assert "num_attention_heads = 2" in read_manifest(convert(source, tmp_path / "out")).spec.no_family
+
+
+def test_a_setting_that_only_transformers_knows_has_no_family_unless_it_has_its_default(tmp_path, monkeypatch):
     source = save_tiny_model("gpt2", tmp_path / "model", reorder_and_upcast_attn=False)
     monkeypatch.setattr(settings, "HARMLESS", settings.HARMLESS - {"reorder_and_upcast_attn"})
-    convert(source, tmp_path / "out")
+    assert has_family(locate(source))
     edit_config(source, reorder_and_upcast_attn=True)
-    with pytest.raises(TrtkitError, match="reorder_and_upcast_attn is true, and only false"):
-        convert(source, tmp_path / "out")
+    assert not has_family(locate(source))
 
 
 @pytest.mark.parametrize("model_type", [name for name in FAMILIES if name in transformers.CONFIG_MAPPING])
 def test_no_setting_of_transformers_class_is_missed_in_its_source(model_type):
     theirs = transformers.CONFIG_MAPPING[model_type]
-    assert {*theirs().to_dict(), *theirs.attribute_map} <= settings._words_of_config_class(
-        model_type
-    ) | settings.HARMLESS
+    words = set(re.findall(r"\w+", settings._code_of_config_class(model_type)))
+    assert {*theirs().to_dict(), *theirs.attribute_map} <= words | settings.HARMLESS

@@ -36,7 +36,7 @@ def test_a_sparse_config_reads_as_the_full_one_that_transformers_saves(name):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"model_type": "mamba"}, "not supported. Supported model types: llama, mistral"),
+        ("llama", {"model_type": "mamba"}, "has no family. Model types that have one: llama, mistral"),
         ("llama", {"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM .* an encoder"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ("llama", {"hidden_size": None}, "hidden_size is missing"),

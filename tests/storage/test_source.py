@@ -87,8 +87,8 @@ def test_without_weights_only_the_config_is_downloaded(hub):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
-    hub.files["config.json"] = '{"model_type": "mamba"}'
-    with pytest.raises(TrtkitError, match="not supported"):
+    hub.files["config.json"] = '{"model_type": "unheard_of"}'
+    with pytest.raises(TrtkitError, match="has no unheard_of model"):
         locate("owner/name")
     assert "model.safetensors" not in hub.downloads
 

@@ -2,30 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from trtkit.convert.fallback import TreeDescription, describe_source, describe_stored
 from trtkit.errors import TrtkitError
-from trtkit.model.families import Description, describe
+from trtkit.model.families import Description
 from trtkit.model.families.family import Family
 from trtkit.model.formats import FLOAT_FORMATS, WeightFormat
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import inventory
-from trtkit.storage.files import read_json
+from trtkit.model.tree_spec import AnySpec, needs_family
+from trtkit.model.weights import WeightInfo, inventory
 from trtkit.storage.manifest import Manifest, read_manifest
 from trtkit.storage.placement import stored_layout
-from trtkit.storage.source import CONFIG, Source
+from trtkit.storage.source import Source
 
 
 @dataclass(frozen=True)
 class BuildInput:
-    description: Description
+    """`description`, `spec` and `family` are only for a model with a family, and `tree` is None for those."""
+
+    model: Description | TreeDescription
     dtype: str  # "auto" for a Hugging Face model, which becomes one of the 16-bit types
     recipe: Recipe
     layout: Layout
+
+    @property
+    def tree(self) -> TreeDescription | None:
+        return self.model if isinstance(self.model, TreeDescription) else None
+
+    @property
+    def description(self) -> Description:
+        if isinstance(self.model, TreeDescription):
+            raise needs_family("this one", self.model.spec)
+        return self.model
+
+    @property
+    def any_spec(self) -> AnySpec:
+        return self.model.spec
 
     @property
     def spec(self) -> ModelSpec:
@@ -36,6 +53,10 @@ class BuildInput:
         return self.description.family
 
     @property
+    def weights(self) -> Mapping[str, WeightInfo]:
+        return self.tree.weights if self.tree else inventory(self.spec)
+
+    @property
     def estimated_dtype(self) -> str:
         """Right in its size, if not in its kind."""
         return "float16" if self.dtype == "auto" else self.dtype
@@ -43,7 +64,7 @@ class BuildInput:
     @property
     def weight_formats(self) -> list[WeightFormat]:
         """Those that a backend's GEMMs must take."""
-        quantized = filter(None, map(self.recipe.quantized_format_of, inventory(self.spec).values()))
+        quantized = filter(None, map(self.recipe.quantized_format_of, self.weights.values()))
         return [FLOAT_FORMATS[self.estimated_dtype], *dict.fromkeys(quantized)]
 
     def unlisted_format(self, allowed: Container[WeightFormat]) -> str | None:
@@ -56,13 +77,13 @@ class BuildInput:
             raise TrtkitError(
                 f"{source.name} is an engine already. Give the checkpoint or model that it was built from."
             )
-        if source.kind == "huggingface":
-            described = describe(read_json(source.folder / CONFIG), source.name)
-            return cls(described, "auto", Recipe(), described.family.trtllm.layout)
-        return cls.stored_in(source.folder, read_manifest(source.folder))
+        if source.kind != "huggingface":
+            return cls.stored_in(source.folder, read_manifest(source.folder))
+        model = describe_source(source)
+        return cls(model, "auto", Recipe(), model.family.trtllm.layout if isinstance(model, Description) else Layout())
 
     @classmethod
     def stored_in(cls, folder: Path, manifest: Manifest) -> BuildInput:
         """Of a checkpoint, or of an engine or export for TensorRT-LLM."""
-        described = describe(manifest.source_config, manifest.source)._replace(spec=manifest.spec)
-        return cls(described, manifest.dtype, manifest.recipe, stored_layout(manifest.details, folder))
+        layout = stored_layout(manifest.details, folder)
+        return cls(describe_stored(folder, manifest), manifest.dtype, manifest.recipe, layout)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 from trtkit.build.backends import backends_for
 from trtkit.build.build_input import BuildInput
@@ -12,7 +13,6 @@ from trtkit.build.choice import BackendChoice, BackendChooser, Demands
 from trtkit.build.job import BuildJob, BuildResult, CheckpointMaker, is_config_only
 from trtkit.convert import as_checkpoint
 from trtkit.convert.model import open_model
-from trtkit.convert.settings import check_settings
 from trtkit.convert.source_tensors import fp8_block
 from trtkit.errors import TrtkitError
 from trtkit.model.recipe import Recipe
@@ -82,7 +82,7 @@ def build_chosen(
         subject=subject,
         make_checkpoint=make_checkpoint,
         folder=Path(output).expanduser().resolve(),
-        limits=choose_limits(subject.spec, **limits),
+        limits=choose_limits(cast(Any, subject.any_spec), **limits),  # TRANSITIONAL: the cast
         logits=logits,
         gpu=gpu,
         flags=flags,
@@ -94,9 +94,8 @@ def build_chosen(
 
 def _check_readable(source: Source) -> None:
     """Makes the checks with which `convert` starts, as far as its files are here."""
-    description = BuildInput.of(source).description
-    if is_config_only(source):
-        fp8_block(description.config)
-        check_settings(description)
-    else:
+    subject = BuildInput.of(source)
+    if not is_config_only(source):
         open_model(source)
+    elif not subject.tree:
+        fp8_block(subject.description.config)

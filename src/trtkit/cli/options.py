@@ -9,6 +9,8 @@ from typer import Argument, Option
 
 from trtkit.runtime.config import option_defaults
 
+FORMAT_NAMES = "int8, fp8, fp8-w8a8, int4, nvfp4, nvfp4-w4a4"
+
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A hub id, or the folder of a Hugging Face model, a checkpoint or an engine.")
 ]
@@ -22,7 +24,8 @@ Backend = Annotated[
     ),
 ]
 Quant = Annotated[
-    str | None, Option(metavar="int8|fp8|fp8-w8a8|none", help="int8 by default; a checkpoint or engine keeps its own.")
+    str | None,
+    Option(metavar="FORMAT", help=f"{FORMAT_NAMES} or none. int8 by default; what is quantized keeps its own."),
 ]
 Layers = Annotated[
     str | None, Option(metavar="ffn|all", help="ffn by default; all adds attention and the output head.")
@@ -87,6 +90,9 @@ _ENGINE_OPTIONS = {
     "threads": Threads,
     "prompt_lookup": PromptLookup,
     "draft": Draft,
+    "tp": Tp,
+    "pp": Pp,
+    "ep": Ep,
 }
 _CommandFunction = Callable[..., None]
 

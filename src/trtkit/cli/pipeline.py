@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from trtkit.cli.options import (
+    FORMAT_NAMES,
     AsJson,
     Backend,
     Dtype,
@@ -46,9 +47,12 @@ def quantize(
     output: Output,
     quant: Annotated[
         str | None,
-        Option(metavar="int8|fp8|fp8-w8a8", help="Weight-only INT8 (the default) or FP8, or FP8 with activations."),
+        Option(metavar="FORMAT", help=f"{FORMAT_NAMES}. int8 by default. w8a8 and w4a4 round activations too."),
     ] = None,
     layers: Layers = None,
+    group_size: Annotated[
+        int | None, Option(metavar="64|128", help="Columns that share a scale in int4. 128 where the model allows.")
+    ] = None,
     text: Annotated[
         Path | None, Option(metavar="FILE", help="To calibrate and tune on. By default the model writes its own.")
     ] = None,
@@ -73,7 +77,8 @@ def quantize(
     quant, layers = DEFAULT_QUANT if quant is None else quant, DEFAULT_LAYERS if layers is None else layers
     storage: dict[str, Any] = {"dtype": dtype, "tp": tp, "pp": pp, "ep": ep, "lora": lora}
     tuning: dict[str, Any] = {"text": text, "tune": tune, "max_kl": max_kl}
-    folder = quantize(model, output, quant=quant, layers=layers, kv_cache=kv_cache, **tuning, **storage)
+    formats: dict[str, Any] = {"quant": quant, "layers": layers, "group_size": group_size, "kv_cache": kv_cache}
+    folder = quantize(model, output, **formats, **tuning, **storage)
     print_checkpoint(folder, as_json)
 
 

@@ -9,12 +9,14 @@ MISSED_LIMIT, BAD_INPUT = 1, 2
 
 
 def print_checkpoint(folder: Path, as_json: bool) -> None:
+    from trtkit.model.tree_spec import TreeSpec
     from trtkit.storage.manifest import read_manifest
 
     manifest = read_manifest(folder)
     size = sum(file["size"] for file in manifest.files.values())
+    family = None if isinstance(manifest.spec, TreeSpec) else manifest.spec.family
     recipe = asdict(manifest.recipe) if as_json else manifest.recipe
-    fields = {"folder": folder, "family": manifest.spec.family, "dtype": manifest.dtype}
+    fields = {"folder": folder, "family": family, "dtype": manifest.dtype}
     print_result(fields | {"recipe": recipe, "bytes": size}, as_json)
 
 

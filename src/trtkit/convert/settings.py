@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from trtkit.home import home
 from trtkit.model.families import Description
+from trtkit.storage.checksums import json_checksum
 
 # What matters only to training, to generating, to other heads, or to the choice of a kernel.
 HARMLESS = frozenset({
@@ -35,10 +38,14 @@ def check_settings(description: Description) -> None:
     That class is asked, since a later release may give a family a setting that is not known here.
     """
     family, config, _ = description
-    config.require({"transformers_weights": None})  # it names a weights file other than the usual ones
     unread = [key for key in config.fields if key not in config.read | HARMLESS | family.inert]
     # Importing the class takes seconds, and most extra keys do not so much as occur in its source.
-    if not unread or _words_of_config_class(family.model_type).isdisjoint(unread):
+    code = _code_of_config_class(family.model_type) if unread else ""
+    if set(re.findall(r"\w+", code)).isdisjoint(unread):
+        return
+    # Every start asks whether the model has a family, so only the first pays for the import.
+    passed = home() / "checked-configs" / json_checksum([config.fields, sorted(unread), code])[:32]
+    if passed.exists():
         return
     from transformers import CONFIG_MAPPING
 
@@ -50,13 +57,16 @@ def check_settings(description: Description) -> None:
             config.require({key: config.get(usual, defaults.get(usual))})
         elif key in defaults:
             config.require({key: defaults[key]})
+    with suppress(OSError):
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
 
 
-def _words_of_config_class(model_type: str) -> set[str]:
+def _code_of_config_class(model_type: str) -> str:
     """Empty where transformers lacks the family."""
     package = find_spec("transformers")
     assert package and package.origin
     root, module = Path(package.origin).parent, model_type.removesuffix("_text")
     own = root / "models" / module / f"configuration_{module}.py"
     files = (own, root / "configuration_utils.py") if own.exists() else ()
-    return {word for file in files for word in re.findall(r"\w+", file.read_text(encoding="utf-8"))}
+    return "\n".join(file.read_text(encoding="utf-8") for file in files)

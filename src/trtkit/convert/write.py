@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from trtkit.convert.hf_layout.writer import write_hf_folder
 from trtkit.convert.model import Model
 from trtkit.convert.ranks import RankFiles
 from trtkit.convert.stream import Quantizer, Stream
@@ -24,6 +25,11 @@ def write_checkpoint(
     manifest = model.manifest
     recipe = quantizer.recipe if quantizer else manifest.recipe
     dtype = manifest.dtype if dtype == "auto" else dtype
+    details = {"layout": asdict(layout)}
+    if model.tree:
+        manifest = replace(manifest, dtype=dtype, recipe=recipe, details=details)
+        write_hf_folder(model, output, manifest, source=model.folders[0], quantizer=quantizer)
+        return Path(output).expanduser()
     spec = replace(manifest.spec, tied_head=recipe.keeps_tied_head(manifest.spec))
     files = RankFiles(spec, layout, dtype, recipe)
     configs = trtllm_configs(model.description, dtype, layout, recipe)
@@ -36,7 +42,6 @@ def write_checkpoint(
         Stream(model, files, quantizer).run(action)
         if model.description.family.norm_offset:
             _write_exact_norms(model, folder)
-        details = {"layout": asdict(layout)}
         write_manifest(folder, replace(manifest, spec=spec, dtype=dtype, recipe=recipe, details=details))
     return Path(output).expanduser()
 

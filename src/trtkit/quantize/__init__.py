@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from trtkit.convert import as_checkpoint
-from trtkit.convert.model import Adapters, check_dtype, open_model
-from trtkit.convert.trtllm_config import quant_algo
+from trtkit.convert.model import Adapters, Model, check_dtype, open_model
+from trtkit.convert.module_tree.weight_infos import unclassified
 from trtkit.convert.write import write_checkpoint
 from trtkit.errors import TrtkitError
 from trtkit.model.formats import quantized_formats
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import DEFAULT_LAYERS, DEFAULT_QUANT, Recipe
-from trtkit.progress import progress
+from trtkit.model.tree_spec import TreeSpec
+from trtkit.progress import note, progress
 from trtkit.storage.output import check_output, scratch_beside
 from trtkit.storage.source import Source, locate, stored_recipe
 
@@ -27,6 +30,7 @@ def quantize(
     *,
     quant: str = DEFAULT_QUANT,
     layers: str = DEFAULT_LAYERS,
+    group_size: int | None = None,
     kv_cache: str = "auto",
     dtype: str = "auto",
     tp: int | None = None,
@@ -39,21 +43,21 @@ def quantize(
 ) -> Path:
     """Writes a Hugging Face model or a float checkpoint as a quantized checkpoint, and returns the folder.
 
-    `quant` is "int8" (a scale for each row), "fp8" (e4m3, a scale for each matrix) or "fp8-w8a8", which also rounds
-    activations, by scales calibrated on the file `text` or else on text that the model writes. `layers` is "ffn", or
-    "all" to add attention and the head. `kv_cache` "int8" or "fp8" calibrates a scale for each layer's KV cache, on
-    the same text. The other options are those of `convert`.
+    `quant` is "int8" (a scale for each row), "fp8" (e4m3, a scale for each matrix), "int4" (a scale for each
+    `group_size` columns) or "nvfp4". "fp8-w8a8" and "nvfp4-w4a4" also round activations, by scales calibrated on the
+    file `text` or else on text that the model writes. `layers` is "ffn", or "all" to add attention and, in a model
+    with a family, the head. `kv_cache` "int8" or "fp8" calibrates a scale for each layer's KV cache, on the same text.
+    The other options are those of `convert`.
 
     `tune` calibrates the codes on such text, and keeps the few most sensitive parts as floats. `max_kl` does the same,
     keeps as few as meet that limit on held-out text, and raises `AccuracyError` if none do.
     """
-    recipe = Recipe(quant, layers, kv_cache=KvFormat(kv_cache))
+    recipe = Recipe(quant, layers, kv_cache=KvFormat(kv_cache), group_size=group_size)
     if (weight_format := recipe.format) is None:
         *others, last = quantized_formats()
         raise TrtkitError(
             f"quantize takes {', '.join(others)} or {last}. For a float checkpoint, use `trtkit convert`."
         )
-    quant_algo(weight_format)  # refuses a format that no checkpoint can hold
     tune = tune or max_kl is not None
     if text is not None and not (tune or recipe.is_calibrated):
         raise TrtkitError(f"--text is for calibration, and plain {quant} needs none. Leave it out, or add --tune.")
@@ -67,12 +71,12 @@ def quantize(
             f"{source.name} is already quantized ({opened.manifest.recipe}), and rounding twice loses accuracy. "
             f"Start from {opened.manifest.source} or a float checkpoint."
         )
-    if recipe.kv_cache.quantized and any(layer.mixer.mla for layer in opened.manifest.spec.layer_specs):
-        raise TrtkitError(
-            "Only the native backend has an 8-bit KV cache for MLA, and it needs no calibration. "
-            "Give --kv-cache to `run` or `serve` instead."
-        )
+    _check_kv_cache(recipe, opened)
     layout = opened.split(tp, pp, ep)
+    recipe = recipe.fitted(opened.weights.values(), layout)
+    _check_coverage(recipe, opened)
+    for remark in _remarks(recipe, opened, tune):
+        note(remark)
     opened = opened.for_writing(dtype)
     with progress("Loading ModelOpt"):
         from trtkit.quantize.modelopt import modelopt_format, quantizer_for
@@ -91,6 +95,45 @@ def quantize(
         return write_checkpoint(opened, output, layout, dtype, quantizer)
 
 
+def _check_kv_cache(recipe: Recipe, model: Model) -> None:
+    if not recipe.kv_cache.quantized:
+        return
+    if isinstance(spec := model.manifest.spec, TreeSpec):
+        problem = "For a model without a family, only TensorRT-LLM's PyTorch backend has an 8-bit KV cache (fp8)"
+    elif any(layer.mixer.mla for layer in spec.layer_specs):
+        problem = "Only the native backend has an 8-bit KV cache for MLA"
+    else:
+        return
+    raise TrtkitError(f"{problem}, and it needs no calibration. Give --kv-cache to `run` or `serve` instead.")
+
+
+def _check_coverage(recipe: Recipe, model: Model) -> None:
+    if any(map(recipe.covers, model.weights.values())):
+        return
+    name = model.manifest.source
+    if any(map(replace(recipe, layers="all").covers, model.weights.values())):
+        raise TrtkitError(f"trtkit finds no FFN in {name}. Add --layers all, to quantize its other projections.")
+    raise TrtkitError(f"trtkit recognizes no matrix of {name} that could be quantized. Use `trtkit convert`.")
+
+
+def _remarks(recipe: Recipe, model: Model, tune: bool) -> Iterator[str]:
+    assert recipe.format
+    if misfits := recipe.exceptions:
+        yield (
+            f"{len(misfits)} parts have no whole groups of {recipe.format.group_size} columns, and are "
+            f"{recipe.format.wider}: {_some(misfits)}."
+        )
+    if unknown := unclassified(model.weights.values()):
+        kinds = dict.fromkeys(weight.kind for weight in unknown)
+        yield f"{len(unknown)} matrices have no known role, and stay in floating point: {_some(kinds, 12)}."
+    if recipe.format.bits == 4 and not tune:
+        yield "Plain rounding to 4 bits costs much accuracy. --tune wins much of it back."
+
+
+def _some(names: Collection[str], most: int = 3) -> str:
+    return ", ".join(islice(names, most)) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 @contextmanager
 def checkpoint_for(
     model: str | Path | Source, recipe: Recipe, *, beside: str | Path, dtype: str = "auto"
@@ -107,6 +150,7 @@ def checkpoint_for(
             scratch / "checkpoint",
             quant=recipe.quant,
             layers=recipe.layers,
+            group_size=recipe.group_size,
             kv_cache=recipe.kv_cache.dtype,
             dtype=dtype,
         )

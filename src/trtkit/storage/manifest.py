@@ -11,6 +11,7 @@ from trtkit.errors import TrtkitError
 from trtkit.model.formats import FLOAT_FORMATS
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
+from trtkit.model.tree_spec import TreeSpec, needs_family, spec_from_dict
 from trtkit.storage.checksums import json_checksum
 from trtkit.storage.files import read_json, write_json
 from trtkit.storage.format_versions import FORMAT_VERSION, arithmetic_checksum, upgraded
@@ -29,7 +30,9 @@ class Manifest:
     kind: Kind
     source: str  # the hub id or folder of the Hugging Face model
     revision: str | None  # its commit, if it came from the hub
-    spec: ModelSpec
+    # TRANSITIONAL: begin
+    spec: ModelSpec | Any  # an AnySpec
+    # TRANSITIONAL: end
     dtype: str  # of the weights that are not quantized
     recipe: Recipe
     details: dict[str, Any] = field(default_factory=dict)  # the JSON fields that only this kind has
@@ -41,6 +44,13 @@ class Manifest:
     versions: dict[str, str] = field(default_factory=dict)
     files: dict[str, FileRecord] = field(default_factory=dict)
     checksum: str | None = None
+
+    @property
+    def family_spec(self) -> ModelSpec:
+        """For what works on trtkit's own decoder."""
+        if isinstance(self.spec, TreeSpec):
+            raise needs_family(self.source, self.spec)
+        return self.spec
 
     @property
     def lora(self) -> str | None:
@@ -94,7 +104,7 @@ def read_manifest(folder: Path, kind: str | None = None) -> Manifest:
         # Of the fields as stored, which stay the same when a later release gives the spec more.
         if fields.get("checksum") not in (None, arithmetic_checksum(fields)):
             raise changed_file(path, "output")
-        parts: dict[str, Any] = {"spec": ModelSpec.from_dict(fields["spec"]), "recipe": Recipe(**fields["recipe"])}
+        parts: dict[str, Any] = {"spec": spec_from_dict(fields["spec"]), "recipe": Recipe(**fields["recipe"])}
         manifest = Manifest(**fields | parts)
         _check_values(manifest)
     except (KeyError, TypeError, ValueError, AttributeError) as error:

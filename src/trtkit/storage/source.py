@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from trtkit.errors import TrtkitError
 from trtkit.model.recipe import DEFAULT_LAYERS, DEFAULT_QUANT, Recipe
@@ -27,6 +27,9 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# What a multimodal model's processor needs beside the tokenizer.
+PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
+_QUANT_CONFIGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 
 
@@ -68,6 +71,7 @@ def locate(model: str | Path | Source, *, weights: bool = True) -> Source:
     repository = Repository(str(model), CONFIG)
     _refuse_other_kinds(str(model), repository.files)
     folder = repository.open()
+    repository.fetch(_QUANT_CONFIGS)
     if weights:
         _fetch_model(repository, folder)
     return Source("huggingface", folder, repository.id, folder.name)
@@ -95,13 +99,11 @@ def chosen_recipe(source: Source, quant: str | None, layers: str | None) -> Reci
 
 
 def _fetch_model(repository: Repository, folder: Path) -> None:
-    repository.fetch((*TOKENIZER_FILES, GENERATION_CONFIG))
+    repository.fetch((*TOKENIZER_FILES, GENERATION_CONFIG, *PROCESSOR_FILES))
     entry = next((name for name in WEIGHT_FILES if name in repository.files), None)
     if entry is None or not (folder / entry).exists():
         # Nobody should download gigabytes to learn that the architecture is not supported.
-        from trtkit.model.families import describe
-
-        describe(read_json(folder / CONFIG), repository.id)
+        _check_architecture(read_json(folder / CONFIG), repository.id)
     if entry is None:
         raise repository.lacks("weights")
     repository.fetch([entry])
@@ -110,6 +112,18 @@ def _fetch_model(repository: Repository, folder: Path) -> None:
         repository.fetch([ADAPTER_CONFIG, *[name for name in ADAPTER_FILES if name in repository.files][:1]])
     if not (repository.answered or find_files(folder, VOCABULARY_FILES)):
         note(f"The hub cannot be reached, and no tokenizer of {repository.id} is cached. It takes only token ids.")
+
+
+def _check_architecture(config: dict[str, Any], owner: str) -> None:
+    from trtkit.model.families import describe
+    from trtkit.model.families.config import NoFamilyError
+
+    try:
+        describe(config, owner)
+    except NoFamilyError:
+        from trtkit.model.families.transformers_classes import decoder_class_name
+
+        decoder_class_name(config, owner)
 
 
 def local_folder(name: str | Path) -> Path | None:
@@ -141,27 +155,33 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(index.values()))]
 
 
+def has_weights(folder: Path) -> bool:
+    """A hub model's folder may have only some of its files so far."""
+    files = weight_files(folder)
+    return bool(files) and all(file.is_file() for file in files)
+
+
 def _refuse_other_kinds(name: str, files: Collection[str]) -> None:
-    has_weights = any(file in files for file in WEIGHT_FILES)
-    if ADAPTER_CONFIG in files and not has_weights:
+    is_whole = any(file in files for file in WEIGHT_FILES)
+    if ADAPTER_CONFIG in files and not is_whole:
         raise TrtkitError(
             f"{name} is a PEFT adapter, not a whole model. Merge it into its base model: "
             f"trtkit convert BASE_MODEL --lora {name} -o DIR"
         )
-    if any(file.endswith(".gguf") for file in files) and not has_weights:
+    if any(file.endswith(".gguf") for file in files) and not is_whole:
         raise _gguf(name)
-    if any(file.startswith("rank0.") for file in files) and not has_weights:
+    if any(file.startswith("rank0.") for file in files) and not is_whole:
         raise TrtkitError(
             f"{name} holds TensorRT-LLM rank files, but is not a local folder with a {MANIFEST}. "
             "Start from the Hugging Face model."
         )
     gathered = "and copy the config and tokenizer there."
-    if any(file == "zero_to_fp32.py" or file.startswith("global_step") for file in files) and not has_weights:
+    if any(file == "zero_to_fp32.py" or file.startswith("global_step") for file in files) and not is_whole:
         raise TrtkitError(
             f"{name} is a DeepSpeed training state. Gather its weights first: python zero_to_fp32.py {name} DIR, "
             + gathered
         )
-    if any(file.endswith(".distcp") or file.startswith("pytorch_model_fsdp") for file in files) and not has_weights:
+    if any(file.endswith(".distcp") or file.startswith("pytorch_model_fsdp") for file in files) and not is_whole:
         raise TrtkitError(
             f"{name} is an FSDP training state. Gather its weights first: accelerate merge-weights SHARDS_DIR DIR, "
             + gathered

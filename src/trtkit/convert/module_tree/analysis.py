@@ -6,14 +6,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import transformers
 from transformers import PreTrainedModel
 
 from trtkit.convert.module_tree.outline import MatrixParameter, MatrixRole, Outline, is_inside
 from trtkit.convert.module_tree.roles import TOWER, layer_matrices, matrices_of
 from trtkit.convert.module_tree.skeleton import build_skeleton
 from trtkit.errors import TrtkitError
+from trtkit.model.tree_spec import NO_POSITION_LIMIT, TreeSpec
 
 _CONTEXT_LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
+_TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 def outline_of(fields: Mapping[str, Any], owner: str) -> Outline:
@@ -65,6 +68,27 @@ def analyze(network: Any, owner: str) -> Outline:
         max_positions=next((length for length in lengths if isinstance(length, int) and length > 0), None),
         parameter_count=sum(x.numel() for name, x in parameters.items() if name not in ties),
         matrices=matrices,
+    )
+
+
+def summarize(network: Any, outline: Outline, fields: Mapping[str, Any], no_family: str) -> TreeSpec:
+    """`fields` are those of its config.json."""
+    text, max_positions = network.config.get_text_config(decoder=True), outline.max_positions or NO_POSITION_LIMIT
+    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
+    trained = getattr(text, _TRAINED_LENGTH, None) or rope.get(_TRAINED_LENGTH)
+    named = next(iter(fields.get("architectures") or ()), None)
+    return TreeSpec(
+        model_type=fields["model_type"],
+        architecture=named if named in dir(transformers) else outline.architecture,
+        vocab_size=outline.vocab_size,
+        hidden_size=outline.hidden_size,
+        layers=len(outline.layers),
+        max_positions=max_positions,
+        default_length=min(trained, max_positions) if trained and "long_factor" in rope else max_positions,
+        tied_head=outline.tied_head,
+        parameter_count=outline.parameter_count,
+        has_experts=any(matrix.role in ("expert", "router") for matrix in outline.matrices.values()),
+        no_family=no_family,
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -24,10 +24,19 @@ _DRAFT = re.compile(r"(^|[._])(mtp|nextn|medusa)[._]")
 _DRAFT_LAYER_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
+def is_debris(name: str) -> bool:
+    """Whether a tensor that has no place in the model is of use to no runtime either."""
+    return bool(_OLD_MASKS.search(name)) or any(fnmatchcase(plain_name(name), pattern) for pattern in LEFTOVERS)
+
+
 class FileMap:
     """Refuses files in which a tensor of the text decoder is missing, misshapen or unknown."""
 
-    def __init__(self, network: Any, outline: Outline, shapes: Mapping[str, Shape], owner: str) -> None:
+    def __init__(
+        self, network: Any, outline: Outline, shapes: Mapping[str, Shape], owner: str, upright: Container[str] = ()
+    ) -> None:
+        """The shapes of `upright` tensors are [..., out, in], whichever way the model's floats are stored."""
+        shapes = dict(shapes)
         self._network, self._outline, self._shapes, self._owner = network, outline, shapes, owner
         self._expected = network.state_dict(keep_vars=True)
         self._rules = NameRules(network, self._expected)
@@ -46,6 +55,7 @@ class FileMap:
                 self.origins[conversion.target] = conversion, conversion.target
                 self.weights |= {name: StoredWeight(name, shapes[name], "tower") for name in conversion.names}
             else:
+                shapes |= {x: self._as_floats(conversion, shapes[x]) for x in conversion.names if x in upright}
                 made = self._checked(conversion)
                 self.origins |= {name: (conversion, name) for name in made}
                 self.weights |= {weight.name: weight for weight in self._described(conversion, made)}
@@ -54,6 +64,11 @@ class FileMap:
         self.weights |= {
             name: StoredWeight(name, shapes[name], self._spare_role(name, x)) for name, x in unmatched.items()
         }
+
+    def _as_floats(self, conversion: Conversion, shape: Shape) -> Shape:
+        matrix = self._outline.matrices.get(conversion.target)
+        is_flipped = matrix and matrix.transposed != conversion.transposes(shape, matrix.shape)
+        return (*shape[:-2], shape[-1], shape[-2]) if is_flipped else shape
 
     def _checked(self, conversion: Conversion) -> list[str]:
         """The parameters that it makes, which is found by running it on the meta device."""
@@ -161,12 +176,7 @@ class FileMap:
         if self._in_tower(target):
             return "tower"
         ignored = self._network._keys_to_ignore_on_load_unexpected or ()
-        if (
-            target in self._buffers
-            or _OLD_MASKS.search(name)
-            or any(fnmatchcase(plain_name(name), pattern) for pattern in LEFTOVERS)
-            or any(re.search(pattern, target) for pattern in ignored)
-        ):
+        if target in self._buffers or is_debris(name) or any(re.search(pattern, target) for pattern in ignored):
             return "leftover"
         raise TrtkitError(
             f"{self._owner} has the tensor {name}, for which a {self._outline.architecture} with its config has no "

@@ -13,20 +13,13 @@ import torch
 import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.integrations import hub_kernels
-from transformers.models.auto import modeling_auto
 from transformers.utils import import_utils
 
 from trtkit.errors import TrtkitError
+from trtkit.model.families.transformers_classes import decoder_class_name, not_a_decoder
 
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
-# transformers lists these as language models, but they attend both ways, need an encoder, or do not write text.
-_NOT_DECODERS = frozenset(
-    {"bert-generation", "blip", "cpmant", "diffusion_gemma", "gemma4_assistant", "gemma4_unified_assistant"}
-    | {"bigbird_pegasus", "blenderbot", "blenderbot-small", "marian", "pegasus", "plbart", "prophetnet", "whisper"}
-    | {"musicgen", "musicgen_melody", "pi0", "pi05", "shieldgemma2", "trocr", "xlnet"}
-    | {"kyutai_speech_to_text", "pixtral", "speech_to_text_2", "xlm-prophetnet"}
-)
 # These choose code to run, which may be on the hub. How the files are quantized is the caller's business.
 _DROPPED_FIELDS = ("auto_map", "custom_pipelines", "fusion_config", "quantization_config")
 _CHOOSES_KERNELS = re.compile("(attn|experts)_implementation")
@@ -40,7 +33,7 @@ def build_skeleton(fields: Mapping[str, Any], owner: str, dtype: torch.dtype = t
     try:
         config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(plain)
         if getattr(config, "is_encoder_decoder", False):
-            raise _not_a_decoder(fields, owner)
+            raise not_a_decoder(fields, owner)
         if hasattr(config, "thinker_config"):  # Qwen's omni models: the rest turns the thinker's text into speech
             config = config.thinker_config
             model_class = getattr(
@@ -78,36 +71,10 @@ def compute_buffers(network: Any) -> None:
 
 
 def _model_class(fields: Mapping[str, Any], owner: str) -> Any:
-    model_type, named = fields.get("model_type"), fields.get("architectures") or []
-    if not isinstance(model_type, str) or not isinstance(named, list):
-        raise TrtkitError(f"The config of {owner} must have a model_type, and a list as its architectures.")
-    known = model_type in transformers.CONFIG_MAPPING
-    if fields.get("auto_map") and not (known and all(str(name) in dir(transformers) for name in named)):
-        raise TrtkitError(
-            f"{owner} needs the Python code in its own folder, and trtkit never runs that. transformers "
-            f"{transformers.__version__} has no {named[0] if named else model_type}; a later release may."
-        )
-    if not known:
-        raise TrtkitError(
-            f"transformers {transformers.__version__} has no {model_type} model, which {owner} is. "
-            "A later release may have it."
-        )
-    # The whole multimodal model comes first, as its files hold the towers too.
-    tasks = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "CAUSAL_LM")
-    candidates = [name for task in tasks if (name := _classes(task).get(model_type))]
-    if not candidates or model_type in _NOT_DECODERS or model_type in _classes("MASKED_LM"):
-        raise _not_a_decoder(fields, owner)
+    name = decoder_class_name(fields, owner)
     # Where the `kernels` package is installed, merely importing GPT-Neo fetches flash attention from the hub.
     with mock.patch.object(import_utils, "is_kernels_available", return_value=False):
-        return getattr(transformers, next((name for name in candidates if name in named), candidates[0]))
-
-
-def _classes(task: str) -> Mapping[str, str]:
-    return getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES", {})
-
-
-def _not_a_decoder(fields: Mapping[str, Any], owner: str) -> TrtkitError:
-    return TrtkitError(f"{owner} is a {fields['model_type']} model, which is not a decoder-only language model.")
+        return getattr(transformers, name)
 
 
 def _plain(fields: Any, owner: str) -> Any:

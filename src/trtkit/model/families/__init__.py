@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trtkit.errors import TrtkitError
 from trtkit.model.families import deepseek, falcon, gemma, glm, gpt2, granite, llama, phi, qwen
-from trtkit.model.families.config import MAX_REPEATS, Config
+from trtkit.model.families.config import MAX_REPEATS, Config, NoFamilyError
 from trtkit.model.families.family import Family
 from trtkit.model.families.multimodal import MULTIMODAL, text_model_fields
 from trtkit.model.families.rope import rope_settings
@@ -20,9 +20,10 @@ FAMILIES = {
     for family in vars(module).values()
     if isinstance(family, Family)
 }
-_ALWAYS_REQUIRED = {"is_causal": True, "per_layer_config": {}}
-_ENCODERS = ("bert", "electra", "mpnet", "t5", "bart", "whisper", "wav2vec2", "vit", "clip")
-_OTHER_TASKS = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]|Reward|Classifi|Embedding")
+_ALWAYS_REQUIRED: dict[str, Any] = {"per_layer_config": {}}
+# The commonest, which are refused without asking transformers.
+_ENCODERS = ("bert", "roberta", "xlm-roberta", "electra", "mpnet", "t5", "bart", "whisper", "wav2vec2", "vit", "clip")
+_OTHER_TASKS = re.compile(r"For(?!CausalLM|ConditionalGeneration|\w*Text(To|2)Text)[A-Z]|Reward|Classifi|Embedding")
 # What training tools save as the architecture, when they have wrapped the model or renamed its class.
 _WRAPPERS = re.compile(r"^FSDP|^(AutoModel.*WithValueHead|PeftModel.*|OptimizedModule|DistributedDataParallel)$")
 
@@ -38,8 +39,11 @@ def describe(fields: Mapping[str, Any], owner: str) -> Description:
     outer = Config(fields, owner)
     if is_multimodal(fields):
         fields = text_model_fields(outer)
+    # Attention in both directions makes no decoder, and another name for the weights' file is not followed.
+    Config(fields, owner).demand({"is_causal": True, "transformers_weights": None})
     family = _family(outer, str(fields.get("model_type")))
     config = Config({**family.defaults, **{key: fields[key] for key in fields if key not in family.foreign}}, owner)
+    config.read |= {"is_causal", "transformers_weights"}
     config.require({**_ALWAYS_REQUIRED, **family.requires})
     if not family.partial_rope:
         rope_settings(config).require({"partial_rotary_factor": 1.0})
@@ -68,14 +72,18 @@ def _family(config: Config, text_type: str) -> Family:
     is_own_class = (
         config.get("auto_map") and architecture and not architecture.lower().replace("_", "").startswith(stem)
     )
-    if family and not is_own_class:
-        if _OTHER_TASKS.search(architecture):
-            raise TrtkitError(f"{what}, which does not generate text. Give the causal language model instead.")
-        return family
-    if config.get("is_encoder_decoder") or any(word in model_type for word in _ENCODERS):
+    if not family and (config.get("is_encoder_decoder") or model_type in _ENCODERS):
         raise TrtkitError(f"{what}, an encoder or encoder-decoder model. Give a decoder-only language model.")
-    remote = " It needs its own code, which trtkit never runs." if config.get("auto_map") else ""
-    raise TrtkitError(f"{what}, which is not supported.{remote} Supported model types: {', '.join(FAMILIES)}.")
+    if family and is_own_class:
+        raise TrtkitError(f"{what}, which is not supported. It needs its own code, which trtkit never runs.")
+    if _OTHER_TASKS.search(architecture):
+        raise TrtkitError(f"{what}, which does not generate text. Give the causal language model instead.")
+    if family:
+        return family
+    raise NoFamilyError(
+        f"{what}, which has no family. Model types that have one: {', '.join(FAMILIES)}.",
+        f"trtkit has no family for the model type {text_type}",
+    )
 
 
 def _check(spec: ModelSpec, config: Config) -> None:

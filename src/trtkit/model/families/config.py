@@ -23,6 +23,15 @@ _ACTIVATIONS: dict[str, Activation] = {
 MAX_REPEATS = 4096  # layers, heads or experts: planning takes time for each, so an absurd count is refused first
 
 
+class NoFamilyError(TrtkitError):
+    """The config may well be sound, but no family implements it. transformers' own class may."""
+
+    def __init__(self, message: str, cause: str, setting: str | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause  # a clause, without the model's name
+        self.setting = setting  # the one that the model's family refused, if it has one
+
+
 class Config:
     """Each getter takes what a missing or null setting stands for, and without that demands the setting."""
 
@@ -63,6 +72,8 @@ class Config:
 
     def choice(self, key: str, choices: Mapping[str, Choice], default: str | None = None) -> Choice:
         expected = "one of " + ", ".join(choices)
+        if isinstance(value := self.get(key), str) and value not in choices:
+            raise self.not_implemented(f"{key} is {_shown(value)}, and it must be {expected}", key)
         return choices[self._checked(key, default, lambda value: isinstance(value, str) and value in choices, expected)]
 
     def activation(self, key: str, default: str | None = None) -> Activation:
@@ -85,10 +96,24 @@ class Config:
         return windows if any(windows) else ()
 
     def require(self, settings: Mapping[str, Any]) -> None:
-        """Refuses any other value for settings that would change the arithmetic."""
+        """Refuses any other value for settings that would change the arithmetic. transformers may implement it."""
+        for key, value in settings.items():
+            if self.get(key, value) != value and (value is None or _same_kind(self.get(key), value)):
+                raise self.not_implemented(self._only(key, value), key)
+        self.demand(settings)
+
+    def demand(self, settings: Mapping[str, Any]) -> None:
+        """Likewise, where no other value can work at all."""
         for key, value in settings.items():
             if self.get(key, value) != value:
-                raise self.error(f"{key} is {_shown(self.get(key))}, and only {_shown(value)} is supported")
+                raise self.error(self._only(key, value))
+
+    def _only(self, key: str, value: Any) -> str:
+        return f"{key} is {_shown(self.get(key))}, and only {_shown(value)} is supported"
+
+    def not_implemented(self, problem: str, key: str) -> NoFamilyError:
+        value = f" = {_shown(self.fields[key])}" if key in self.fields else ""
+        return NoFamilyError(str(self.error(problem)), f"trtkit's decoder does not implement {key}{value}", key)
 
     def error(self, problem: str) -> TrtkitError:
         return TrtkitError(f"Cannot use the config of {self.owner}: {problem}.")
@@ -104,6 +129,10 @@ class Config:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) < 1e300
+
+
+def _same_kind(value: Any, other: Any) -> bool:
+    return type(value) is type(other) or (_is_number(value) and _is_number(other))
 
 
 def _is_positive(value: Any) -> bool:

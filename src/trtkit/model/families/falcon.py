@@ -79,6 +79,7 @@ FALCON = Family(
         gaps={"RoPE scaling": lambda spec: spec.rope is not None and spec.rope.scaling != "none"},
     ),
     layer_prefix="h",
+    holder="transformer",
     inert=frozenset({"multi_query", "num_kv_heads", "num_key_value_heads", "num_ln_in_parallel_attn", "hidden_size"}),
     requires={"apply_residual_connection_post_layernorm": False},
 )

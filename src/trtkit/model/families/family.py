@@ -42,6 +42,7 @@ class Family:
     tensors: Mapping[str, Spelling]  # by our weight's name, less its `layers.N.`
     trtllm: Trtllm
     layer_prefix: str = "layers"
+    holder: str = "model"  # the module around the decoder in transformers' class
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for keys left out
     requires: Mapping[str, Any] = field(default_factory=dict)  # settings whose other values are refused
     # Settings of transformers' class that may go unread: they follow from others, or another switches them off.

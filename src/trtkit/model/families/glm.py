@@ -97,6 +97,7 @@ CHATGLM = Family(
     },
     Trtllm("ChatGLMModel", _trtllm, _LAYOUT, pipelines=False),
     layer_prefix="encoder.layers",
+    holder="transformer",
     defaults={"multi_query_attention": False},
     requires={
         "position_encoding_2d": False,  # the first ChatGLM

@@ -59,6 +59,7 @@ GPT2 = Family(
     },
     Trtllm("GPT2LMHeadModel", _trtllm),
     layer_prefix="h",
+    holder="transformer",
     requires={"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
     ignored=lambda spec, config: ["h.*.attn.bias", "h.*.attn.masked_bias"],  # causal masks
 )

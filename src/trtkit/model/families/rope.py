@@ -32,7 +32,7 @@ def rope_settings(config: Config) -> Config:
         fields |= dict(spelling) | ({"rope_type": spelling.get("rope_type", spelling.get("type"))} if spelling else {})
     fields = {key: value for key, value in fields.items() if key not in _ONLY_FOR_VLLM}
     if unknown := sorted(fields.keys() - _UNDERSTOOD):
-        raise config.error(f"the RoPE setting {unknown[0]} is not supported")
+        raise config.not_implemented(f"the RoPE setting {unknown[0]} is not supported", unknown[0])
     return Config(fields, config.owner)
 
 

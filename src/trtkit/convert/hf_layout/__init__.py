@@ -1,0 +1,1 @@
+"""Folders in the Hugging Face layout, as trtkit writes them: exports, and checkpoints of models without a family."""
