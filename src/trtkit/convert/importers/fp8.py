@@ -55,7 +55,7 @@ class Fp8(Quantization):
 
 
 class Mxfp4(Quantization):
-    markers = ("_proj_blocks", "_proj_scales")
+    markers = ("_blocks",)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config, "MXFP4")
@@ -63,13 +63,15 @@ class Mxfp4(Quantization):
         refuse_unread(config, _HARMLESS)
 
     def _fold(self, module: ModuleTensors) -> QuantizedTensor:
-        found = module.info("_proj_blocks").shape
-        if len(found) != 4 or found[-1] != MXFP4.group_size // 2 or 0 in found:
-            raise module.contradiction(f"_proj_blocks has shape {list(found)}, not [experts, out, groups, 16]")
-        experts, rows, groups, _ = found
-        codes = readers.converted(
-            readers.stored_rows(module.take("_proj_blocks", [UINT8]), [experts]), readers.fp4_columns
-        )
-        scales = readers.group_scales(module.take_group_scales("_proj_scales", MXFP4, found[:-1]), [experts])
-        shape = (experts, rows, groups * MXFP4.group_size)
-        return QuantizedTensor(f"{module.name}_proj", shape, MXFP4, module.taken, codes, group_scales=scales)
+        return mxfp4_stack(module)
+
+
+def mxfp4_stack(module: ModuleTensors) -> QuantizedTensor:
+    blocks = module.take("_blocks", [UINT8])
+    if len(blocks.shape) != 4 or blocks.shape[-1] != MXFP4.group_size // 2 or 0 in blocks.shape:
+        raise module.contradiction(f"_blocks has shape {list(blocks.shape)}, not [experts, out, groups, 16]")
+    experts, rows, groups, _ = blocks.shape
+    codes = readers.converted(readers.stored_rows(blocks, [experts]), readers.fp4_columns)
+    scales = readers.group_scales(module.take_group_scales("_scales", MXFP4, blocks.shape[:-1]), [experts])
+    shape = (experts, rows, groups * MXFP4.group_size)
+    return QuantizedTensor(module.name, shape, MXFP4, module.taken, codes, group_scales=scales)

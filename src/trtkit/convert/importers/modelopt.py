@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trtkit.convert.importers import readers
+from trtkit.convert.importers.fp8 import mxfp4_stack
 from trtkit.convert.importers.module_tensors import INT8, UINT8, ModuleTensors, Shape, group_shape
 from trtkit.convert.importers.patterns import Patterns
 from trtkit.convert.importers.quantization import Quantization, refuse_unread, strings
@@ -52,8 +53,8 @@ _HARMLESS = (
 
 
 class ModelOpt(Quantization):
-    # The second is of the stacked experts of gpt-oss and Llama 4, which it stores as [experts, in, out].
-    markers = (".weight_scale", "_weight_scale", ".weight_scale_inv")
+    # Those with "_" are of the stacked experts of gpt-oss and Llama 4, stored as [experts, in, out] or as released.
+    markers = (".weight_scale", "_weight_scale", ".weight_scale_inv", "_blocks")
 
     def __init__(self, config: Config) -> None:
         algorithm = config.get("quant_algo")
@@ -94,6 +95,8 @@ class ModelOpt(Quantization):
 
     def _fold(self, module: ModuleTensors) -> QuantizedTensor:
         own, transposed = self._format_of(module), module.has("_weight_scale")
+        if own == formats.MXFP4 and module.has("_blocks"):
+            return mxfp4_stack(module)
         suffix, dot = "" if module.has("") else ".weight", "_" if transposed else "."
         shape, codes = _codes(module, suffix, own, transposed)
         scale = ".weight_scale_inv" if module.has(".weight_scale_inv") else f"{dot}weight_scale"
@@ -105,15 +108,17 @@ class ModelOpt(Quantization):
             take = module.take_row_scales if own.granularity == "channel" else module.take_tensor_scales
             scales = readers.row_scales(take(scale, shape), shape)
         if own.has_zero_points:
-            stored = module.take(".weight_zero_point", (INT8, np.dtype(np.int16)), group_shape(own, shape))
-            zero_points = readers.converted(readers.stored_rows(stored, shape[:-2]), to_float32)
+            stored = module.take(
+                f"{dot}weight_zero_point", (INT8, np.dtype(np.int16)), _of_groups(own, shape, transposed)
+            )
+            zero_points = readers.converted(readers.stored_rows(stored, shape[:-2], transposed=transposed), to_float32)
         if own.has_group_index:
             consecutive = np.arange(shape[-1], dtype=np.int32) // own.group_size
-            group_index = module.take_group_index(".weight_g_idx", own, shape) or (lambda matrix: consecutive)
+            group_index = module.take_group_index(f"{dot}weight_g_idx", own, shape) or (lambda matrix: consecutive)
         # Weight-only FP8 goes by the same name as FP8 with calibrated inputs.
         if own.quantizes_activations and module.has(f"{dot}input_scale"):
             input_scale = float(module.take_tensor_scales(f"{dot}input_scale", shape).max())
-        input_factors = _input_factors(module, shape, required=own.has_input_factors)
+        input_factors = _input_factors(module, f"{dot}pre_quant_scale", shape, required=own.has_input_factors)
         # W4A8_AWQ's second scale only serves to round the dequantized weights to FP8, beside its inputs.
         module.skip(f"{dot}input_scale", *[".weight_scale_2"] * (own.element == "int4"))
         own = replace(own.weight_only if input_scale is None else own, has_input_factors=input_factors is not None)
@@ -134,8 +139,6 @@ def _codes(module: ModuleTensors, suffix: str, own: WeightFormat, transposed: bo
     *stack, rows, columns = stored.info.shape
     read = readers.stored_rows(stored, stack, transposed=transposed)
     if transposed:
-        if own.weight_only not in (formats.FP8, formats.FP8_CHANNEL, formats.NVFP4):
-            raise module.contradiction(f" is a stack of experts in {own}, which ModelOpt scales along the wrong axis")
         rows, columns = columns, rows
     if own.element == "int4":
         return (*stack, 2 * rows, columns), readers.expanded(read, 2, lambda x: unpack_nibbles(x, INTEGER4, axis=0))
@@ -144,17 +147,21 @@ def _codes(module: ModuleTensors, suffix: str, own: WeightFormat, transposed: bo
     return (*stack, rows, columns), read
 
 
+def _of_groups(own: WeightFormat, shape: Shape, transposed: bool) -> Shape:
+    *stack, rows, groups = group_shape(own, shape)
+    return (*stack, groups, rows) if transposed else (*stack, rows, groups)
+
+
 def _group_scales(module: ModuleTensors, suffix: str, own: WeightFormat, shape: Shape, transposed: bool) -> RowReader:
-    *stack, rows, groups = usual = group_shape(own, shape)
+    *stack, rows, groups = usual = _of_groups(own, shape, transposed)
     # Its block scales keep the axes that they were reduced over.
-    shapes = [(*stack, groups, rows)] if transposed else [usual, (*stack, rows, 1, groups, 1)]
-    stored = module.take_group_scales(suffix, own, *shapes)
+    stored = module.take_group_scales(suffix, own, usual, *([] if transposed else [(*stack, rows, 1, groups, 1)]))
     return readers.group_scales(stored, stack, own.group_rows, transposed=transposed)
 
 
-def _input_factors(module: ModuleTensors, shape: Shape, *, required: bool) -> ColumnReader | None:
+def _input_factors(module: ModuleTensors, suffix: str, shape: Shape, *, required: bool) -> ColumnReader | None:
     """None where they are all 1."""
-    if not (required or module.has(".pre_quant_scale")):
+    if not (required or module.has(suffix)):
         return None
-    factors = module.take_scales(".pre_quant_scale", (*shape[:-2], shape[-1])).reshape(-1, shape[-1])
+    factors = module.take_scales(suffix, (*shape[:-2], shape[-1])).reshape(-1, shape[-1])
     return factors.__getitem__ if required or (factors != 1).any() else None
