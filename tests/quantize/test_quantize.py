@@ -58,7 +58,7 @@ def test_zeros_and_outliers_get_finite_positive_scales(quant, outlier, tmp_path)
     np.testing.assert_allclose(weight.dequantized(), tensors[DOWN].float(), rtol=1e-6)
 
 
-@formats
+@pytest.mark.parametrize("quant", ["int8", "fp8", "int4", "nvfp4"])
 @pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("name", [DOWN, "model.layers.0.self_attn.k_proj.weight", "model.norm.weight"])
 def test_a_value_that_is_not_finite_is_named(name, value, quant, tmp_path):

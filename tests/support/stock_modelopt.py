@@ -5,16 +5,28 @@ import torch
 import transformers
 
 _FP8 = {"num_bits": (4, 3), "axis": None, "enable": True}
-_QUANTIZERS = {
-    "int8": {"weight": {"num_bits": 8, "axis": 0, "enable": True}},
+_INT8 = {"num_bits": 8, "axis": 0, "enable": True}
+_NVFP4 = {"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}, "enable": True}
+QUANTIZERS = {
+    "int8": {"weight": _INT8},
+    "fp8": {"weight": _FP8},
     "fp8-w8a8": {"weight": _FP8, "input": _FP8},
+    "int4": {"weight": {"num_bits": 4, "block_sizes": {-1: 128, "type": "static"}, "enable": True}},
+    "int4-g64": {"weight": {"num_bits": 4, "block_sizes": {-1: 64, "type": "static"}, "enable": True}},
+    "nvfp4": {"weight": _NVFP4},
+    "nvfp4-w4a4": {"weight": _NVFP4, "input": _NVFP4},
 }
 
 
-def stock_quantized(source, quant, windows=(), dtype="auto"):
+def stock_quantized(source, quant, windows=(), dtype="auto", others=None):
+    """`others` gives the modules that match a pattern a format too, or another one."""
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype).eval()
-    blocks = ("mlp", "block_sparse_moe")
-    settings = {f"*{block}*{kind}_quantizer*": x for kind, x in _QUANTIZERS[quant].items() for block in blocks}
+    formats = {"*mlp*": quant, "*block_sparse_moe*": quant} | (others or {})
+    settings = {
+        f"{pattern}{kind}_quantizer*": dict(quantizer)
+        for pattern, name in formats.items()
+        for kind, quantizer in QUANTIZERS[name].items()
+    }
     settings |= {pattern: {"enable": False} for pattern in ("*router*", "*.gate.*", "*shared_expert_gate*")}
 
     def run(model):

@@ -14,7 +14,19 @@ from numpy.typing import NDArray
 
 from trtkit.convert.values import row_amax, to_numpy, to_torch
 from trtkit.errors import TrtkitError
-from trtkit.model.formats import FP8, INT4, INT4_G64, INT8, NVFP4, SCALE_DTYPE, WeightFormat, unpack_nibbles
+from trtkit.model.formats import (
+    FLOAT4,
+    FLOAT8,
+    FP8,
+    INT4,
+    INT4_G64,
+    INT8,
+    NVFP4,
+    SCALE_DTYPE,
+    WeightFormat,
+    code_table,
+    to_float32,
+)
 from trtkit.model.recipe import Recipe
 from trtkit.model.row_runs import row_runs
 from trtkit.model.weights import Weight
@@ -122,13 +134,25 @@ def _codes(weight_format: WeightFormat, values: NDArray[Any], scales: NDArray[np
 
 def _nvfp4(weight_format: WeightFormat, values: NDArray[Any], scales: NDArray[np.float32]) -> Weight:
     (height, width), size = values.shape, weight_format.group_size
-    packed, group_scales = np.empty((height, width // 2), np.uint8), np.empty((height, width // size), SCALE_DTYPE)
-    weights, tensor_scale = to_torch(values), torch.tensor(scales[0])
+    codes, group_scales = np.empty(values.shape, np.uint8), np.empty((height, width // size), SCALE_DTYPE)
+    tensor_scale = torch.tensor(scales[0])
     for run in row_runs(height, width, in_cache=True):
         rows = slice(run.start, run.stop)
-        codes, own_scales, _ = NVFP4QTensor.quantize(weights[rows], size, None, tensor_scale)
-        packed[rows], group_scales[rows] = codes._quantized_data.numpy(), own_scales.float().numpy()
-    return Weight(unpack_nibbles(packed, weight_format.dtype, 1), weight_format, scales, group_scales=group_scales)
+        weights = to_torch(values[rows]).float()
+        own_scales, _ = NVFP4QTensor.get_weights_scaling_factor(weights, size, tensor_scale)
+        scaled = NVFP4QTensor.quantize(weights, size, own_scales, tensor_scale, keep_high_precision=True)
+        codes[rows], group_scales[rows] = _fp4_codes(scaled.numpy()), to_float32(to_numpy(own_scales, FLOAT8))
+    return Weight(codes.view(weight_format.dtype), weight_format, scales, group_scales=group_scales)
+
+
+def _fp4_codes(scaled: NDArray[np.float32]) -> NDArray[np.uint8]:
+    """The nearest, with ties to an even code. ModelOpt finds the same by a binary search, many times more slowly."""
+    magnitudes, table = np.abs(scaled), code_table(FLOAT4)
+    codes = (scaled < 0).view(np.uint8) * np.uint8(8) + np.uint8(7)
+    for code in range(7):
+        stays_below = np.less if code % 2 else np.less_equal
+        codes -= stays_below(magnitudes, (table[code] + table[code + 1]) / np.float32(2)).view(np.uint8)
+    return codes
 
 
 def calibrate_activations(dtypes: Mapping[str, str], run: Callable[[Observer], object]) -> dict[str, float]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from trtkit.model.formats import (
@@ -69,21 +69,30 @@ def hf_quant_configs(
     modules: dict[WeightFormat, list[str]] = {}
     for module, weight_format in formats.items():
         modules.setdefault(weight_format, []).append(module)
-    # In this layout, loaders look for AWQ's input factors module by module.
-    has_factors = any(own.has_input_factors for own in modules)
-    settings, *others = (
-        format_settings(replace(own, has_input_factors=has_factors) if own.element == "int4" else own)
-        for own in modules
-    )
-    if any(other != settings for other in others):
-        layers = {module: format_settings(weight_format) for module, weight_format in formats.items()}
+    described = {own: _hf_settings(own) for own in modules}
+    # In this layout, loaders look for AWQ's input factors module by module, so those alone make no mix.
+    settings, *others = sorted(described.values(), key=lambda each: not each.get("pre_quant_scale"))
+    ignoring_factors = {"pre_quant_scale": None}
+    is_mixed = any(other | ignoring_factors != settings | ignoring_factors for other in others)
+    if is_mixed:
+        layers = {module: described[weight_format] for module, weight_format in formats.items()}
         settings = {"quant_algo": MIXED_PRECISION, "quantized_layers": layers}
     producer, ignored = {"name": "modelopt", "version": modelopt_version}, list(excluded)
     quantization = settings | {"kv_cache_quant_algo": None, "exclude_modules": ignored}
-    targets = {own: ["Linear"] for own in modules} if len(modules) == 1 else modules
-    groups = {f"group_{index}": _config_group(own) | {"targets": targets[own]} for index, own in enumerate(modules)}
-    in_config = settings | {"ignore": ignored, "config_groups": groups, "producer": producer}
+    in_config = settings | {"ignore": ignored, "producer": producer}
+    if is_mixed or any(own.quantizes_activations or own.element == "fp4" for own in modules):  # as in ModelOpt
+        in_config["config_groups"] = {
+            f"group_{index}": _config_group(own) | {"targets": names if len(modules) > 1 else ["Linear"]}
+            for index, (own, names) in enumerate(modules.items())
+        }
     return {"producer": producer, "quantization": quantization}, in_config
+
+
+def _hf_settings(weight_format: WeightFormat) -> dict[str, Any]:
+    """A format that only trtkit has a name for is spelled out, so that reading it back parses no name."""
+    settings = format_settings(weight_format)
+    is_own_name = settings["quant_algo"] == weight_format.name
+    return settings | {"weight_format": asdict(weight_format)} if is_own_name else settings
 
 
 def _config_group(weight_format: WeightFormat) -> dict[str, Any]:
