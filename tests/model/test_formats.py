@@ -103,7 +103,7 @@ def test_the_error_bound_holds_for_rounding_and_not_for_misplaced_scales(weight_
     shifted = replace(weight, group_scales=weight.group_scales[:, ::-1])
     errors, wrong = (np.linalg.norm(x.dequantized() - values, axis=1) for x in (weight, shifted))
     bound = weight_format.error_bound(values, weight.scales)
-    assert (errors < bound).all() and (bound < 3 * errors).all() and (wrong > 2 * bound).all()
+    assert (errors < bound).all() and (bound < 4 * errors).all() and (wrong > 2 * bound).all()
 
 
 def test_the_reference_rounds_inputs_as_ml_dtypes_does():

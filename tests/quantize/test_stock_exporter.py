@@ -98,7 +98,7 @@ def test_llama(quant, dtype, layers, tp, tmp_path):
 @pytest.mark.parametrize(
     ("quant", "dtype", "layers", "tp"),
     [
-        ("int4", torch.float16, "ffn", 1),
+        ("int4", torch.bfloat16 if OLD_MODELOPT else torch.float16, "ffn", 1),  # 0.37 floors a tiny float16 amax
         ("int4-g64", torch.bfloat16, "all", 2),
         ("nvfp4-w4a4", torch.float32, "ffn", 1),
         ("nvfp4-w4a4", torch.bfloat16, "all", 2),

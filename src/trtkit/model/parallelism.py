@@ -72,11 +72,11 @@ class Layout:
             raise TrtkitError("ep splits a mixture of experts, and this model has none. Use tp or pp.")
         if (count := math.gcd(*counts)) % self.ep:
             sizes = [ep for ep in range(1, count + 1) if count % ep == 0]
-            raise TrtkitError(f"ep {self.ep} does not divide {count} experts. {_choices('ep', sizes)}")
+            raise TrtkitError(f"ep {self.ep} does not divide {count} experts. {size_choices('ep', sizes)}")
         if obstacle := self.obstacle(spec):
-            choices = _choices("tp", self.working_tp_sizes(spec))
-            raise TrtkitError(f"This model cannot be split at tp {self.tp}: {obstacle}. {choices}")
+            remedy = size_choices("tp", self.working_tp_sizes(spec))
+            raise TrtkitError(f"This model cannot be split at tp {self.tp}: {obstacle}. {remedy}")
 
 
-def _choices(option: str, sizes: list[int]) -> str:
+def size_choices(option: str, sizes: list[int]) -> str:
     return f"Sizes of {option} that work: {', '.join(map(str, sizes))}." if sizes else "Choose a smaller ep."

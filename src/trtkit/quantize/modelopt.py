@@ -111,7 +111,8 @@ class ModelOptQuantizer:
     def quantize(self, weight_format: WeightFormat, values: NDArray[Any], scales: NDArray[np.float32] | None) -> Weight:
         if scales is None:
             groups = values.reshape(-1, weight_format.group_size)
-            group_scales = self.scales(weight_format, row_amax(groups))
+            # ModelOpt holds a group's amax in float32, so that float16's smallest normal number is no floor for it.
+            group_scales = self.scales(weight_format, to_float32(row_amax(groups)))
             codes = _codes(weight_format, groups, group_scales).reshape(values.shape)
             return Weight(codes, weight_format, group_scales=group_scales.reshape(len(values), -1))
         if weight_format.element == "fp4":

@@ -11,7 +11,7 @@ from typing import Any
 from trtkit.errors import TrtkitError
 from trtkit.model.formats import WeightFormat
 from trtkit.model.layers import AttentionSpec
-from trtkit.model.parallelism import Layout
+from trtkit.model.parallelism import Layout, size_choices
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import inventory, weight_name
 from trtkit.storage.manifest import MANIFEST
@@ -125,7 +125,7 @@ class Placement:
             raise TrtkitError(
                 f"This model cannot be split at tp {self.layout.tp} as {weight_format}: a rank's "
                 f"{len(pieces[0].columns)} columns of {name} are not whole groups of {size}. "
-                f"Sizes of tp that work: {', '.join(map(str, sizes))}."
+                + size_choices("tp", sizes)
             )
 
     def _stage(self, stage: int) -> Tensors:
