@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
 from support.checkpoints import matrix_of, whole_weight
 from support.specs import coded
+from support.stock_modelopt import nvfp4_tensor
 from support.tiny_models import edit_tensors, save_tiny_model
 from trtkit.convert import convert
 from trtkit.convert.model import open_model
@@ -65,7 +65,7 @@ def test_ties_of_fp4_go_where_modelopts_do():
     values = np.insert(np.concatenate([values, -values]).reshape(-1, 12), [0] * 4, 6, axis=1)  # so each scale is 1
     with quantizer_for(Recipe(), {}) as quantizer:
         weight = quantizer.quantize(NVFP4, values, np.ones(1, np.float32))
-    expected, *_ = NVFP4QTensor.quantize(torch.tensor(values), 16, None, torch.tensor(1.0))
+    expected, *_ = nvfp4_tensor.NVFP4QTensor.quantize(torch.tensor(values), 16, None, torch.tensor(1.0))
     assert np.array_equal(pack_nibbles(weight.values, 1), expected._quantized_data.numpy())
     assert np.array_equal(modelopt_format(NVFP4).rounding(torch.tensor(values)), weight.dequantized())
 

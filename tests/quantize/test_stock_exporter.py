@@ -40,8 +40,8 @@ def assert_same_tensors(found, expected, names, input_scale_tolerance=0.02):
             assert ours.shape == theirs.shape or ours.numel() == theirs.numel() == 1, name
             assert ours.item() == pytest.approx(theirs.item(), rel=input_scale_tolerance), name
             continue
-        if name.endswith("scaling_factor_2"):  # TensorRT-LLM declares [1], and ModelOpt writes a scalar
-            theirs = theirs.reshape(1)
+        if name.endswith("scaling_factor_2"):  # TensorRT-LLM declares [1] where ModelOpt writes a scalar
+            theirs = theirs[..., None]
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), name
         assert torch.equal(ours.reshape(-1).view(torch.uint8), theirs.reshape(-1).view(torch.uint8)), name
 
@@ -114,9 +114,10 @@ def test_gpt2(quant, tmp_path):
 
 
 @pytest.mark.skipif(not transformers.__version__.startswith("4."), reason="ModelOpt cannot export stacked experts")
-def test_mixtral_in_fp8(tmp_path):
+@pytest.mark.parametrize("quant", ["fp8", "int4", "nvfp4-w4a4"])
+def test_mixtral(quant, tmp_path):
     source = save_rough_model("mixtral", tmp_path / "model", torch.bfloat16)
-    assert_equals_stock(source, tmp_path, "fp8")
+    assert_equals_stock(source, tmp_path, quant)
 
 
 def in_hf_layout(checkpoint, path):
@@ -142,6 +143,8 @@ def in_hf_layout(checkpoint, path):
     [("llama", "int4"), ("llama", "nvfp4"), ("llama", "nvfp4-w4a4"), ("qwen3_moe", "int4"), ("qwen3_moe", "nvfp4")],
 )
 def test_hugging_face_layout(name, quant, tmp_path):
+    if OLD_MODELOPT and (name, quant) == ("llama", "int4"):
+        pytest.skip("this ModelOpt cannot export a dense INT4 model without AWQ's input factors")
     settings = {"moe_intermediate_size": 128} if name == "qwen3_moe" else {}
     source = save_rough_model(name, tmp_path / "model", torch.bfloat16, **settings)
     export_hf_checkpoint(stock_quantized(source, quant, [TOKENS]), export_dir=tmp_path / "stock")

@@ -3,6 +3,10 @@
 import modelopt.torch.quantization as mtq
 import torch
 import transformers
+from modelopt.torch.quantization.qtensor import nvfp4_tensor
+
+# ModelOpt 0.37 asks for the GPU's generation before it packs NVFP4, even where there is none.
+nvfp4_tensor.fp4_compatible = lambda: False
 
 _FP8 = {"num_bits": (4, 3), "axis": None, "enable": True}
 _INT8 = {"num_bits": 8, "axis": 0, "enable": True}
@@ -33,4 +37,5 @@ def stock_quantized(source, quant, windows=(), dtype="auto", others=None):
         for window in windows:
             model(torch.tensor([window]))
 
-    return mtq.quantize(model, {"quant_cfg": {"default": {"enable": False}} | settings, "algorithm": "max"}, run)
+    config = {"quant_cfg": {"default": {"enable": False}} | settings, "algorithm": "max"}
+    return mtq.quantize(model, config, run if windows else None)

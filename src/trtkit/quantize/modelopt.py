@@ -141,8 +141,10 @@ def _nvfp4(weight_format: WeightFormat, values: NDArray[Any], scales: NDArray[np
         rows = slice(run.start, run.stop)
         weights = to_torch(values[rows]).float()
         own_scales, _ = NVFP4QTensor.get_weights_scaling_factor(weights, size, tensor_scale)
-        scaled = NVFP4QTensor.quantize(weights, size, own_scales, tensor_scale, keep_high_precision=True)
-        codes[rows], group_scales[rows] = _fp4_codes(scaled.numpy()), to_float32(to_numpy(own_scales, FLOAT8))
+        group_scales[rows] = to_float32(to_numpy(own_scales, FLOAT8))
+        # As `NVFP4QTensor.quantize` divides, which in ModelOpt 0.37 cannot be called without a GPU.
+        scaled = weights.view(len(run), -1, size) / torch.from_numpy(group_scales[rows] * scales)[..., None]
+        codes[rows] = _fp4_codes(scaled.view(len(run), width).numpy())
     return Weight(codes.view(weight_format.dtype), weight_format, scales, group_scales=group_scales)
 
 
