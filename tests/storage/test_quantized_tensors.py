@@ -47,6 +47,12 @@ def test_rows_that_disagree_on_a_shared_scale_are_refused(tmp_path):
         written(weight, tmp_path / "file")
 
 
+def test_blocks_that_have_shifted_are_not_stored_as_if_they_had_not(tmp_path):
+    weight = coded(VALUES, FP8_BLOCK)
+    with pytest.raises(ValueError, match="within a block"):
+        written(replace(weight, group_scales=np.roll(weight.group_scales, 5, axis=1)), tmp_path / "file")
+
+
 def test_a_group_index_that_names_no_group_is_refused(tmp_path):
     weight = coded(VALUES, GPTQ)
     tensors, file = written(replace(weight, group_index=weight.group_index - 1), tmp_path / "file")

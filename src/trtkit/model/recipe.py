@@ -53,6 +53,8 @@ class Recipe:
             object.__setattr__(self, "imported_format", WeightFormat(**self.imported_format))
         exceptions = {part: WeightFormat(**x) if isinstance(x, dict) else x for part, x in self.exceptions.items()}
         object.__setattr__(self, "exceptions", exceptions)
+        if not all(own.quantized for own in (*exceptions.values(), *filter(None, [self.imported_format]))):
+            raise ValueError("floats are listed in `kept`, without a format")
         if self.group_size not in (None, *INT4_GROUP_SIZES):
             raise TrtkitError(f"--group-size must be 64 or 128, not {self.group_size!r}.")
         if self.quant != "none" and self.format is None:
@@ -179,9 +181,10 @@ class Recipe:
         misfits = {weight.part_name: wider for weight in matrices if not usual.fits(*weight.shape[-2:])}
         if matrices and all(weight.part_name in misfits for weight in matrices):
             rows, columns = matrices[0].shape[-2:]
+            remedy = "Leave out --group-size, or use" if self.group_size == INT4.group_size else "Use"
             raise TrtkitError(
                 f"No part of this model can be {self.quant}, which takes groups of {usual.group_size} columns: "
-                f"{matrices[0].name}, for one, is {rows} x {columns}. Use --quant {wider}."
+                f"{matrices[0].name}, for one, is {rows} x {columns}. {remedy} --quant {wider}."
             )
         return replace(sized, exceptions=self.exceptions | misfits)
 

@@ -95,6 +95,10 @@ class QuantizedTensors:
         leading, first_block = slice(-row % self._block_rows, None, self._block_rows), -(-row // self._block_rows)
         first_block += matrix * -(-self.shape[-2] // self._block_rows)
         if weight.group_scales is not None:
+            if self._block_rows > 1:
+                changes = row + 1 + np.flatnonzero(np.diff(weight.group_scales, axis=0).any(1))
+                if (changes % self._block_rows).any():
+                    raise ValueError(f"the scales of {self.name} change within a block of {self._block_rows} rows")
             writer.write(self._group_scales, self._encoded(weight.group_scales[leading]), first_block)
         if weight.zero_points is not None:
             dtype = writer.tensors[self._zero_points].dtype
