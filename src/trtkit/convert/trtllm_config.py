@@ -15,7 +15,6 @@ from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import inventory
 from trtkit.storage.modelopt_layout import MIXED_PRECISION, format_settings
-from trtkit.storage.modelopt_layout import quant_algo as quant_algo  # TRANSITIONAL
 from trtkit.storage.placement import Placement
 from trtkit.storage.source import CONFIG
 
