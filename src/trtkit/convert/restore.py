@@ -35,7 +35,7 @@ class RestoredSpan:
             whole = model.block(name, range(height), self.matrix)
             yield span.start, Weight.floats(np.ascontiguousarray(whole.values.T))
             return
-        for run in row_runs(len(span), width):
+        for run in row_runs(len(span), width, multiple=8):  # exports pack up to eight rows of 4-bit codes in a word
             values = model.block(name, range(self.first_row + run.start, self.first_row + run.stop), self.matrix)
             if family.norm_offset and self.weight.role == "norm":
                 values = Weight.floats(values.dequantized() - np.float32(family.norm_offset))

@@ -152,7 +152,7 @@ class WeightInfo:
     @property
     def part_name(self) -> str:
         """The same for matrices that must have one format: QKV, gate and up, or all of a layer's routed experts."""
-        return self.part or self.input_group
+        return weight_name(self.part_kind, self.layer) if self.part_kind else self.input_group
 
     # TRANSITIONAL: begin
     @property
