@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from threading import Lock
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.convert.hf_layout.encoding import EncodedMatrix, QuantConfigs
+from trtkit.convert.tensor_names import plain_name
 from trtkit.errors import TrtkitError, Unsupported
 from trtkit.model.formats import FLOAT8, MXFP4, NVFP4, SCALE_DTYPE, WeightFormat, pack_nibbles
 from trtkit.model.weights import Weight
@@ -19,6 +21,7 @@ _UINT8, _INT8, _INT32, _INT64 = (np.dtype(name) for name in ("uint8", "int8", "i
 _GROUP_SCALE_DTYPES = {"float": SCALE_DTYPE, "e4m3": FLOAT8, "e8m0": _UINT8}
 _ONE_SCALE = TensorInfo((1,), SCALE_DTYPE)
 _E8M0_BIAS = 127
+_ROUTED_EXPERT = re.compile(r"(.*\.experts\.)[0-9]+\.")
 
 
 class CompressedTensorsEncoding:
@@ -51,7 +54,8 @@ class CompressedTensorsEncoding:
         for module, own in formats.items():
             modules.setdefault(own, []).append(module)
         # A mix names every module, as vLLM would match a fused one by its class before it looked for its matrices.
-        groups = [_config_group(own) | {"targets": x if len(modules) > 1 else ["Linear"]} for own, x in modules.items()]
+        targets = {own: _targets(names) if len(modules) > 1 else ["Linear"] for own, names in modules.items()}
+        groups = [_config_group(own) | {"targets": names} for own, names in targets.items()]
         kinds = set(map(_storage, modules))
         config = {
             "quant_method": "compressed-tensors",
@@ -155,6 +159,12 @@ def _pack_words(codes: NDArray[Any], bits: int) -> NDArray[np.int32]:
     unsigned = np.ascontiguousarray(codes).view(_UINT8) ^ (1 << bits - 1)
     padded = np.pad(unsigned, ((0, 0), (0, -codes.shape[1] % (32 // bits))))
     return (pack_nibbles(padded, 1) if bits == 4 else padded).view(_INT32)
+
+
+def _targets(modules: Sequence[str]) -> list[str]:
+    """transformers knows the group of the routed experts by an expression that names them."""
+    found = ((module, _ROUTED_EXPERT.match(plain_name(module))) for module in modules)
+    return list(dict.fromkeys(rf"re:(.*\.)?{re.escape(expert[1])}" if expert else module for module, expert in found))
 
 
 def _config_group(own: WeightFormat) -> dict[str, Any]:
