@@ -59,6 +59,9 @@ def diagnose() -> Diagnosis:
             "trtllm engines": machine.trtllm_obstacle(engines=True) or pytorch,
             "trtllm on PyTorch": pytorch,
             **_tensorrt_backends(driver),
+            "transformers": _import_failure(
+                "trtkit.runtime.transformers.loading", "install torch and transformers again"
+            ),
         }
     engines = backends["trtllm engines"] is None
     quants = [] if pytorch else [known.name for known in GEMMS if known.quantized]

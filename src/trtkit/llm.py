@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.build.backends import NATIVE
+from trtkit.build.backends import NATIVE, TRANSFORMERS
 from trtkit.cache import cached_engine, engine_for
 from trtkit.errors import TrtkitError
 from trtkit.progress import counted
@@ -210,10 +210,13 @@ class LLM:
 def _open_draft(
     source: Source, threads: int | None, main: EngineFolder, tokenizer: Tokenizer | None, device: str
 ) -> DraftModel:
+    from trtkit.convert.fallback import has_family
     from trtkit.runtime.speculative.draft_engine import open_draft
 
     # A draft model's errors cost only time, so it gets the fastest format.
-    folder = engine_for(source.pinned, layers="all" if source.kind == "huggingface" else None, backend=NATIVE.option)
+    layers = "all" if source.kind == "huggingface" else None
+    backend = NATIVE if has_family(source) else TRANSFORMERS
+    folder = engine_for(source.pinned, layers=layers, backend="auto" if source.kind == "engine" else backend.option)
     return open_draft(folder, main, tokenizer, device, threads)
 
 

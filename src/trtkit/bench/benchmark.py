@@ -10,8 +10,9 @@ from typing import Any
 
 from trtkit.bench import random_weights as made_up
 from trtkit.bench.hardware import Hardware
-from trtkit.build.backends import NATIVE, backend_of
+from trtkit.build.backends import NATIVE, TRANSFORMERS, backend_of
 from trtkit.cache import cached_engine
+from trtkit.convert.fallback import has_family
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
 from trtkit.measure.speed import Speed, measure_speed
@@ -19,8 +20,10 @@ from trtkit.model.costs import fraction_read, kv_bytes_read, kv_element_bytes
 from trtkit.model.families import describe
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
+from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import DEFAULT_LAYERS, DEFAULT_QUANT, Recipe
 from trtkit.model.spec import ModelSpec
+from trtkit.model.tree_spec import AnySpec, TreeSpec
 from trtkit.model.weights import Weight, inventory
 from trtkit.progress import progress
 from trtkit.runtime.base import BaseEngine
@@ -83,7 +86,9 @@ def bench(
     limits = Limits(concurrency, input_len + output_len, max(DEFAULT_NUM_TOKENS, concurrency))
     timed = _with_random_weights(config) if random_weights else _with_real_weights(config, limits)
     spec, stored = timed.spec, timed.stored
-    check_limits(spec, limits)
+    if not stored:  # opening an engine checks its own
+        assert isinstance(spec, ModelSpec)
+        check_limits(spec, limits)
 
     hardware = Hardware.of(timed.device, config.threads)
     bandwidth = hardware.bandwidth()
@@ -101,7 +106,7 @@ def bench(
         bandwidth = max(bandwidth, hardware.bandwidth())
 
     read = timed.bytes_read(engine, concurrency, input_len + output_len // 2)
-    utilization = read * speed.decode_tokens_per_s / concurrency / bandwidth
+    utilization = read and round(read * speed.decode_tokens_per_s / concurrency / bandwidth, 3)
     return Benchmark(
         **asdict(speed),
         backend=stored.backend if stored else NATIVE.name,
@@ -112,7 +117,7 @@ def bench(
         output_len=output_len,
         peak_memory_mb=max(0, round((max(memory) - memory_before) / 1e6)),
         bandwidth_gb_per_s=round(bandwidth / 1e9, 1),
-        decode_share_of_bandwidth=None if config.speculates else round(utilization, 3),
+        decode_share_of_bandwidth=None if config.speculates else utilization,
     )
 
 
@@ -124,14 +129,16 @@ def step_bytes(spec: ModelSpec, weights: Mapping[str, Weight], requests: int, le
 
 @dataclass(frozen=True)
 class _TimedModel:
-    spec: ModelSpec
+    spec: AnySpec
     recipe: Recipe  # with the KV format that it runs with
     device: str
     stored: EngineFolder | None = None  # None for random weights
 
-    def bytes_read(self, engine: BaseEngine, requests: int, length: int) -> float:
-        """By one decode step, on one GPU of several."""
+    def bytes_read(self, engine: BaseEngine, requests: int, length: int) -> float | None:
+        """By one decode step, on one GPU of several. None where transformers' code decides what a step reads."""
         spec, recipe, stored = self.spec, self.recipe, self.stored
+        if isinstance(spec, TreeSpec) or (stored and backend_of(stored) is TRANSFORMERS):
+            return None
         backend, dtype = (backend_of(stored), stored.manifest.dtype) if stored else (NATIVE, "bfloat16")
         sizes = {name: backend.held_format(x, recipe, dtype).nbytes(x.shape) for name, x in inventory(spec).items()}
         element_bytes: Sequence[int] = [kv_element_bytes(recipe.kv_cache)] * spec.layers
@@ -164,6 +171,8 @@ def _with_random_weights(config: EngineConfig) -> _TimedModel:
     if config.backend not in ("auto", NATIVE.option) or config.speculates:
         raise TrtkitError("--random-weights is for the native backend, without speculation. Give real weights.")
     source = locate(config.model, weights=False)
+    if not has_family(source):
+        raise TrtkitError(f"--random-weights needs a model with a family, and {source.name} has none. Leave it out.")
     if source.kind == "huggingface":
         spec = describe(read_json(source.folder / CONFIG), source.name).spec
         usual = Recipe(DEFAULT_QUANT, DEFAULT_LAYERS)
@@ -173,10 +182,12 @@ def _with_random_weights(config: EngineConfig) -> _TimedModel:
     asked = KvFormat(config.kv_cache)
     kv_format = asked if asked.quantized else usual.kv_cache
     recipe = Recipe(config.quant or usual.quant, config.layers or usual.layers, kv_cache=kv_format)
+    recipe = recipe.fitted(inventory(spec).values(), Layout())
     return _TimedModel(spec, recipe, choose_device(config.device))
 
 
 def _random_engine(timed: _TimedModel, limits: Limits, threads: int | None) -> BaseEngine:
+    assert isinstance(timed.spec, ModelSpec)
     with progress("Making random weights"):
         weights = made_up.random_weights(timed.spec, timed.recipe, shared=timed.device == "cuda")
     return open_engine(timed.spec, weights, limits, timed.device, kv_format=timed.recipe.kv_cache, threads=threads)

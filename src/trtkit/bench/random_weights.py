@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.kernels.panels import packed_shape
+from trtkit.kernels.panels import PANEL, pack_weight, packed_shape, stored_as
+from trtkit.model.formats import WeightFormat
+from trtkit.model.groupwise_weight import is_groupwise
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, inventory
@@ -45,6 +48,8 @@ def random_weights(spec: ModelSpec, recipe: Recipe, *, shared: bool = False) -> 
             )
         elif info.role == "head" and recipe.keeps_tied_head(spec):
             weights[name] = weights["embedding"]
+        elif is_groupwise(held_as):
+            weights[name] = _groupwise(held_as, info.shape, rng)
         else:
             if held_as.quantized:
                 spread, scales = _CODE_SPREAD, np.full(info.shape[:-1], spread / _CODE_SPREAD, np.float32)
@@ -57,6 +62,21 @@ def random_weights(spec: ModelSpec, recipe: Recipe, *, shared: bool = False) -> 
                 values.reshape(shape), held_as, scales, _INPUT_SCALE if held_as.quantizes_activations else None
             )
     return weights
+
+
+def _groupwise(held_as: WeightFormat, shape: tuple[int, ...], rng: np.random.Generator) -> Weight:
+    """One random panel, repeated."""
+    codes = rng.integers(-4, 5, (PANEL, shape[-1])).astype(np.float32).astype(held_as.dtype)
+    group_scales = np.ones((PANEL, held_as.groups(shape[-1])), np.float32)
+    scales = None if held_as.granularity == "none" else np.ones(PANEL, np.float32)
+    input_scale = _INPUT_SCALE if held_as.quantizes_activations else None
+    panel = pack_weight(Weight(codes, held_as, scales, input_scale, group_scales))
+    assert panel.scales is not None
+    packed, dtype = stored_as(held_as, shape)
+    values = _aligned(np.empty(math.prod(packed) + 64, dtype), math.prod(packed)).reshape(packed)
+    values[:] = panel.values
+    spread = (7 * shape[-1]) ** -0.5  # the codes' variance is about 7
+    return replace(panel, values=values, scales=np.full(shape[:-1], panel.scales[0] * spread, np.float32))
 
 
 def _aligned(room: NDArray[Any], size: int) -> NDArray[Any]:

@@ -41,6 +41,7 @@ class Backend(ABC):
 
     fixes_limits = True  # when it is built, so that opening can only lower them
     fixes_kv_format = True  # likewise; an 8-bit KV cache then needs a calibrated checkpoint
+    needs_family = True  # to know a model's arithmetic
     packs_weights = False  # for trtkit's own kernels, as `EngineFolder.weights` reads them
     runs_on_trtllm = False  # which keeps a checkpoint's ranks apart, a GPU for each; the others merge them
     takes_build_flags = False
@@ -64,6 +65,8 @@ class Backend(ABC):
 
     def unsupported(self, subject: BuildInput) -> Unsupported | None:
         """Why no machine could run this model, as far as its config and recipe tell."""
+        if subject.tree and self.needs_family:
+            return Unsupported(subject.tree.spec.no_family)
         return self.unsupported_model(subject) or self.unsupported_kv_format(subject.recipe.kv_cache.dtype)
 
     def unsupported_kv_format(self, dtype: str) -> Unsupported | None:

@@ -251,14 +251,45 @@ class OnnxBackend(_OnGraph):
         return ["onnxruntime"]
 
 
+class TransformersBackend(Backend):
+    """transformers' own model code under our scheduler. It is slow, but takes any decoder in any format."""
+
+    name = option = "transformers"
+    title = "transformers"
+    devices = ("cpu", "cuda")
+    features = _UNDER_OUR_SCHEDULER
+    needs_family = False
+    fixes_limits = False
+
+    def build(self, job: BuildJob) -> BuildResult:
+        from trtkit.build.transformers import write_engine
+
+        return write_engine(job)
+
+    def unsupported_model(self, subject: BuildInput) -> Unsupported | None:
+        from trtkit.build.transformers import class_obstacle
+
+        return class_obstacle(subject)
+
+    def unsupported_on(self, gpu: machine.Gpu, subject: BuildInput) -> Unsupported | None:
+        return _too_old(gpu)
+
+    def requirements(self, stored: EngineFolder) -> list[str]:
+        """A later release may name the model's tensors differently, and an earlier one may lack it."""
+        return ["torch", f"transformers=={stored.manifest.details['transformers']}"]
+
+
 NATIVE = NativeBackend()
 TRTLLM = TrtllmEngineBackend()
 TRTLLM_PYTORCH = TrtllmPytorchBackend()
 TENSORRT = TensorrtBackend()
 ONNX = OnnxBackend()
+TRANSFORMERS = TransformersBackend()
 
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (NATIVE, TRTLLM, TRTLLM_PYTORCH, TENSORRT, ONNX)}
-AUTO_ORDER: tuple[Backend, ...] = (TRTLLM, NATIVE)
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend for backend in (NATIVE, TRTLLM, TRTLLM_PYTORCH, TENSORRT, ONNX, TRANSFORMERS)
+}
+AUTO_ORDER: tuple[Backend, ...] = (TRTLLM, NATIVE, TRANSFORMERS)
 
 
 def backend_of(stored: EngineFolder) -> Backend:

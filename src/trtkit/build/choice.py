@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from trtkit import machine
 from trtkit.build.backend import Backend, Feature
-from trtkit.build.backends import NATIVE, backend_of, backends_for
+from trtkit.build.backends import NATIVE, TRANSFORMERS, backend_of, backends_for
 from trtkit.errors import TrtkitError, Unsupported
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import Recipe
@@ -64,25 +67,29 @@ class BackendChooser:
         self._recipe, self._demands = recipe, demands
         self._passed: set[Backend] = set()
 
-    def choose(self) -> BackendChoice:
+    def choose(self, is_built: Callable[[Backend], bool] = lambda _: False) -> BackendChoice:
         """A backend that is asked for by name never turns into another.
 
-        The last that `auto` tries is taken unchecked, which spares a warm start its imports. `check` precedes a build.
+        Those that run on any machine are taken unchecked where no other could follow, or where their engine `is_built`
+        already. That spares a warm start its imports. `check` precedes a build.
         """
         *preferred, last = candidates = backends_for(self._demands.backend)
         if self._demands.backend != "auto":
             choice = self._named(candidates)
-            if choice.backend is not backends_for("auto")[-1]:
+            if choice.backend not in (NATIVE, TRANSFORMERS):
                 self.check(choice.backend)
             return choice
-        causes = []
+        causes: list[str] = []
         for backend in preferred:
-            obstacle = self._why_not(backend)
-            if obstacle is None:
+            if backend is NATIVE:
+                obstacle = self._why_not_native(is_built)
+                if obstacle is None:
+                    return BackendChoice(backend, ", and ".join(dict.fromkeys(causes)))
+            elif (obstacle := self._why_not(backend)) is None:
                 self._passed.add(backend)
                 return BackendChoice(backend, f"{backend.title} is installed, and can build this model and format")
             causes.append(obstacle.cause)
-        return BackendChoice(last, ", and ".join(causes))
+        return BackendChoice(last, ", and ".join(dict.fromkeys(causes)))
 
     def check(self, backend: Backend) -> None:
         if backend in self._passed:
@@ -91,8 +98,8 @@ class BackendChooser:
         if obstacle := self._demands.unmet_by(backend):
             raise obstacle.error()
         if obstacle := backend.unsupported(subject) or backend.unsupported_weights(self.source):
-            suggests_native = not obstacle.remedy and NATIVE.unsupported(subject) is None
-            advice = " --backend native runs it." if suggests_native else ""
+            others = () if obstacle.remedy else (NATIVE, TRANSFORMERS)
+            advice = next((f" --backend {other} runs it." for other in others if not other.unsupported(subject)), "")
             raise TrtkitError(f"The {backend} backend cannot take this model: {obstacle}.{advice}")
         if self.purpose != "dry run" and (obstacle := self._machine_obstacle(backend, subject)):
             raise obstacle.error("`trtkit build --dry-run` shows the plan anywhere." if self.purpose == "build" else "")
@@ -132,6 +139,13 @@ class BackendChooser:
             or backend.drawback(subject)
             or backend.unsupported_weights(self.source)
         )
+
+    def _why_not_native(self, is_built: Callable[[Backend], bool]) -> Unsupported | None:
+        """Its kernels for a GPU have fewer formats than those for a CPU."""
+        gpus = machine.driver().gpus if self.purpose == "run" and self._demands.device != "cpu" else ()
+        if gpus and gpus[0].sm >= machine.OLDEST_SM and find_spec("triton"):
+            return self._why_not(NATIVE) or NATIVE.unsupported_on(gpus[0], self.subject_for(NATIVE))
+        return None if is_built(NATIVE) else self._why_not(NATIVE)
 
     def _machine_obstacle(self, backend: Backend, subject: BuildInput) -> Unsupported | None:
         obstacle = backend.cannot_build_here(subject)

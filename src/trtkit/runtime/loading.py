@@ -114,6 +114,19 @@ def _open_graph(opening: _Opening) -> BaseEngine:
     return Engine(executor, limits, vocab_size=stored.spec.vocab_size, end_tokens=opening.end_tokens)
 
 
+def _open_on_transformers(opening: _Opening) -> BaseEngine:
+    from trtkit.runtime.transformers.loading import open_stored_engine
+
+    return open_stored_engine(
+        opening.stored,
+        opening.limits,
+        opening.device,
+        end_tokens=opening.end_tokens,
+        kv_cache_tokens=opening.config.kv_cache_tokens,
+        threads=opening.config.threads,
+    )
+
+
 def _open_on_trtllm(opening: _Opening) -> BaseEngine:
     from trtkit.runtime.trtllm.engine import TrtllmEngine
 
@@ -133,4 +146,5 @@ OPENERS: dict[Backend, Callable[[_Opening], BaseEngine]] = {
     backends.TRTLLM_PYTORCH: _open_on_trtllm,
     backends.TENSORRT: _open_graph,
     backends.ONNX: _open_graph,
+    backends.TRANSFORMERS: _open_on_transformers,
 }

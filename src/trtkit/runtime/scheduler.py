@@ -110,7 +110,9 @@ class Scheduler:
                 if request.is_random:
                     sampling.uniform = request.uniform(start + 1)
                 request.computed = start + 1
-                chunks.append(Chunk(slot, start, [tokens[start]], request.tables, request.samples))
+                chunks.append(
+                    Chunk(slot, start, [tokens[start]], request.tables, request.samples, None, False, request)
+                )
                 sampling_requests.append(request)
         step.decoding = len(chunks)
         step.budget -= step.decoding

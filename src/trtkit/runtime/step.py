@@ -51,6 +51,14 @@ class Scoring:
     top_k: int  # how many of the likeliest tokens to report beside each
 
 
+class ChunkOwner(Protocol):
+    """The request, for an executor that keeps a cache for each one and not in blocks."""
+
+    tokens: list[int]
+    cache_salt: str | None
+    slot: int  # negative once it has stopped running
+
+
 @dataclass(slots=True)
 class Chunk:
     """One request's part of a step. The rows that it wants are its last: the scored ones, then the sampled ones."""
@@ -63,6 +71,7 @@ class Chunk:
     samples: Sequence[SamplingMetadata] = ()  # one, and one more for each draft token; none in the middle of a prompt
     scoring: Scoring | None = None
     wants_logits: bool = False  # of every position, unreduced; such a chunk asks for nothing else
+    owner: ChunkOwner | None = None
 
     @property
     def num_logit_rows(self) -> int:

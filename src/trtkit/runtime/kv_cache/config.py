@@ -17,6 +17,7 @@ class PoolConfig:
     window: int = 0  # the positions that its layers read for a token, its own included; 0 for all
     max_idle_blocks: int | None = None  # kept for prefix reuse alone, while untouched memory is left
     can_rewind: bool = True  # without it, a request neither resumes from a cached block nor takes draft tokens
+    shares_blocks: bool = True  # without it, a request that resumes from cached blocks holds copies of them
 
     @classmethod
     def for_group(

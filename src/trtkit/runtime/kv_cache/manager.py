@@ -96,13 +96,13 @@ class KVCacheManager:
         """In each pool: the first entry that the request reads, the cached blocks from there, and how many it lacks."""
         for config, block_pool in self.pools:
             first = config.first_block(len(hit) * BLOCK_SIZE)
-            shared = [block_pool.cached[block_hash] for block_hash in hit[first:]]
+            shared = [block_pool.cached[block_hash] for block_hash in hit[first:]] if config.shares_blocks else []
             needed = config.blocks_to_hold(len(request.tokens) - first * BLOCK_SIZE)
             yield block_pool, first, shared, needed - len(shared)
 
 
 def chunk_of(request: Request, start: int, end: int) -> Chunk:
-    return Chunk(request.slot, start, request.tokens[start:end], request.tables)
+    return Chunk(request.slot, start, request.tokens[start:end], request.tables, owner=request)
 
 
 def _block_hash(request: Request, index: int) -> BlockHash:

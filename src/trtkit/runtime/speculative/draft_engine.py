@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from trtkit.build.backends import NATIVE, TRANSFORMERS, backend_of
 from trtkit.errors import TrtkitError
 from trtkit.runtime.config import EngineConfig
 from trtkit.runtime.device import choose_device
@@ -18,6 +19,10 @@ def open_draft(
     draft: Path, main: EngineFolder, tokenizer: Tokenizer | None, device: str, threads: int | None
 ) -> DraftModel:
     stored = EngineFolder(draft)
+    if backend_of(stored) not in (NATIVE, TRANSFORMERS):
+        raise TrtkitError(
+            f"{draft} is a {stored.backend} engine, and a draft model needs a native or transformers one."
+        )
     own = Tokenizer(draft) if (draft / "tokenizer.json").exists() else None
     if difference := _difference(tokenizer, own) if tokenizer and own else _sizes(main, stored):
         raise TrtkitError(

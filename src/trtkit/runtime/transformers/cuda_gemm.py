@@ -1,0 +1,45 @@
+"""A stored matrix on a GPU: quantized ones go to our Triton kernels, and floats to cuBLAS."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from trtkit.convert.values import cast, to_torch
+from trtkit.kernels.cuda.gemm.cublas import cublas_gemm, suits_cublas
+from trtkit.kernels.cuda.gemm.gemv import gemv
+from trtkit.kernels.cuda.gemm.kernel import gemm
+from trtkit.kernels.cuda.gemm.matrix import Matrix
+from trtkit.model.formats import FLOAT_FORMATS, FP8, FP8_CHANNEL, INT8
+from trtkit.model.weights import Weight
+from trtkit.runtime.transformers.gemms import Gemm, TiledGemm
+
+# For each format that `CudaGemm` takes, the one that the kernels know it as. They read a scale for every row.
+_KERNEL_FORMATS = {INT8: INT8, FP8: FP8, FP8_CHANNEL: FP8}
+
+
+def cuda_gemm(weight: Weight, device: torch.device, dtype: torch.dtype) -> Gemm:
+    if weight.format in _KERNEL_FORMATS:
+        return CudaGemm(weight, device)
+    if not weight.format.quantized:
+        weight = Weight.floats(cast(weight.values, FLOAT_FORMATS[str(dtype).removeprefix("torch.")].dtype))
+    return TiledGemm(weight, device)
+
+
+class CudaGemm(Gemm):
+    def __init__(self, weight: Weight, device: torch.device) -> None:
+        super().__init__(weight)
+        codes = to_torch(np.array(weight.values)).to(device)
+        scales = torch.from_numpy(np.array(weight.scales)).to(device)
+        codes = codes if weight.format.is_integer else codes.view(torch.uint8)
+        self._matrix = Matrix(codes, _KERNEL_FORMATS[weight.format], scales)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        rows, shape = x.reshape(-1, self.inputs).contiguous(), (*x.shape[:-1], self.outputs)
+        if not len(rows):
+            return x.new_empty(shape)
+        # The self-check needs all the digits of float32, which tensor cores would round off.
+        by_cublas = x.dtype is torch.float32 or suits_cublas(self._matrix, len(rows))
+        multiply = cublas_gemm if by_cublas else gemv if len(rows) == 1 else gemm
+        parts = multiply(rows, self._matrix, x.dtype)
+        return (parts if len(parts) == 1 else parts.sum(0)).to(x.dtype).view(shape)
