@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from support import any_models
 from support.golden import save_golden_model
 from support.tiny_models import (
     TINY_MODELS,
@@ -68,6 +69,11 @@ def test_gradients_predict_how_the_loss_changes(name, tmp_path, monkeypatch):
     check_gradients(model, tmp_path, monkeypatch)
 
 
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text", "glm4_moe", "lfm2"])
+def test_gradients_without_a_family(kind, tmp_path, monkeypatch):
+    check_gradients(open_model(locate(any_models.save_tiny_model(kind, tmp_path / "model"))), tmp_path, monkeypatch)
+
+
 def check_gradients(model, scratch, monkeypatch):
     direction = torch.randn(len(WINDOWS[0]), model.manifest.spec.vocab_size, generator=torch.manual_seed(0))
     monkeypatch.setattr("trtkit.measure.backward._sampled_nll_gradient", lambda *_: direction)
@@ -82,12 +88,12 @@ def check_gradients(model, scratch, monkeypatch):
     def loss(name, matrix, step):
         values = torch.tensor(model.block(name, range(len(step)), matrix).dequantized())
         for layer in reference.layers(WINDOWS):
-            if layer == 0:
+            if layer == model.weights[name].layer:
                 reference.substitute(name, values + step, matrix)
         return sum((next(blocks).astype(np.float64) * direction.numpy()).sum() for blocks in reference.logits())
 
     for (name, matrix), gradient in gradients.items():
-        if model.weights[name].layer == 0 and matrix == 0:
+        if model.weights[name].layer == order[1] and matrix == 0:
             step = gradient * (0.02 / gradient.square().sum())
             assert loss(name, matrix, step) - loss(name, matrix, -step) == pytest.approx(0.04, rel=0.1), name
 

@@ -1,21 +1,31 @@
+import re
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from transformers import DynamicCache
 
+from support import any_models
+from support.any_model_checks import logits_of
+from support.rounded_twins import rounded_tensors, stored_tensors
 from support.stock_modelopt import stock_quantized
 from support.tiny_chat import save_chat_model
 from support.tiny_models import TOKENS, edit_tensors, reference_logits, reference_model, save_tiny_model, stored_weights
 from trtkit import LLM
 from trtkit.convert import convert
+from trtkit.convert.model import open_model
 from trtkit.errors import TrtkitError
-from trtkit.model.kv_format import LARGEST_CODE
+from trtkit.model.kv_format import LARGEST_CODE, KvFormat
+from trtkit.model.recipe import Recipe
 from trtkit.quantize import calibration, quantize
 from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.source import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 WINDOWS = [TOKENS[:35], TOKENS[35:]]
+FP8_CACHE = Recipe("int8", kv_cache=KvFormat("fp8"))
 
 
 @pytest.fixture
@@ -110,3 +120,48 @@ def test_no_scale_is_made_up(value, message, fixed_text, tmp_path):
 def test_text_that_would_go_unread_is_refused(quant, message, tmp_path):
     with pytest.raises(TrtkitError, match=message):
         quantize(save_tiny_model("llama", tmp_path / "model"), tmp_path / "out", quant=quant, text=__file__)
+
+
+def input_scales(checkpoint):
+    return {name: x.item() for name, x in stored_tensors(checkpoint).items() if name.endswith("input_scale")}
+
+
+@pytest.mark.parametrize(("quant", "largest"), [("fp8-w8a8", 448), ("nvfp4-w4a4", 6 * 448)])
+def test_without_a_family_scales_span_what_transformers_multiplies(quant, largest, fixed_text, tmp_path):
+    source, amax = any_models.save_tiny_model("glm4_moe", tmp_path / "model"), {}
+    scales = input_scales(quantize(source, tmp_path / "out", quant=quant, layers="all"))
+    network = any_models.from_pretrained(source)
+    for name, module in network.named_modules():
+        if isinstance(module, torch.nn.Linear) and ".experts." not in name and f"{name}.input_scale" in scales:
+            module.register_forward_pre_hook(lambda _, x, name=name: amax.setdefault(name, []).append(x[0].abs().max()))
+    logits_of(network, torch.tensor(WINDOWS))
+    assert len(amax) == 28
+    for name, seen in amax.items():
+        assert scales[f"{name}.input_scale"] == pytest.approx(max(seen).item() / largest, rel=1e-4), name
+    for matrix in ("gate", "up", "down"):
+        [shared] = {scales[f"model.layers.2.mlp.experts.{expert}.{matrix}_proj.input_scale"] for expert in range(4)}
+        assert (shared == scales["model.layers.2.mlp.shared_experts.up_proj.input_scale"]) == (matrix != "down")
+
+
+def test_a_layer_that_text_skips_stays_in_floating_point(fixed_text, tmp_path):
+    source = any_models.save_tiny_model("mllama", tmp_path / "model")
+    checkpoint = quantize(source, tmp_path / "out", quant="fp8-w8a8")
+    assert {re.search(r"layers\.(\d)", name)[1] for name in input_scales(checkpoint)} == {"0", "1", "3"}
+    assert not any(".layers.2." in name for name in rounded_tensors(source, checkpoint))
+
+
+def test_only_the_attention_of_a_hybrid_counts_as_its_kv_cache(tmp_path):
+    source = any_models.save_tiny_model("falcon_h1", tmp_path / "model")
+    scales = calibration.calibrate(open_model(locate(source)), FP8_CACHE, WINDOWS)[0].kv_cache.scales
+    network = any_models.from_pretrained(source)
+    sdpa = mock.Mock(wraps=torch.nn.functional.scaled_dot_product_attention)
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", sdpa):
+        logits_of(network, torch.tensor(WINDOWS))
+    amax = torch.tensor([max(x.abs().max() for x in call.args[1:3]) for call in sdpa.call_args_list])
+    assert scales == pytest.approx((amax.view(len(WINDOWS), -1).amax(0) / 448).tolist(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "message"), [("mamba2", "has no KV cache"), ("bloom", "hides its keys")])
+def test_a_kv_cache_that_cannot_be_seen_gets_no_scales(kind, message, tmp_path):
+    with pytest.raises(TrtkitError, match=message):
+        calibration.calibrate(open_model(locate(any_models.save_tiny_model(kind, tmp_path))), FP8_CACHE, WINDOWS)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from trtkit.convert.model import Model
 from trtkit.convert.write import write_checkpoint
 from trtkit.measure.corpus import Windows
 from trtkit.measure.divergence import Logits, kl_divergence
+from trtkit.measure.reference import Reference
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
+from trtkit.progress import counted
 from trtkit.runtime.device import open_engine
 from trtkit.storage.engine_folder import DEFAULT_NUM_TOKENS, EngineFolder
 
@@ -49,7 +52,7 @@ class Ablation:
     """It keeps the unquantized model's logits, so `windows` is a small sample unless they have a `file`."""
 
     def __init__(self, unquantized: EngineFolder, windows: Windows, file: Path | None = None) -> None:
-        self._spec, self._weights, self._windows = unquantized.spec, unquantized.mapped_weights, windows
+        self._spec, self._weights, self._windows = unquantized.manifest.family_spec, unquantized.mapped_weights, windows
         logits = native_logits(self._spec, self._weights, windows)
         if file is None:
             self._expected = list(logits)
@@ -63,3 +66,54 @@ class Ablation:
         mixed = self._weights | {name: other.mapped_weights[name] for name in names}
         pairs = zip(self._expected, native_logits(self._spec, mixed, self._windows, kv_format), strict=True)
         return np.stack([kl_divergence(*pair) for pair in pairs])
+
+
+class LayerwiseAblation:
+    """The same for any model, a layer at a time. It keeps the source's logits, so `windows` is a small sample."""
+
+    def __init__(self, source: Model, windows: Windows) -> None:
+        self._source, self._windows, self._reference = source, windows, Reference(source)
+        self._reference.run(windows, "Running the source model on a sample")
+        self._expected = list(whole_logits(self._reference))
+
+    def kl(self, other: Model, names: Iterable[str], kv_format: KvFormat = AUTO_KV) -> NDArray[Any]:
+        """[windows, positions], with the named weights taken from `other`."""
+        taken = set(names)
+
+        def block(name: str, rows: range, matrix: int) -> Weight:
+            return (other if name in taken else self._source).block(name, rows, matrix)
+
+        mixed = Reference(replace(self._source, block=block), kv_format)
+        mixed.run(self._windows, "Trying some weights alone")
+        return self._kl(whole_logits(mixed))
+
+    def kl_by_layer(self, other: Model, names: Mapping[int, Iterable[str]]) -> dict[int, NDArray[Any]]:
+        """`kl` for each layer's weights. Each gets its own copy of the windows, so that one pass serves them all."""
+        if not names:
+            return {}
+        reference, count = self._reference, len(self._windows)
+        copies = {layer: range(index * count, (index + 1) * count) for index, layer in enumerate(names)}
+        layers = reference.layers(self._windows * len(copies))
+        for layer in counted(layers, "Trying each layer alone", reference.spec.layers):
+            reference.advance(window for tried, own in copies.items() if tried != layer for window in own)
+            reference.borrow(other, names.get(layer, ()))
+        with closing(whole_logits(reference)) as logits:
+            return {layer: self._kl(logits) for layer in copies}
+
+    def _kl(self, logits: Iterator[Logits]) -> NDArray[Any]:
+        return np.stack([kl_divergence(expected, next(logits)) for expected in self._expected])
+
+
+def whole_logits(reference: Reference) -> Generator[Logits, None, None]:
+    for blocks in reference.logits():
+        listed = list(blocks)
+        yield np.concatenate(listed) if len(listed) > 1 else listed[0]
+
+
+def layerwise_kl(source: Model, candidate: Model, windows: Windows) -> NDArray[Any]:
+    """[windows, positions], with the candidate's rounding of activations and of a calibrated KV cache."""
+    expected, found = Reference(source), Reference(candidate, candidate.manifest.recipe.kv_cache)
+    expected.run(windows, "Running the source model")
+    found.run(windows, "Running the quantized model")
+    pairs = zip(expected.logits(), found.logits(), strict=True)
+    return np.stack([np.concatenate(list(map(kl_divergence, *blocks))) for blocks in pairs])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from typing import TextIO
 
@@ -55,29 +56,47 @@ _REQUESTS = (
     "I can't sleep before exams. What should I do?",
     "Is it ever right to lie? Argue both sides.",
 )
+_PROMPTS: tuple[Prompt, ...] = tuple(
+    prompt
+    for opening, request in zip(_OPENINGS, _REQUESTS, strict=True)
+    for prompt in (opening, {"messages": [{"role": "user", "content": request}]})
+)
 _PIECE_CHARACTERS = 2**16
 
 
-def own_prompts(engine: BaseEngine, tokenizer: Tokenizer | None, count: int, length: int) -> Windows:
-    """Built-in prompts, each shorter than `length`."""
-    prompts = Windows()
-    for index in range(count):
-        opening, request = (texts[index // 2 % len(texts)] for texts in (_OPENINGS, _REQUESTS))
-        if tokenizer is None:
-            prompts.append([index * engine.vocab_size // count])
-            continue
-        prompt: Prompt = opening
-        if index % 2:
-            prompt = {"messages": [{"role": "user", "content": request}]} if tokenizer.has_chat_template else request
-        prompts.append(list(token_ids(prompt, tokenizer, length)[: length - 1]))
-    return prompts
+def own_prompts(
+    engine: BaseEngine, tokenizer: Tokenizer | None, count: int, length: int, prompts: Sequence[Prompt] = _PROMPTS
+) -> Windows:
+    """The prompts in turn, each shorter than `length`. Without a chat template, a conversation is its last message."""
+    if tokenizer is None:
+        return [[index * engine.vocab_size // count] for index in range(count)]
+    windows = Windows()
+    for prompt in islice(cycle(prompts), count):
+        if isinstance(prompt, Mapping) and not tokenizer.has_chat_template:
+            prompt = prompt["messages"][-1]["content"]
+        windows.append(list(token_ids(prompt, tokenizer, length)[: length - 1]))
+    return windows
 
 
-def own_windows(engine: BaseEngine, tokenizer: Tokenizer | None, count: int, length: int, seed: int = 0) -> Windows:
-    """Each is a built-in prompt and the model's sampled continuation. Another `seed` gives other continuations."""
+def own_windows(
+    engine: BaseEngine,
+    tokenizer: Tokenizer | None,
+    count: int,
+    length: int,
+    seed: int = 0,
+    *,
+    prompts: Sequence[Prompt] = _PROMPTS,
+    temperatures: Sequence[float] = (1.0,),
+) -> Windows:
+    """Each is a prompt and the model's sampled continuation. Another `seed` gives other continuations."""
     requests = []
-    for index, prompt in enumerate(own_prompts(engine, tokenizer, count, length)):
-        params = SamplingParams(max_tokens=length - len(prompt), ignore_eos=True, seed=seed * count + index)
+    for index, prompt in enumerate(own_prompts(engine, tokenizer, count, length, prompts)):
+        params = SamplingParams(
+            max_tokens=length - len(prompt),
+            temperature=temperatures[index % len(temperatures)],
+            ignore_eos=True,
+            seed=seed * count + index,
+        )
         requests.append(engine.prepare(prompt, params))
     for request in requests:
         engine.add(request)
@@ -89,14 +108,20 @@ def own_windows(engine: BaseEngine, tokenizer: Tokenizer | None, count: int, len
     return [list(request.tokens) for request in requests]
 
 
+def model_tokenizer(model: Model, scratch: Path) -> Tokenizer | None:
+    """Its files are put together in `scratch`."""
+    if not (scratch / "tokenizer.json").exists():
+        copy_text_files(model.folders[0], scratch, *model.folders[1:])
+    return Tokenizer(scratch) if (scratch / "tokenizer.json").exists() else None
+
+
 def model_file_windows(
     model: Model, path: Path, scratch: Path, count: int, length: int, *, special_tokens: bool
 ) -> Windows:
-    """`file_windows` by the model's own tokenizer, which is put together in `scratch`."""
-    copy_text_files(model.folders[0], scratch, *model.folders[1:])
-    if not (scratch / "tokenizer.json").exists():
+    """`file_windows` by the model's own tokenizer."""
+    if (tokenizer := model_tokenizer(model, scratch)) is None:
         raise TrtkitError(f"{model.manifest.source} has no tokenizer to read {path} with. Leave out --text.")
-    windows = file_windows(path, Tokenizer(scratch), count, length, special_tokens=special_tokens)
+    windows = file_windows(path, tokenizer, count, length, special_tokens=special_tokens)
     if (highest := max(map(max, windows))) >= model.manifest.spec.vocab_size:
         raise TrtkitError(f"{path} gives token {highest}, which the model lacks. Check that the tokenizer is its own.")
     return windows

@@ -108,9 +108,9 @@ class LayerRunner:
             for window in list(self._waiting if windows is None else windows):
                 self._results[window] = self._waiting.pop(window).switch(instead)
 
-    def rehearse(self, taps: Taps = NO_TAPS) -> Iterator[torch.Tensor]:
+    def rehearse(self, taps: Taps = NO_TAPS, windows: Iterable[int] | None = None) -> Iterator[torch.Tensor]:
         """Runs the current layer on a copy of each window's inputs, and yields its hidden states. Nothing advances."""
-        for call in self.calls:
+        for call in self.calls if windows is None else (self._results[window] for window in windows):
             args, kwargs = copy.deepcopy((call.args, call.kwargs))
             with torch.no_grad(), self.tapped(taps):
                 output = replace(call, args=args, kwargs=kwargs).run()

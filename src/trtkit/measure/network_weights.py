@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +14,13 @@ import transformers
 from trtkit.convert.model import Model
 from trtkit.convert.module_tree.model import TreeWeights
 from trtkit.convert.module_tree.skeleton import build_skeleton
+from trtkit.convert.module_tree.weight_infos import weight_infos
 from trtkit.convert.restore import RestoredSpan, restored_spans
 from trtkit.errors import TrtkitError
 from trtkit.model.families.portable import portable_config
-from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import Weight, WeightInfo
+
+Block = Callable[[str, range, int], Weight]  # as `Model.block`
 
 
 class MatrixId(NamedTuple):
@@ -26,23 +31,40 @@ class MatrixId(NamedTuple):
 
 
 def transformers_has(model: Model) -> bool:
-    if not isinstance(model.manifest.spec, ModelSpec):
+    if model.tree:
         return True
     return portable_config(model.description, "float32")["model_type"] in transformers.CONFIG_MAPPING
 
 
-class NetworkWeights:
-    """`tree` reads through `model.block` whenever a parameter is loaded, and dequantizes."""
+def text_weights(model: Model) -> dict[str, WeightInfo]:
+    """`model.weights` and, as vectors, the other tensors that text goes through, such as convolutions' kernels."""
+    if not model.tree:
+        return model.weights
+    others = (x for name, x in model.tree.weights.items() if x.parameters and name not in model.weights)
+    flat = (replace(x, shape=(math.prod(x.shape),), role="vector", transposed=False) for x in others)
+    return model.weights | weight_infos(x for x in flat if x.shape[0])
 
-    def __init__(self, model: Model) -> None:
-        if isinstance(model.manifest.spec, ModelSpec):
-            self.tree, starts = _of_family(model)
-        else:
-            raise NotImplementedError
+
+def text_block(model: Model) -> Block:
+    """Reads any of `text_weights`."""
+
+    def block(name: str, rows: range, matrix: int) -> Weight:
+        if not model.tree or name in model.weights:
+            return model.block(name, rows, matrix)
+        return Weight.floats(model.tree.read(name).flatten()[rows.start : rows.stop].float().numpy())
+
+    return block
+
+
+class NetworkWeights:
+    """`tree` reads any of `text_weights` through `block` whenever a parameter is loaded, and dequantizes."""
+
+    def __init__(self, model: Model, block: Block) -> None:
+        self.tree, holdings = _of_tree(model, block) if model.tree else _of_family(replace(model, block=block))
         # For each matrix of a parameter, the model's matrices that have rows in it, and those that begin in it.
         self.within: dict[MatrixId, dict[MatrixId, None]] = defaultdict(dict)
         self.beginning: dict[MatrixId, dict[MatrixId, None]] = defaultdict(dict)
-        for tensor, own, is_first in starts:
+        for tensor, own, is_first in holdings:
             layers = set()
             for parameter in self._parameters(tensor):
                 self.within[parameter][own] = None
@@ -60,6 +82,21 @@ class NetworkWeights:
 
 # A matrix of a stored tensor, one of the model's that has rows in it, and whether its first row is among them.
 _Holding = tuple[MatrixId, MatrixId, bool]
+
+
+def _of_tree(model: Model, block: Block) -> tuple[TreeWeights, list[_Holding]]:
+    tree, weights = replace(model, block=block).tree_weights(), text_weights(model)
+    read_own = tree.read
+
+    def read(name: str) -> torch.Tensor:
+        if name in model.weights or name not in weights:
+            return read_own(name)
+        return torch.from_numpy(block(name, range(*weights[name].shape), 0).values).view(tree.weights[name].shape)
+
+    tree.read = read
+    stacks = (x for x in model.weights.values() if len(x.shape) > 1)
+    matrices = (MatrixId(x.name, matrix) for x in stacks for matrix in range(x.stack_shape[0]))
+    return tree, [(matrix, matrix, True) for matrix in matrices]
 
 
 def _of_family(model: Model) -> tuple[TreeWeights, list[_Holding]]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +14,11 @@ import torch
 from numpy.typing import NDArray
 
 from trtkit.convert.model import Model
+from trtkit.errors import TrtkitError
 from trtkit.kernels.input_rounding import Rounding
 from trtkit.measure.backward import Backward
 from trtkit.measure.layer_runner import LayerCall, LayerRunner
-from trtkit.measure.network_weights import MatrixId, NetworkWeights
+from trtkit.measure.network_weights import Block, MatrixId, NetworkWeights, text_block, text_weights
 from trtkit.measure.network_weights import transformers_has as transformers_has
 from trtkit.measure.taps import Taps
 from trtkit.model.kv_format import AUTO_KV, KvFormat
@@ -28,7 +28,6 @@ from trtkit.progress import counted
 # Is given a weight's name, which matrix of its stack is meant, and the input of that matrix's GEMM, a row a token.
 Observer = Callable[[str, int, torch.Tensor], object]
 KV_CACHE = "the KV cache"  # under this name it is given keys and values, as attention reads them
-_Block = Callable[[str, range, int], Weight]
 
 
 class Gemm(NamedTuple):
@@ -44,30 +43,46 @@ class Gemm(NamedTuple):
 class Reference:
     """Iterate over `layers(windows)` to its end, or call `run`, and then over `logits()` if they are wanted.
 
-    Quantized weights are dequantized, and their inputs rounded if their format says so. A `kv_format` is calibrated.
+    Quantized weights are dequantized, and their inputs rounded if their format says so.
+    A `kv_format` without scales casts keys and values as they are, as TensorRT-LLM's PyTorch backend does.
     """
 
     def __init__(self, model: Model, kv_format: KvFormat = AUTO_KV) -> None:
         self.spec, self._model, self._kv_format = model.manifest.spec, model, kv_format
-        self._substitutes: dict[MatrixId, _Block] = {}
+        self._own_block = text_block(model)
+        self._substitutes: dict[MatrixId, Block] = {}
         self._roundings: dict[MatrixId, Rounding] = {}  # of the matrices that were read last
-        self._weights = NetworkWeights(replace(model, block=self._block))
+        self._weights = NetworkWeights(model, self._block)
         self._runner = LayerRunner(self._weights.tree)
         self._layer, self._is_stale = 0, False
         self._observer: Observer | None = None
+        self._cache_reads: Counter[int] = Counter()  # by layer, in this run
 
     def layers(self, windows: Sequence[Sequence[int]]) -> Generator[int, None, None]:
         """Yields each layer's index once it is loaded, and runs it when the next is asked for.
 
         The order is the model's own: a looped model repeats layers, and text skips cross-attention.
         """
+        self._cache_reads.clear()
         with closing(self._runner.layers(windows)) as layers:
             for self._layer in layers:
+                self._cache_reads[self._layer] += 0
                 try:
                     yield self._layer
                     self.advance()
                 finally:
                     self._substitutes, self._observer, self._is_stale = {}, None, False
+        if self._kv_format.quantized:
+            self.layers_with_cache(len(windows))
+
+    def layers_with_cache(self, windows: int) -> list[int]:
+        """Of those that were just run, and observed. Refuses a model whose keys and values did not all show."""
+        matrices = self._runner.outline.matrices.values()
+        attending = sorted(self._cache_reads.keys() & {x.layer for x in matrices if x.role == "attention"})
+        if not attending or any(self._cache_reads[layer] < 2 * windows for layer in attending):
+            cause = "computes attention in a way that hides its keys and values" if attending else "has no KV cache"
+            raise TrtkitError(f"{self._model.manifest.source} {cause}. Leave out --kv-cache.")
+        return attending
 
     def run(self, windows: Sequence[Sequence[int]], description: str) -> None:
         for _ in counted(self.layers(windows), description, self.spec.layers):
@@ -94,9 +109,11 @@ class Reference:
         """Shows it the current layer's inputs when that runs."""
         self._observer = observer
 
-    def rehearse(self, observer: Observer | None = None) -> Iterator[torch.Tensor]:
+    def rehearse(
+        self, observer: Observer | None = None, windows: Iterable[int] | None = None
+    ) -> Iterator[torch.Tensor]:
         """Runs the current layer on a copy of each window's inputs, and yields its hidden states. Nothing advances."""
-        return self._runner.rehearse(self._taps(observer))
+        return self._runner.rehearse(self._taps(observer), windows)
 
     def advance(self, windows: Iterable[int] | None = None) -> None:
         """Runs the current layer now, for the windows with these indices or all that are left."""
@@ -109,10 +126,11 @@ class Reference:
         self._is_stale = True
 
     def borrow(self, other: Model, names: Iterable[str]) -> None:
-        """Substitutes these weights of another model."""
+        """Substitutes these of another model's `text_weights`."""
+        weights, block = text_weights(other), text_block(other)
         for name in names:
-            for matrix in range(other.weights[name].stack_shape[0]):
-                self._substitutes[MatrixId(name, matrix)] = other.block
+            for matrix in range(weights[name].stack_shape[0]):
+                self._substitutes[MatrixId(name, matrix)] = block
                 self._is_stale = True
 
     def logits(self, observer: Observer | None = None) -> Generator[Iterator[NDArray[np.float32]], None, None]:
@@ -147,7 +165,7 @@ class Reference:
 
     def _block(self, name: str, rows: range, matrix: int) -> Weight:
         own = MatrixId(name, matrix)
-        weight = self._substitutes.get(own, self._model.block)(name, rows, matrix)
+        weight = self._substitutes.get(own, self._own_block)(name, rows, matrix)
         if rounding := Rounding.of_inputs(weight):
             self._roundings[own] = rounding
         else:
@@ -174,11 +192,12 @@ class Reference:
         return self._roundings[first](rows) if first in self._roundings else rows
 
     def _cached(self, observer: Observer | None, values: torch.Tensor) -> torch.Tensor:
+        self._cache_reads[self._layer] += 1
         if observer:
             observer(KV_CACHE, 0, values)
         if not self._kv_format.quantized:
             return values
-        return Rounding(self._kv_format.dtype, self._kv_format.scales[self._layer])(values)
+        return Rounding(self._kv_format.dtype, self._kv_format.scale_of(self._layer) or 1.0)(values)
 
     def _gemms(self, backward: Backward, layer: int) -> Iterator[Gemm]:
         origins = self._origins_of_outputs(layer)

@@ -1,10 +1,12 @@
-"""Runs engines and their source over the same text, and gathers what differs."""
+"""Runs the candidates and their source over the same text, and gathers what differs."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +17,27 @@ from trtkit.build.backends import backend_of
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
-from trtkit.measure.ablation import Ablation, native_engine, native_logits
-from trtkit.measure.corpus import Windows, model_file_windows, own_prompts, own_windows
+from trtkit.measure.ablation import Ablation, LayerwiseAblation, native_engine, native_logits, whole_logits
+from trtkit.measure.corpus import Windows, model_file_windows, model_tokenizer, own_prompts, own_windows
 from trtkit.measure.divergence import Logits, compare, figure, mean_and_error, perplexity
+from trtkit.measure.own_text import text_writer
 from trtkit.measure.reference import Reference, transformers_has
 from trtkit.measure.speed import measure_speed
 from trtkit.memory import available_memory
-from trtkit.model.costs import model_bytes
+from trtkit.model.costs import model_bytes, stored_bytes
 from trtkit.model.kv_format import KvFormat
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import WeightInfo
 from trtkit.progress import counted, note, progress
 from trtkit.report import blame, examples
 from trtkit.report.candidates import CandidateModel
-from trtkit.report.findings import Baseline, Candidate, Findings, Histogram, Rates, Text
+from trtkit.report.findings import BY_LAYER, Baseline, Candidate, Findings, Histogram, Rates, Text
+from trtkit.report.settings import differences
 from trtkit.runtime.device import kv_format_for
 from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.storage.engine_folder import EngineFolder, choose_limits
+from trtkit.storage.manifest import Manifest
 
 WINDOW_LEN = 512
 SAMPLE_WINDOWS, SAMPLE_LEN = 2, 192  # each layer is tried on the starts of the first windows
@@ -67,38 +75,40 @@ def measure_accuracy(
     longest = len(windows[0]) if windows else length
     _check_room_for_logits(longest, model.manifest.spec.vocab_size)
     max_seq_len = longest if longest > choose_limits(model.manifest.spec).max_seq_len else None
-    engines = [
-        given.engine(model, scratch / f"candidate{index}", max_seq_len) for index, given in enumerate(given_models)
+    made = [
+        given.prepared(model, scratch / f"candidate{index}", max_seq_len, options.kv_cache)
+        for index, given in enumerate(given_models)
     ]
-    kv_formats = [kv_format_for(engine, options.kv_cache) for engine in engines]
+    engines = [x for x in made if isinstance(x, EngineFolder)]
+    for engine in engines:
+        kv_format_for(engine, options.kv_cache)
 
-    needs_own_run = not (windows and options.quick and transformers_has(model))
-    # A float32 source becomes float16 by default, and the usual reason for another type is that it does not fit.
-    needs_range = model.manifest.dtype == "float16" and any(x.manifest.dtype != "float16" for x in engines)
-    dtype = "float32" if needs_range else "auto"
-    unquantized = native_engine(model, scratch / "unquantized", dtype, max_seq_len) if needs_own_run else None
+    unquantized, diagnoses_engines = None, bool(engines) and not options.quick
+    if isinstance(model.manifest.spec, ModelSpec) and (not windows or diagnoses_engines or not transformers_has(model)):
+        # A float32 source becomes float16 by default, and the usual reason for another type is that it does not fit.
+        needs_range = model.manifest.dtype == "float16" and any(x.manifest.dtype != "float16" for x in made)
+        unquantized = native_engine(model, scratch / "unquantized", "float32" if needs_range else "auto", max_seq_len)
     if windows is None:
-        assert unquantized
-        with LLM(unquantized.folder, device=options.device) as llm:
-            windows = own_windows(llm.engine, llm.tokenizer, options.windows, length, _TEXT_SEED)
+        with text_writer(model, scratch, options.windows, length, unquantized, options.device) as writer:
+            windows = own_windows(*writer, options.windows, length, _TEXT_SEED)
 
-    source = _Source(model, unquantized, windows)
-    diagnosis = None if options.quick or not unquantized else _Diagnosis(unquantized, windows, length, options.device)
+    source = _Source(model, unquantized, windows, scratch)
+    diagnosis = _Diagnosis(model, unquantized, windows, length, options) if diagnoses_engines and unquantized else None
     runtime_kl, shared_faults = source.check_own_run() if diagnosis else (None, [])
     candidates = []
-    for given, engine, kv_format in zip(given_models, engines, kv_formats, strict=True):
-        given = replace(given, recipe=replace(given.recipe, kv_cache=kv_format))
-        device = options.device if backend_of(engine).packs_weights else "auto"
-        with LLM(engine.folder, kv_cache=kv_format.dtype, device=device, logits=True, **_NO_SPECULATION) as llm:
-            each = counted(zip(windows, source.logits(), strict=True), f"Measuring {given.name}", len(windows))
-            positions = np.stack([compare(expected, llm.logits(window), window) for window, expected in each])
-            candidate = _summary(given, engine, llm, positions, windows, model)
+    for given, subject in zip(given_models, made, strict=True):
+        if isinstance(subject, Model):
+            candidate = _measured_by_layer(given, subject, source, options)
+        else:
+            candidate = _measured_on_engine(given, subject, source, diagnosis, options)
             candidate.faults.extend(shared_faults)
-            if options.text and not options.quote_text:
-                candidate = replace(candidate, moved=list(map(examples.without_text, candidate.moved)))
-            if diagnosis:
-                candidate = diagnosis.complete(candidate, engine, llm, kv_format, not given.changed)
-            candidates.append(candidate)
+        made_of = subject.manifest
+        is_vouched_for = given.changed or made_of.revision or made_of.source_checksums or made_of.recipe.imported_format
+        if any(weight.faulty_rows for weight in candidate.weights) and not is_vouched_for:
+            candidate.faults.insert(0, "its files are as they were written, so the source has probably changed since")
+        if options.text and not options.quote_text:
+            candidate = replace(candidate, moved=list(map(examples.without_text, candidate.moved)))
+        candidates.append(candidate)
 
     manifest = model.manifest
     baseline = Baseline(
@@ -106,80 +116,125 @@ def measure_accuracy(
         manifest.revision,
         manifest.lora,
         source.run_by,
-        perplexity(positions["nll"][..., 0]),
-        model_bytes(manifest.spec, manifest.dtype, manifest.recipe),
+        source.perplexity,
+        _size(manifest, model.weights),
         runtime_kl,
         diagnosis.speed if diagnosis else None,
     )
     digest = hashlib.sha256(np.array(windows, "<i4").tobytes()).hexdigest()
-    file = str(options.text) if options.text else None
-    return Findings(baseline, candidates, Text(file, len(windows), len(windows[0]), positions.size, digest))
+    file, predictions = str(options.text) if options.text else None, len(windows) * (len(windows[0]) - 1)
+    return Findings(baseline, candidates, Text(file, len(windows), len(windows[0]), predictions, digest))
+
+
+def _measured_on_engine(
+    given: CandidateModel, engine: EngineFolder, source: _Source, diagnosis: _Diagnosis | None, options: ReportOptions
+) -> Candidate:
+    kv_format, is_readable = kv_format_for(engine, options.kv_cache), backend_of(engine).packs_weights
+    manifest = replace(engine.manifest, recipe=replace(engine.manifest.recipe, kv_cache=kv_format))
+    device = options.device if is_readable else "auto"
+    with LLM(engine.folder, kv_cache=kv_format.dtype, device=device, logits=True, **_NO_SPECULATION) as llm:
+        positions = source.compared(map(llm.logits, source.windows), given.name)
+        candidate = _summary(given, manifest, source.model.weights, positions, source, llm.tokenizer)
+        candidate = replace(candidate, backend=llm.backend, device=llm.device)
+        if diagnosis:
+            candidate = diagnosis.with_replies_and_speed(candidate, llm)
+    if not is_readable:
+        return replace(candidate, caveat="Only its backend can read its weights. For blame, report on its checkpoint.")
+    return diagnosis.with_blame(candidate, engine, kv_format) if diagnosis else candidate
+
+
+def _measured_by_layer(given: CandidateModel, model: Model, source: _Source, options: ReportOptions) -> Candidate:
+    run = Reference(model, model.manifest.recipe.kv_cache)
+    run.run(source.windows, f"Running {given.name}")
+    positions = source.compared(whole_logits(run), given.name)
+    candidate = _summary(given, model.manifest, model.weights, positions, source, source.tokenizer)
+    return candidate if options.quick else blame.blame_model(candidate, model, source.model, source.ablation)
 
 
 class _Source:
     """The predictions to measure against. They are made anew for each candidate, from the last hidden states."""
 
-    def __init__(self, model: Model, unquantized: EngineFolder | None, windows: Windows) -> None:
-        self._model, self._unquantized, self._windows = model, unquantized, windows
+    def __init__(self, model: Model, unquantized: EngineFolder | None, windows: Windows, scratch: Path) -> None:
+        self.model, self.windows, self._unquantized, self._scratch = model, windows, unquantized, scratch
+        self.perplexity = math.nan  # until a candidate is compared
         self._reference = Reference(model) if transformers_has(model) else None
         self.run_by = "transformers" if self._reference else "trtkit"
         if self._reference:
             self._reference.run(windows, "Running the source model")
 
-    def logits(self) -> Iterator[Iterable[Logits]]:
-        """For each window, in chunks of positions."""
-        return self._reference.logits() if self._reference else ([whole] for whole in self._own_logits())
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return model_tokenizer(self.model, self._scratch)
+
+    @cached_property
+    def ablation(self) -> LayerwiseAblation:
+        return LayerwiseAblation(self.model, _sample(self.windows))
+
+    def compared(self, logits: Iterable[Logits], name: str) -> NDArray[Any]:
+        """[windows, positions] of `divergence.POSITION`."""
+        own = self._reference.logits() if self._reference else ([whole] for whole in self._own_logits())
+        each = counted(zip(own, logits, self.windows, strict=True), f"Measuring {name}", len(self.windows))
+        positions = np.stack([compare(*triple) for triple in each])
+        if not np.isfinite(positions["nll"][..., 0]).all():
+            raise TrtkitError(
+                f"The logits of {self.model.manifest.source} itself are NaN or infinite, so nothing can be held "
+                "against it. Download the model again, or use an earlier save."
+            )
+        self.perplexity = perplexity(positions["nll"][..., 0])
+        return positions
 
     def check_own_run(self) -> tuple[float | None, list[str]]:
         """The KL without quantization, and any fault that this shows, which no comparison of weights could."""
         if self._reference is None or self._unquantized is None:
             return None, []
-        kl = blame.run_kl(self._reference, next(self._own_logits()), self._windows[0])
+        kl = blame.run_kl(self._reference, next(self._own_logits()), self.windows[0])
         if kl <= _FAULTY_RUN:
             return kl, []
-        layer = blame.first_wrong_layer(self._model, self._unquantized, self._windows[0], _FAULTY_RUN)
+        layer = blame.first_wrong_layer(self.model, self._unquantized, self.windows[0], _FAULTY_RUN)
         return kl, [f"even unquantized, trtkit's run is at KL {figure(kl)} from transformers, from layer {layer} on"]
 
     def _own_logits(self) -> Iterator[Logits]:
         assert self._unquantized
-        return native_logits(self._unquantized.spec, self._unquantized.mapped_weights, self._windows)
+        return native_logits(self._unquantized.manifest.family_spec, self._unquantized.mapped_weights, self.windows)
 
 
 class _Diagnosis:
-    """All that goes beyond the headline figures, for which the unquantized engine stands in for the source."""
+    """All that goes beyond an engine's headline figures, for which the unquantized engine stands in for the source."""
 
-    def __init__(self, unquantized: EngineFolder, windows: Windows, length: int, device: str) -> None:
-        self._unquantized = unquantized
-        self._ablation = Ablation(unquantized, [window[:SAMPLE_LEN] for window in windows[:SAMPLE_WINDOWS]])
-        with LLM(unquantized.folder, device=device, **_NO_SPECULATION) as llm, progress("Timing the source model"):
+    def __init__(
+        self, model: Model, unquantized: EngineFolder, windows: Windows, length: int, options: ReportOptions
+    ) -> None:
+        self._model, self._unquantized = model, unquantized
+        self._ablation = Ablation(unquantized, _sample(windows))
+        with (
+            LLM(unquantized.folder, device=options.device, **_NO_SPECULATION) as llm,
+            progress("Timing the source model"),
+        ):
             self._prompts = own_prompts(llm.engine, llm.tokenizer, _REPLIES, length)
             self._replies = examples.greedy_replies(llm, self._prompts)
             self.speed = _rates(llm)
 
-    def complete(
-        self, candidate: Candidate, engine: EngineFolder, llm: LLM, kv_format: KvFormat, is_intact: bool
-    ) -> Candidate:
+    def with_replies_and_speed(self, candidate: Candidate, llm: LLM) -> Candidate:
         try:
             with progress(f"Timing {candidate.name}"):
                 triples = zip(self._prompts, self._replies, examples.greedy_replies(llm, self._prompts), strict=True)
                 replies = [examples.side_by_side(*triple, llm.tokenizer) for triple in triples]
-                candidate = replace(candidate, replies=replies, speed=_rates(llm))
+                return replace(candidate, replies=replies, speed=_rates(llm))
         except TrtkitError as error:  # what is too damaged to run is what most needs the rest
-            candidate = replace(candidate, faults=[*candidate.faults, f"it cannot generate ({error})"])
-        if not backend_of(engine).packs_weights:
-            return candidate
-        weights = blame.weight_errors(self._unquantized, engine)
-        ranked = blame.layer_blame(self._ablation, engine, weights, kv_format)
-        faults = list(blame.weight_faults(weights))
-        if faults and is_intact and not (engine.manifest.revision or engine.manifest.source_checksums):
-            faults.insert(0, "its files are as they were written, so the source has probably changed since")
-        return replace(
-            candidate,
-            layers=[layer for layer in ranked if layer.index is not None],
-            outside_layers=[layer for layer in ranked if layer.index is None],
-            weights=weights,
-            faults=[*faults, *candidate.faults],
-        )
+            return replace(candidate, faults=[*candidate.faults, f"it cannot generate ({error})"])
+
+    def with_blame(self, candidate: Candidate, engine: EngineFolder, kv_format: KvFormat) -> Candidate:
+        return blame.blame_engine(candidate, engine, kv_format, self._model, self._unquantized, self._ablation)
+
+
+def _sample(windows: Windows) -> Windows:
+    return [window[:SAMPLE_LEN] for window in windows[:SAMPLE_WINDOWS]]
+
+
+def _size(manifest: Manifest, weights: Mapping[str, WeightInfo]) -> int:
+    if isinstance(manifest.spec, ModelSpec):
+        return model_bytes(manifest.spec, manifest.dtype, manifest.recipe)
+    return sum(stored_bytes(weight, manifest.dtype, manifest.recipe) for weight in weights.values())
 
 
 def _window_len(model: Model, given_models: Sequence[CandidateModel], asked: int | None) -> int:
@@ -204,26 +259,26 @@ def _check_room_for_logits(length: int, vocab_size: int) -> None:
 
 def _summary(
     given: CandidateModel,
-    engine: EngineFolder,
-    llm: LLM,
+    manifest: Manifest,
+    weights: Mapping[str, WeightInfo],
     positions: NDArray[Any],
-    windows: Windows,
-    model: Model,
+    source: _Source,
+    tokenizer: Tokenizer | None,
 ) -> Candidate:
     kl, choices = positions["kl"], positions["choice"]
     mean, error = mean_and_error(kl)
     counts, _ = np.histogram(kl.clip(_BIN_EDGES[0], _BIN_EDGES[-1]), _BIN_EDGES)
-    faults = list(blame.setting_faults(model.manifest.spec, engine.spec))
+    faults = list(map(str, differences(source.model.manifest, manifest)))
     faults += [f"{name} has changed since it was written" for name in given.changed]
     if broken := np.count_nonzero(positions["is_broken"]):
         faults.append(f"the logits are NaN or infinite at {broken:,} of {positions.size:,} positions")
     return Candidate(
         name=given.name,
         model=given.source.name,
-        recipe=str(given.recipe),
-        backend=llm.backend,
-        device=llm.device,
-        bytes=model_bytes(engine.spec, engine.manifest.dtype, engine.manifest.recipe),
+        recipe=str(manifest.recipe),
+        backend=BY_LAYER,
+        device="cpu",
+        bytes=_size(manifest, weights),
         perplexity=perplexity(positions["nll"][..., 1]),
         kl_mean=mean,
         kl_standard_error=error,
@@ -233,8 +288,9 @@ def _summary(
         top1_agreement=float(np.mean(choices[..., 0] == choices[..., 1])),
         top5_agreement=float(positions["shared_top"].mean()),
         kl_histogram=Histogram(_BIN_EDGES.tolist(), counts.tolist()),
-        moved=examples.most_moved(positions, windows, llm.tokenizer),
+        moved=examples.most_moved(positions, source.windows, tokenizer),
         faults=faults,
+        bits=manifest.recipe.mean_bits(weights.values(), manifest.dtype),
     )
 
 

@@ -3,87 +3,111 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from dataclasses import asdict, replace
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from dataclasses import replace
 
 from trtkit.convert.model import Model
-from trtkit.kernels.panels import PANEL, unpack
-from trtkit.measure.ablation import Ablation, native_logits
+from trtkit.measure.ablation import Ablation, LayerwiseAblation, native_logits
 from trtkit.measure.divergence import Logits, compare
+from trtkit.measure.network_weights import Block, text_block, text_weights
 from trtkit.measure.reference import KV_CACHE, Reference
 from trtkit.model.kv_format import KvFormat
-from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import Weight, WeightInfo, inventory
+from trtkit.model.weights import WeightInfo
 from trtkit.progress import counted, progress
-from trtkit.report.findings import LayerBlame, WeightError
+from trtkit.report.findings import Candidate, LayerBlame, WeightError
+from trtkit.report.weight_errors import engine_block, weight_errors, weight_faults
 from trtkit.storage.engine_folder import EngineFolder
+from trtkit.storage.manifest import Manifest
 
-# How many times the worst case of rounding to nearest a row may be off. GPTQ moves weights on purpose.
-_SLACK, _TUNED_SLACK = 1.5, 8.0
-_RESEMBLANCE = 0.25  # unrelated matrices differ by about 1.4 times their norm
 _TINY = 1e-30
+# The names of the weights that differ, by a layer's index, or under "embedding" or "head"; then the KL of each.
+_Groups = dict[int | str, list[str]]
+_Costs = dict[int | str, float]
 
 
-def weight_errors(source: EngineFolder, candidate: EngineFolder) -> list[WeightError]:
-    """For each weight that differs from the source: the faulty ones first, then by error."""
-    weights, errors = inventory(source.spec), []
-    for name, info in counted(weights.items(), "Comparing weights", len(weights)):
-        expected, found = source.mapped_weights[name], candidate.mapped_weights[name]
-        if found.format == expected.format and np.array_equal(found.values, expected.values):
-            continue
-        slack = _TUNED_SLACK if candidate.manifest.recipe.tuned and found.format.quantized else _SLACK
-        norms, distances, bounds = np.concatenate([_row_norms(*pair) for pair in _pairs(info, expected, found)], axis=1)
-        if not distances.any() and not found.format.quantizes_activations:
-            continue
-        faulty = int(np.count_nonzero(distances > slack * bounds))
-        lookalike = _lookalike(info, found, source) if faulty else None
-        error = float(np.linalg.norm(distances) / (np.linalg.norm(norms) + _TINY))
-        errors.append(WeightError(name, error, faulty, len(norms), lookalike))
-    return sorted(errors, key=lambda weight: (not weight.faulty_rows, -weight.error))
+def blame_engine(
+    candidate: Candidate,
+    engine: EngineFolder,
+    kv_format: KvFormat,
+    source: Model,
+    unquantized: EngineFolder,
+    ablation: Ablation,
+) -> Candidate:
+    def costs(groups: _Groups) -> _Costs:
+        each = counted(groups.items(), "Trying each layer alone", len(groups))
+        found: _Costs = {key: float(ablation.kl(engine, names).mean()) for key, names in each}
+        return found | ({KV_CACHE: float(ablation.kl(engine, [], kv_format).mean())} if kv_format.quantized else {})
+
+    blocks = engine_block(unquantized, source.weights), engine_block(engine, source.weights)
+    return _blamed(candidate, engine.manifest, source.weights, *blocks, costs)
 
 
-def layer_blame(
-    ablation: Ablation, candidate: EngineFolder, differing: list[WeightError], kv_format: KvFormat
-) -> list[LayerBlame]:
-    """Every layer, and the embedding, the head and the KV cache where they differ. The costliest come first."""
-    groups: dict[str | int, list[str]] = defaultdict(list, {index: [] for index in range(candidate.spec.layers)})
-    weights = inventory(candidate.spec)
-    for weight in (weights[error.name] for error in differing):
+def blame_model(candidate: Candidate, model: Model, source: Model, ablation: LayerwiseAblation) -> Candidate:
+    def costs(groups: _Groups) -> _Costs:
+        layers = {key: names for key, names in groups.items() if isinstance(key, int)}
+        found: _Costs = {key: float(kl.mean()) for key, kl in ablation.kl_by_layer(model, layers).items()}
+        found |= {key: float(ablation.kl(model, names).mean()) for key, names in groups.items() if key not in layers}
+        kv_format = model.manifest.recipe.kv_cache
+        return found | ({KV_CACHE: float(ablation.kl(model, [], kv_format).mean())} if kv_format.quantized else {})
+
+    weights = text_weights(source)
+    if weights.keys() != text_weights(model).keys():
+        return replace(candidate, caveat="Its tensors are laid out otherwise than the source's, so there is no blame.")
+    return _blamed(candidate, model.manifest, weights, text_block(source), text_block(model), costs)
+
+
+def _blamed(
+    candidate: Candidate,
+    manifest: Manifest,
+    weights: Mapping[str, WeightInfo],
+    source: Block,
+    found: Block,
+    costs: Callable[[_Groups], _Costs],
+) -> Candidate:
+    """Ranks every layer, and the embedding, the head and the KV cache where they differ."""
+    if manifest.recipe.rotated:
+        return replace(candidate, caveat="Tuning rotated its weights, so no layer can be tried in the source alone.")
+    errors = weight_errors(weights, source, found, manifest.recipe)
+    groups = _groups(weights[error.name] for error in errors)
+    if manifest.recipe.imported_format:
+        # Other tools may change unquantized weights too, in ways that only others undo.
+        changed = [weights[x.name] for x in errors if x.faulty_rows and not manifest.recipe.covers(weights[x.name])]
+        if any(weight.role == "embedding" for weight in changed):
+            caveat = "Its embedding is not the source's: it is rotated, or of another model. So there is no blame."
+            return replace(candidate, caveat=caveat)
+        if len({weight.layer for weight in changed}) > 1:
+            errors = _misplaced(errors)
+            caveat = "Its norms are not the source's, as after AWQ or SmoothQuant, so only whole layers are compared."
+            candidate = replace(candidate, caveat=caveat)
+    ranked = _ranked(dict.fromkeys(range(manifest.spec.layers), 0.0) | costs(groups))
+    return replace(
+        candidate,
+        layers=[layer for layer in ranked if layer.index is not None],
+        outside_layers=[layer for layer in ranked if layer.index is None],
+        weights=errors,
+        faults=[*weight_faults(errors), *candidate.faults],
+    )
+
+
+def _misplaced(errors: list[WeightError]) -> list[WeightError]:
+    return [error for error in errors if error.resembles]
+
+
+def _groups(differing: Iterable[WeightInfo]) -> _Groups:
+    groups: _Groups = {}
+    for weight in differing:
         outside = "embedding" if weight.role == "embedding" else "head"  # which takes in the final norm
-        groups[outside if weight.layer is None else weight.layer].append(weight.name)
-    costs = {
-        key: float(ablation.kl(candidate, names).mean()) if names else 0.0
-        for key, names in counted(groups.items(), "Trying each layer alone", len(groups))
-    }
-    if kv_format.quantized:
-        costs[KV_CACHE] = float(ablation.kl(candidate, [], kv_format).mean())
-    total = max(sum(costs.values()), _TINY)
-    blamed = []
+        groups.setdefault(outside if weight.layer is None else weight.layer, []).append(weight.name)
+    return groups
+
+
+def _ranked(costs: _Costs) -> list[LayerBlame]:
+    total, blamed = max(sum(costs.values()), _TINY), []
     for key, kl in sorted(costs.items(), key=lambda item: -item[1]):
         name, index = (f"layer {key}", key) if isinstance(key, int) else (key, None)
         blamed.append(LayerBlame(name, index, kl, kl / total))
     return blamed
-
-
-def weight_faults(errors: list[WeightError]) -> Iterator[str]:
-    for weight in errors:
-        if weight.resembles:
-            yield f"{weight.name} holds the values of {weight.resembles}"
-        elif weight.faulty_rows:
-            yield f"{weight.name} is further off than rounding allows in {weight.faulty_rows:,} of {weight.rows:,} rows"
-
-
-def setting_faults(source: ModelSpec, candidate: ModelSpec) -> Iterator[str]:
-    found = asdict(candidate)
-    for name, expected in asdict(source).items():
-        if name not in ("tied_head", "family") and found[name] != expected:
-            yield f"{name} is {found[name]} instead of {expected}"
 
 
 def run_kl(reference: Reference, logits: Logits, window: list[int]) -> float:
@@ -94,7 +118,7 @@ def run_kl(reference: Reference, logits: Logits, window: list[int]) -> float:
 
 def first_wrong_layer(model: Model, unquantized: EngineFolder, window: list[int], max_kl: float) -> int:
     """Where trtkit's own run parts from transformers: both are cut off after some layer, and compared."""
-    reference, spec = Reference(model), unquantized.spec
+    reference, spec = Reference(model), unquantized.manifest.family_spec
 
     def is_wrong(layer: int) -> bool:
         reference.run_first(layer + 1, window)
@@ -103,52 +127,3 @@ def first_wrong_layer(model: Model, unquantized: EngineFolder, window: list[int]
 
     with progress("Finding where the runs part"):
         return bisect_left(range(spec.layers - 1), True, key=is_wrong)
-
-
-def _row_norms(source: Weight, found: Weight) -> NDArray[Any]:
-    """[3, rows]: of the source, of the difference, and of the most that rounding to nearest can differ by."""
-    expected = source.dequantized()
-    norms = _norms(expected)
-    with np.errstate(over="ignore", invalid="ignore"):
-        distances = np.nan_to_num(_norms(found.dequantized() - expected), nan=1 / _TINY, posinf=1 / _TINY)
-    return np.stack([norms, distances, found.format.error_bound(expected, found.scales)])
-
-
-def _norms(rows: NDArray[np.float32]) -> NDArray[np.float64]:
-    norms: NDArray[np.float64] = np.sqrt(np.einsum("ij,ij->i", rows, rows), dtype=np.float64)
-    return norms
-
-
-def _lookalike(info: WeightInfo, found: Weight, source: EngineFolder) -> str | None:
-    """The source's other matrix that `found` resembles, by its first rows.
-
-    Vectors are left out, as the norms of a model are all much alike.
-    """
-
-    def is_near(other: WeightInfo) -> bool:
-        norms, distances, _ = _row_norms(*next(_pairs(info, source.mapped_weights[other.name], found)))
-        return bool(np.linalg.norm(distances) < _RESEMBLANCE * np.linalg.norm(norms))
-
-    if len(info.shape) == 1 or is_near(info):
-        return None
-    return next((x.name for x in inventory(source.spec).values() if x.shape == info.shape and is_near(x)), None)
-
-
-def _pairs(info: WeightInfo, source: Weight, found: Weight) -> Iterator[tuple[Weight, Weight]]:
-    return zip(_runs(info, source), _runs(info, found), strict=True)
-
-
-def _runs(info: WeightInfo, stored: Weight) -> Iterator[Weight]:
-    """An engine's weight as runs of unpacked rows. A vector is one row."""
-    if len(info.shape) == 1:
-        yield replace(stored, values=stored.values[None])
-        return
-    matrices, height, width = info.stack_shape
-    panels = stored.values.reshape(matrices, *stored.values.shape[-4:])
-    for matrix in range(matrices):
-        for rows in info.row_runs(multiple=PANEL, in_cache=True):
-            values = unpack(panels[matrix, rows.start // PANEL : -(-rows.stop // PANEL)], (len(rows), width))
-            scales = stored.scales
-            if scales is not None:
-                scales = scales.reshape(-1, height)[matrix, rows.start : rows.stop]
-            yield replace(stored, values=values, scales=scales)

@@ -1,4 +1,4 @@
-"""From the models that a user names to the engines to measure, and the one source that they are held against."""
+"""From the models that a user names to those to measure, and the one source that they are held against."""
 
 from __future__ import annotations
 
@@ -8,16 +8,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtkit.build import native
+from trtkit.build.backends import NATIVE
+from trtkit.build.build_input import BuildInput
 from trtkit.cache import engine_for
-from trtkit.convert.model import Model, open_model
+from trtkit.convert.fallback import has_family
+from trtkit.convert.model import Model, open_model, open_tree
 from trtkit.errors import TrtkitError
 from trtkit.model.families import describe
+from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import Recipe
+from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import inventory
+from trtkit.quantize import quantize
+from trtkit.report.findings import BY_LAYER
+from trtkit.report.settings import differences
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.engine_folder import EngineFolder, choose_limits
 from trtkit.storage.manifest import changed_files, read_manifest
-from trtkit.storage.source import Source, chosen_recipe, locate
+from trtkit.storage.source import Source, chosen_recipe, locate, stored_recipe
 
 
 @dataclass(frozen=True)
@@ -29,38 +37,88 @@ class CandidateModel:
     recipe: Recipe
     changed: tuple[str, ...] = ()  # the files of a checkpoint that are no longer as they were written
 
-    def engine(self, reference: Model, scratch: Path, max_seq_len: int | None) -> EngineFolder:
-        if self.source.kind == "engine":
-            engine = EngineFolder(self.source.folder)
-        elif self.changed:
+    @property
+    def is_to_be_made(self) -> bool:
+        return is_unquantized_source(self.source)
+
+    def prepared(self, source: Model, scratch: Path, max_seq_len: int | None, kv_cache: str) -> EngineFolder | Model:
+        """Its engine or, where trtkit's kernels cannot run it, the model in the files that a user would get."""
+        made: EngineFolder | Model
+        if self.source.kind != "engine":
+            made = self._engine(scratch, max_seq_len) if self._runs_natively() else self._model(scratch, kv_cache)
+        elif (made := EngineFolder(self.source.folder)).backend == BY_LAYER:
+            made = self._with_kv_cache(open_tree(self.source), kv_cache)
+        if odd := _odd_shape(source, made):
+            raise TrtkitError(
+                f"{self.source.name} was not made from {source.manifest.source}: they differ in {odd}. "
+                "Give its own source as --reference."
+            )
+        return made
+
+    def _runs_natively(self) -> bool:
+        if not has_family(self.source):
+            return False
+        return NATIVE.unsupported(replace(BuildInput.of(self.source), recipe=self.recipe)) is None
+
+    def _engine(self, scratch: Path, max_seq_len: int | None) -> EngineFolder:
+        if self.changed:
             # Other commands refuse it, so its engine stays out of their cache.
             checkpoint = Checkpoint(self.source.folder, verify=False)
             limits = choose_limits(checkpoint.spec, max_seq_len=max_seq_len)
             native.write_engine(checkpoint, scratch, limits, [], self.source.folder)
-            engine = EngineFolder(scratch)
-        else:
-            layers = self.recipe.layers if self.recipe.format else None
-            folder = engine_for(
-                self.source.pinned, quant=self.recipe.quant, layers=layers, backend="native", max_seq_len=max_seq_len
-            )
-            engine = EngineFolder(folder)
-        expected, found = reference.weights, inventory(engine.spec)
-        if odd := next((name for name in expected | found if expected.get(name) != found.get(name)), None):
+            return EngineFolder(scratch)
+        quant, layers = (self.recipe.quant, self.recipe.layers if self.recipe.format else None)
+        formats = {"quant": quant, "layers": layers} if self.is_to_be_made else {}
+        return EngineFolder(engine_for(self.source.pinned, backend="native", max_seq_len=max_seq_len, **formats))
+
+    def _model(self, scratch: Path, kv_cache: str) -> Model:
+        source, recipe = self.source, self.recipe
+        if self.is_to_be_made and recipe.format:
+            source = locate(quantize(source, scratch, quant=recipe.quant, layers=recipe.layers))
+        return self._with_kv_cache(open_model(source, verify=False), kv_cache)
+
+    def _with_kv_cache(self, model: Model, kv_cache: str) -> Model:
+        recipe = model.manifest.recipe
+        if kv_cache in ("auto", recipe.kv_cache.dtype):
+            return model
+        if kv_cache != "fp8":
             raise TrtkitError(
-                f"{self.source.name} was not made from {reference.manifest.source}: they differ in the shape of {odd}. "
-                "Give its own source as --reference."
+                f"trtkit's kernels cannot run {self.name}, and no other backend has an uncalibrated {kv_cache} KV "
+                "cache. Use --kv-cache fp8."
             )
-        return engine
+        recipe = replace(recipe, kv_cache=KvFormat(kv_cache))
+        return replace(model, manifest=replace(model.manifest, recipe=recipe))
+
+
+def _odd_shape(source: Model, made: EngineFolder | Model) -> str | None:
+    """In words. Tensors of one model may also be stacked or named otherwise, so only those of one name must agree."""
+    spec = made.manifest.spec
+    found = made.weights if isinstance(made, Model) else inventory(spec) if isinstance(spec, ModelSpec) else {}
+    shared = source.weights.keys() & found.keys()
+    if isinstance(spec, ModelSpec) and isinstance(source.manifest.spec, ModelSpec):
+        shared = source.weights.keys() | found.keys()
+    elif len({x.manifest.source_config.get("model_type") for x in (source, made)}) > 1:
+        return "their model_type"
+    for name in {**source.weights, **found}:
+        if name in shared and len({own[name].shape if name in own else None for own in (source.weights, found)}) > 1:
+            return f"the shape of {name}"
+    sizes = ("vocab_size", "hidden_size", "layers")
+    return next((size for size in sizes if getattr(spec, size) != getattr(source.manifest.spec, size)), None)
+
+
+def is_unquantized_source(source: Source) -> bool:
+    """A Hugging Face model that trtkit is to quantize, as against a checkpoint, an engine or another tool's work."""
+    return source.kind == "huggingface" and not (stored_recipe(source) or Recipe()).format
 
 
 def candidate_models(sources: Sequence[Source], quants: Sequence[str], layers: str | None) -> list[CandidateModel]:
-    """A Hugging Face model is measured in each of `quants`, and a checkpoint or engine as it is."""
+    """A Hugging Face model is measured in each of `quants`, and whatever has a format already as it is."""
     found = []
     for source in sources:
         label = Path(source.name).name
         if sum(Path(other.name).name == label for other in sources) > 1:
             label = source.name
-        if source.kind != "huggingface":
+        if not is_unquantized_source(source):
             changed = changed_files(source.folder, read_manifest(source.folder)) if source.kind == "checkpoint" else ()
             found.append(CandidateModel(label, source, chosen_recipe(source, None, None), tuple(changed)))
             continue
@@ -73,6 +131,10 @@ def candidate_models(sources: Sequence[Source], quants: Sequence[str], layers: s
 
 def open_reference(sources: Sequence[Source], named: Source | None) -> Model:
     """The model that `sources` were made from, with the adapters that were merged into them."""
+    if not named and (
+        theirs := next((x for x in sources if x.kind == "huggingface" and not is_unquantized_source(x)), None)
+    ):
+        raise TrtkitError(f"{theirs.name} is quantized already. Name the model that it was made from with --reference.")
     origins = {_origin(source) for source in sources}
     if len({lora for _, lora in origins} if named else origins) > 1 and not (named and named.kind == "checkpoint"):
         listed = " and ".join(sorted(" with ".join([model, *adapters]) for model, adapters in origins))
@@ -102,9 +164,11 @@ def open_reference(sources: Sequence[Source], named: Source | None) -> Model:
 def _changed_origin(made: Source, source: Model) -> str | None:
     """What is no longer as it was. A report on it would blame the checkpoint for the difference."""
     manifest = read_manifest(made.folder)
-    then, now = (describe(x.source_config, x.source).spec for x in (manifest, source.manifest))
-    if setting := next((name for name, value in vars(now).items() if vars(then)[name] != value), None):
-        return f"the config of {manifest.source} gives another {setting}"
+    then = manifest
+    if isinstance(then.spec, ModelSpec):  # whose own spec may have an untied head, or be of an earlier release
+        then = replace(then, spec=describe(then.source_config, then.source).spec)
+    if changed := next(differences(then, source.manifest), None):
+        return f"the config of {manifest.source} gives another {changed.setting}"
     checksums = source.source_checksums() if manifest.source_checksums else {}
     name = next((name for name, known in manifest.source_checksums.items() if checksums.get(name) != known), None)
     return name and f"the weights of {name} are not the same"

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trtkit.build.backends import BACKENDS
 from trtkit.measure.divergence import figure, with_error
 from trtkit.measure.reference import KV_CACHE
 from trtkit.report.accuracy import SAMPLE_LEN, SAMPLE_WINDOWS, TIMED_PROMPT, TIMED_REPLY
-from trtkit.report.findings import Candidate, Findings, LayerBlame, Rates, WeightError
+from trtkit.report.findings import BY_LAYER, Candidate, Findings, LayerBlame, Rates, WeightError
 
 FORMAT_VERSION = 1
 UNQUOTED = "The text is not quoted, since it may be private. --quote-text shows it."
 _LISTED_FAULTS = 4
 _LISTED_ROWS = 6
+_SAME_SIZE = 1.05  # times as many bytes
 
 Table = list[list[str]]  # the first row is the heading
 
@@ -49,6 +50,10 @@ def ranked(candidate: Candidate) -> list[LayerBlame]:
     return sorted([*candidate.layers, *candidate.outside_layers], key=lambda layer: -layer.kl)
 
 
+def has_blame(candidate: Candidate) -> bool:
+    return bool(candidate.weights) or any(layer.kl for layer in ranked(candidate))
+
+
 def caveats(report: Report) -> Iterator[str]:
     """What changes how the figures must be read."""
     reference = report.reference
@@ -60,8 +65,8 @@ def caveats(report: Report) -> Iterator[str]:
     if report.text.file is None:
         yield "The model wrote the text itself, so its perplexity compares with no published one."
     for candidate in report.candidates:
-        if not BACKENDS[candidate.backend].packs_weights:
-            yield f"Only its backend can read the weights of {candidate.name}. For blame, report on its checkpoint."
+        if candidate.caveat:
+            yield f"{candidate.name}: {candidate.caveat}"
 
 
 def headline_table(report: Report) -> Table:
@@ -78,8 +83,8 @@ def headline_table(report: Report) -> Table:
 
 
 def spread_table(report: Report) -> Table:
-    return [["", "Format", "Median KL", "99th percentile", "Maximum"]] + [
-        [x.name, x.recipe, *map(figure, (x.kl_median, x.kl_p99, x.kl_max))] for x in report.candidates
+    return [["", "Format", "Bits", "Median KL", "99th percentile", "Maximum"]] + [
+        [x.name, x.recipe, f"{x.bits:.2f}", *map(figure, (x.kl_median, x.kl_p99, x.kl_max))] for x in report.candidates
     ]
 
 
@@ -108,7 +113,7 @@ def method(report: Report) -> dict[str, str]:
         f"{text.positions:,} predictions",
         "SHA-256 of its tokens": text.tokens_sha256,
         "KL": "KL(source ‖ candidate) in nats, over the whole vocabulary; ± is the standard error of the mean",
-        "Run on": "; ".join(f"{x.name}: {x.backend}, {x.device}" for x in report.candidates),
+        "Run on": "; ".join(f"{x.name}: {_runner(x)}, {x.device}" for x in report.candidates),
     }
     if source.runtime_kl is not None:
         facts["Unquantized run"] = f"KL {figure(source.runtime_kl)} from transformers, on the first window"
@@ -138,20 +143,45 @@ def _verdict(report: Report, candidate: Candidate) -> Verdict:
         text += f" This is more than rounding: {'; '.join(faults[:_LISTED_FAULTS])}{more}."
     elif candidate.weights:
         text += " Every weight is within rounding of the source."
-    elif candidate.layers:
+    elif candidate.layers and not candidate.caveat:
         text += " Every weight equals the source's."
-    if candidate.weights and (worst := ranked(candidate)[0]).kl:
+    text += _standing(report, candidate)
+    if (candidate.weights or candidate.caveat) and candidate.layers and (worst := ranked(candidate)[0]).kl:
         text += f" The largest share of the KL, {worst.share:.0%}, comes from {worst.name}."
     for layer in candidate.outside_layers:
         if layer.name == KV_CACHE:
             text += f" By itself, the 8-bit KV cache costs KL {figure(layer.kl)}."
-    usual = "Within limit" if report.max_kl is not None else "No fault" if candidate.layers else "Measured"
+    is_searched = candidate.layers and not candidate.caveat
+    usual = "Within limit" if report.max_kl is not None else "No fault" if is_searched else "Measured"
     label = "Fault" if faults else "Over limit" if is_over else usual
     return Verdict(candidate.name, label, bool(faults) or is_over, text)
 
 
+def _standing(report: Report, candidate: Candidate) -> str:
+    """Among the others of about its size or less, where the difference is beyond the errors of both."""
+
+    def is_closer(first: Candidate, second: Candidate) -> bool:
+        return second.kl_mean - first.kl_mean > 2 * math.hypot(first.kl_standard_error, second.kl_standard_error)
+
+    others = [x for x in report.candidates if x is not candidate]
+    if better := [x for x in others if x.bytes <= _SAME_SIZE * candidate.bytes and is_closer(x, candidate)]:
+        best = min(better, key=lambda x: x.kl_mean)
+        return f" {best.name} is closer to the source, at {best.bytes / candidate.bytes:.0%} of this size."
+    if others and all(is_closer(candidate, x) for x in others):
+        return " It is the closest to the source."
+    return ""
+
+
+def _runner(candidate: Candidate) -> str:
+    return "transformers in float32, a layer at a time" if candidate.backend == BY_LAYER else candidate.backend
+
+
 def _cause(weight: WeightError) -> str:
-    return f"fault in {weight.faulty_rows:,} of {weight.rows:,} rows" if weight.faulty_rows else "rounding"
+    return (
+        f"fault in {weight.faulty_rows:,} of {weight.rows:,} rows"
+        if weight.faulty_rows
+        else f"rounding to {weight.format}"
+    )
 
 
 def _perplexity(value: float) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+BY_LAYER = "transformers"  # the `backend` of a candidate that was run a layer at a time
+
 
 @dataclass(frozen=True)
 class WeightError:
@@ -12,6 +14,7 @@ class WeightError:
     faulty_rows: int  # those that lie further off than rounding could have put them
     rows: int
     resembles: str | None  # the other weight whose values a faulty one holds
+    format: str
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,9 @@ class Candidate:
     kl_histogram: Histogram
     moved: list[Moved]
     faults: list[str]  # what rounding cannot explain
-    # A quick report leaves out the rest, and so does one on weights that only TensorRT-LLM can read.
+    bits: float  # the mean over the matrices that its recipe's `layers` names, with their scales
+    # A quick report leaves out the rest. A model that is run a layer at a time has neither speed nor replies.
+    caveat: str | None = None  # why blame is missing, or coarser than usual
     speed: Rates | None = None
     replies: list[ReplyPair] = field(default_factory=list)
     layers: list[LayerBlame] = field(default_factory=list)  # the costliest first, as in the next two

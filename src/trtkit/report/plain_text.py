@@ -41,8 +41,10 @@ def _paragraphs(report: Report) -> Iterator[str]:
 
 def _candidate(candidate: Candidate) -> Iterator[str]:
     yield f"## {_plain(candidate.name)}"
+    if document.has_blame(candidate):
+        yield from ("### Blame", _table(document.layer_table(candidate)))
     if candidate.weights:
-        yield from ("### Blame", _table(document.layer_table(candidate)), _table(document.weight_table(candidate)))
+        yield _table(document.weight_table(candidate))
     yield "### Positions that moved most"
     if any(x.context is None for x in candidate.moved):
         yield from (_plain(document.UNQUOTED), _table(document.position_table(candidate)))

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from trtkit.measure.divergence import figure
-from trtkit.report.document import Report, megabytes
+from trtkit.report.document import Report, has_blame, megabytes
 from trtkit.report.findings import Candidate
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 28, 14, 42
 _HEIGHT = 270
 _WIDE, _NARROW = 1000, 490
 _LEAST_KL = 1e-8  # where a logarithmic axis puts zero
+_LINEAR_RANGE = 20  # the ratio up to which the smallest value still shows on a linear axis
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Plot:
 
 
 def plots(report: Report) -> list[Plot]:
-    blamed = any(candidate.weights for candidate in report.candidates)
+    blamed = any(has_blame(candidate) and candidate.layers for candidate in report.candidates)
     return [*([_by_layer(report.candidates)] if blamed else []), _distribution(report), _against_size(report)]
 
 
@@ -91,7 +92,10 @@ def _against_size(report: Report) -> Plot:
     for series, x in enumerate(report.candidates):
         marks.append(Mark(series, f"{x.name}: {megabytes(x.bytes)}, KL {figure(x.kl_mean)}", [(x.bytes, x.kl_mean)]))
     sizes, kls = zip(*(mark.points[0] for mark in marks), strict=True)
-    y_axis = _linear_axis("Mean KL", max(*kls, report.max_kl or _LEAST_KL), figure)
+    shown = [max(kl, _LEAST_KL) for kl in (*kls[1:], *filter(None, [report.max_kl]))]
+    # 4 bits cost hundreds of times what 8 do.
+    is_wide = max(shown) > _LINEAR_RANGE * min(shown)
+    y_axis = _log_axis("Mean KL", shown) if is_wide else _linear_axis("Mean KL", max(shown), figure)
     x_axis = _linear_axis("Size of the weights", max(sizes), megabytes)
     return Plot("Accuracy against size", _NARROW, x_axis, y_axis, marks, report.max_kl)
 

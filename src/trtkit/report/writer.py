@@ -14,7 +14,7 @@ from trtkit.measure.divergence import check_limit
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import DEFAULT_LAYERS, REPORT_QUANTS, Recipe
 from trtkit.report.accuracy import ReportOptions, measure_accuracy
-from trtkit.report.candidates import candidate_models, open_reference
+from trtkit.report.candidates import candidate_models, is_unquantized_source, open_reference
 from trtkit.report.document import Report
 from trtkit.report.page import html
 from trtkit.report.plain_text import markdown
@@ -47,7 +47,8 @@ def report(
     """Compares checkpoints and engines with their source, and writes report.html, report.md and report.json.
 
     A Hugging Face model is measured in each format of `quant`: by default in INT8 and FP8, or as it is where
-    `reference` names another. `kv_cache` runs each with that cache. `quick` leaves out blame, replies and speed.
+    `reference` names another. One that another tool has quantized needs its source as `reference`.
+    `kv_cache` runs each with that cache. `quick` leaves out blame, replies and speed.
     A missed `max_kl` shows in `passed`. Nothing of the file `text` is in the result or the files without `quote_text`.
     """
     listed = [models] if isinstance(models, str | Path) else list(dict.fromkeys(models))
@@ -64,8 +65,10 @@ def report(
 
     sources = [locate(model) for model in listed]
     named = None if reference is None else locate(reference)
-    if (quants or layers) and all(source.kind != "huggingface" for source in sources):
-        raise TrtkitError("Checkpoints and engines keep the format that they have. Leave out --quant and --layers.")
+    if (quants or layers) and not any(map(is_unquantized_source, sources)):
+        raise TrtkitError(
+            "Checkpoints, engines and quantized models keep the format that they have. Leave out --quant and --layers."
+        )
     model = open_reference(sources, named)
     for folder in (*model.folders, *(source.folder for source in sources)):
         check_output(output, source=folder)
