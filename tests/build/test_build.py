@@ -1,3 +1,4 @@
+import math
 import tracemalloc
 
 import numpy as np
@@ -8,7 +9,7 @@ from support.tiny_models import ORIGINAL_LENGTH, save_tiny_model
 from trtkit.build import build, native
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
-from trtkit.kernels.panels import check_packed, unpack
+from trtkit.kernels.panels import check_packed, unpack, unpack_weight
 from trtkit.model.limits import Limits
 from trtkit.quantize import quantize
 from trtkit.storage.checkpoint import Checkpoint
@@ -38,6 +39,27 @@ def test_an_engine_holds_the_checkpoints_weights(name, options, tmp_path, monkey
         np.testing.assert_array_equal(unpack(found.values, info.shape), expected.values, strict=True)
         np.testing.assert_array_equal(found.scales, expected.scales)
         assert found.values.ndim == 1 or found.values.ctypes.data % 64 == 0
+
+
+@pytest.mark.parametrize(("name", "quant"), [("llama", "int4"), ("granitemoe", "nvfp4-w4a4")])
+def test_an_engine_holds_4_bit_weights_packed(name, quant, tmp_path, monkeypatch):
+    monkeypatch.setattr("trtkit.model.row_runs.RUN_ELEMENTS", 1)
+    model = save_tiny_model(name, tmp_path / "model", hidden_size=128, intermediate_size=192)
+    checkpoint = Checkpoint(quantize(model, tmp_path / "checkpoint", quant=quant, layers="all"))
+    engine = EngineFolder(build(checkpoint.folder, tmp_path / "engine").folder)
+    check_packed(engine.spec, engine.weights)
+    narrow = [info for info in checkpoint.inventory.values() if checkpoint.formats[info.name].bits == 4]
+    assert {info.role for info in narrow} == {"attention", "ffn"}
+    for info in narrow:
+        packed = engine.weights[info.name]
+        assert packed.values.nbytes <= math.prod(info.shape) * 4.5 / 8
+        for matrix in range(info.stack_shape[0]):
+            expected, found = (
+                checkpoint.block(info.name, matrix=matrix),
+                unpack_weight(packed, info.shape, None, matrix),
+            )
+            assert found.input_scale == expected.input_scale
+            np.testing.assert_allclose(found.dequantized(), expected.dequantized(), rtol=2**-11, atol=0)
 
 
 def test_a_hugging_face_model_is_converted_first_and_a_tied_head_stored_once(tmp_path):

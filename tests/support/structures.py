@@ -13,7 +13,7 @@ STRUCTURES = [
     FP8_CHANNEL,
     replace(INT4, has_zero_points=True, has_input_factors=True),
     replace(INT4_G64, has_group_index=True),
-    replace(INT4, group_size=192),
+    replace(INT4, group_size=24),
     replace(INT8, has_input_factors=True),
     WeightFormat("int4", "channel"),
     WeightFormat("int8", group_size=32, has_zero_points=True),

@@ -28,6 +28,7 @@ from trtkit.model.weights import Weight
 MAX_INT16 = 2**15 - 1
 MAX_SUM = 0.995 * 2**31  # the rest is room for what rounding adds to either side
 MAX_INT8_CODE = 128
+MAX_FP4_CODE = 6 * 512
 MAX_FP8_CODE = 480 * 32  # the byte for NaN, which a microkernel takes for 480
 FP8_STEP = Microkernel("float8_e4m3fn", takes_codes=True).unit
 MIN_FP8_AMAX = 16  # in a channel that reaches this, steps of 1/32 err far less than FP8 itself
@@ -71,8 +72,7 @@ def _int8_inputs(weights: Sequence[Weight]) -> QuantParams:
 def _groupwise_inputs(weights: Sequence[Weight]) -> QuantParams:
     """Each sum covers only one group, and the L1 norm of a K tile bounds any group's."""
     own = weights[0].format
-    largest = 12 if own.element == "fp4" else 2 ** (own.bits - 1) * (1 + own.has_zero_points)  # FP4 is read doubled
-    largest <<= 8 * (own.bits == 4)  # in the top byte
+    largest = MAX_FP4_CODE if own.element == "fp4" else 2**own.bits  # less a zero point, or with INT4's offset
     if largest * layout_of(own).group_size * MAX_INT16 < MAX_SUM:
         return QuantParams(float(MAX_INT16))
     return QuantParams(float(MAX_INT16), MAX_SUM / largest)

@@ -1,7 +1,8 @@
 """LLVM IR that reads a groupwise record (see `trtkit.kernels.groupwise`) for a vector of output channels.
 
-4-bit codes first become signed bytes, 32 or 64 in an instruction. Each byte then moves to the top of an int16 or an
-int32, which keeps its sign without a further shift. `GroupwiseMicrokernel.unit` takes those powers of two out again.
+INT4 codes become int16 by a shift and a mask. Otherwise 4-bit codes first become signed bytes, 32 or 64 in one
+instruction, and each byte then moves to the top of an int16 or an int32, which keeps its sign without a further shift.
+`GroupwiseMicrokernel.unit` takes those powers of two out again.
 """
 
 from __future__ import annotations
@@ -42,6 +43,18 @@ class RecordReader:
             stored, dtype = builder.and_(shifted, emit.constant(shorts, 0xBF80)), "float16"
         return emit.to_float32(builder, stored, dtype)
 
+    def offsets(self) -> Any:
+        """As int16: by how much each channel's stored INT4 codes exceed what they stand for."""
+        offsets = emit.constant(ir.VectorType(I16, self.lanes), INT4_OFFSET)
+        return offsets if self.zero_points is None else self.builder.add(offsets, self.zero_points)
+
+    def offset_pairs(self, step: Any) -> list[Any]:
+        """INT4 codes as they are stored, for WORD_CODES inputs in order, as pairs of int16."""
+        builder, shorts = self.builder, ir.VectorType(I16, 2 * self.lanes)
+        words = builder.bitcast(self._read("codes", I32, step), shorts)
+        shifted = [builder.lshr(words, emit.constant(shorts, shift)) for shift in self.layout.shifts[::2]]
+        return [builder.and_(pairs, emit.constant(shorts, 15)) for pairs in shifted]
+
     def weights(self, step: Any) -> list[Any]:
         """Codes less their zero points, for WORD_CODES inputs in order: as pairs of int16, or singly as float32."""
         builder = self.builder
@@ -49,6 +62,8 @@ class RecordReader:
             first = builder.mul(step, step.type(WORD_CODES // 2))
             pairs = [self._read("codes", I16, builder.add(first, step.type(pair))) for pair in range(WORD_CODES // 2)]
             return [weight for pair in pairs for weight in self._from_pairs(pair)]
+        if self.layout.element == "int4" and self.takes_codes:
+            return [builder.sub(pairs, self._repeated(self.offsets(), 2)) for pairs in self.offset_pairs(step)]
         words = self._read("codes", I32, step)
         halves = [self._signed_bytes(half) for half in (words, builder.lshr(words, emit.constant(words.type, 4)))]
         places = [(halves[shift // 4 % 2], shift // 8) for shift in self.layout.shifts]
@@ -70,7 +85,7 @@ class RecordReader:
         if self.takes_codes:
             codes = dequantize.as_codes(builder, pairs, dtype, None)
             if zero_points is not None:
-                codes = builder.sub(codes, emit.shuffle(builder, zero_points, (i // 2 for i in range(2 * self.lanes))))
+                codes = builder.sub(codes, self._repeated(zero_points, 2))
             return [codes]
         halves = [dequantize.half_as_floats(builder, pairs, dtype, half) for half in (0, 1)]
         if zero_points is None:
@@ -83,11 +98,10 @@ class RecordReader:
         nibbles = builder.and_(builder.bitcast(words, kind), emit.constant(kind, 15))
         if self.layout.element == "fp4":
             return _twice_fp4(builder, nibbles)
-        offsets = emit.constant(kind, INT4_OFFSET)
-        if self.zero_points is not None:
-            as_bytes = builder.bitcast(self.zero_points, ir.VectorType(I8, 2 * self.lanes))
-            offsets = builder.add(offsets, emit.shuffle(builder, as_bytes, (i // 4 * 2 for i in range(kind.count))))
-        return builder.sub(nibbles, offsets)
+        return builder.sub(nibbles, self._repeated(builder.trunc(self.offsets(), ir.VectorType(I8, self.lanes)), 4))
+
+    def _repeated(self, of_channels: Any, times: int) -> Any:
+        return emit.shuffle(self.builder, of_channels, (lane // times for lane in range(times * self.lanes)))
 
     def _on_top(self, codes: Any, byte: int, item: Any) -> Any:
         """Integers of `item`, each with only its given byte of `codes`, as its highest."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -19,12 +20,12 @@ from trtkit.kernels.cpu.gemm.groupwise_decode import RecordReader
 from trtkit.kernels.cpu.gemm.layout import K_TILE
 from trtkit.kernels.cpu.gemm.microkernel import WHOLE_VECTORS, TileEmitter, divided_up
 from trtkit.kernels.cpu.jit import emit
-from trtkit.kernels.cpu.jit.emit import I8, I64
+from trtkit.kernels.cpu.jit.emit import I8, I16, I32, I64
 from trtkit.kernels.cpu.jit.language import CACHE_LINE
 from trtkit.kernels.cpu.jit.routines import GroupwiseMicrokernel
 from trtkit.kernels.groupwise import PANEL, WORD_CODES
 
-FEW_ROWS = 3
+FEW_ROWS = 4
 # Float additions wait for each other. The processor overlaps runs this short, so that one row keeps it busy.
 LONGEST_FLOAT_RUN = 32
 WORD_PAIRS = WORD_CODES // 2
@@ -60,16 +61,46 @@ class GroupwiseEmitter(TileEmitter):
         with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
             totals = self._float_totals(rows, vectors)
             with cgutils.for_range(builder, self.runs) as run:
-                readers, sums = self._readers(run.index, column, vectors), self._accumulators(rows, vectors)
-                with self._words(run.index) as (word, first_pair):
-                    self._prefetch(I64(pace), pace)
-                    for vector, reader in enumerate(readers):
-                        for part, weights in enumerate(reader.weights(word)):
-                            pair, half = builder.add(first_pair, I64(part // self.halves)), part % self.halves
-                            for row in range(rows):
-                                self._accumulate(sums[row][vector], self._input(I64(0), row, pair, half), weights)
+                readers = self._readers(run.index, column, vectors)
+                sums = self._multiply_run(run.index, readers, rows, pace)
                 self._add_scaled(totals, sums, [reader.scales() for reader in readers])
             self._write(totals, I64(0), column, self.earlier)
+
+    def _multiply_run(self, run: Any, readers: list[RecordReader], rows: int, pace: int) -> list[list[Any]]:
+        """The sums of a few rows, by weights that are decoded in registers."""
+        builder = self.builder
+        # With VNNI each multiply waits for the one before it. Integer sums are exact, so spare registers share them.
+        count = min(WORD_PAIRS, self.registers // (4 * rows * len(readers))) if self.takes_codes else 1
+        chains = [self._accumulators(rows, len(readers)) for _ in range(max(1, count))]
+        # Taking the offset out of the sums once costs less than taking it out of every code.
+        keeps_offsets = self.takes_codes and self.layout.element == "int4"
+        with self._words(run) as (word, first_pair):
+            self._prefetch(I64(pace), pace)
+            for vector, reader in enumerate(readers):
+                for part, weights in enumerate(reader.offset_pairs(word) if keeps_offsets else reader.weights(word)):
+                    pair, half = builder.add(first_pair, I64(part // self.halves)), part % self.halves
+                    for row, row_sums in enumerate(chains[part % len(chains)]):
+                        self._accumulate(row_sums[vector], self._input(I64(0), row, pair, half), weights)
+        for row, row_sums in enumerate(chains[0]):
+            of_inputs = self._sum_of_inputs(row, run) if keeps_offsets else None
+            for vector, reader in enumerate(readers):
+                total = reduce(builder.add, (builder.load(chain[row][vector]) for chain in chains))
+                if of_inputs is not None:
+                    total = builder.sub(total, builder.mul(of_inputs, builder.sext(reader.offsets(), self.words)))
+                builder.store(total, row_sums[vector])
+        return chains[0]
+
+    def _sum_of_inputs(self, row: int, run: Any) -> Any:
+        """Of one row's codes in a run, in every lane."""
+        builder, kind = self.builder, ir.VectorType(I16, min(self.run_inputs, self.shorts.count))
+        first = emit.offset(builder, self._row(self.inputs, I64(0), row), I16, builder.mul(run, I64(self.run_inputs)))
+        ((sums,),) = self._accumulators(1, 1)
+        for vector in range(self.run_inputs // kind.count):
+            codes = emit.read(builder, emit.offset(builder, first, kind, vector), kind)
+            padded = emit.shuffle(builder, codes, (min(i, kind.count) for i in range(self.shorts.count)), kind(None))
+            self._accumulate(sums, padded, emit.constant(self.shorts, 1))
+        total = emit.call(builder, f"llvm.vector.reduce.add.v{self.lanes}i32", I32, builder.load(sums))
+        return emit.broadcast(builder, total, self.lanes)
 
     def _many_rows(self) -> None:
         builder, width = self.builder, WHOLE_VECTORS * self.lanes

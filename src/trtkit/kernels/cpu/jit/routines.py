@@ -57,9 +57,10 @@ class GroupwiseMicrokernel:
 
     @property
     def unit(self) -> float:
-        """4-bit codes are read as an integer's top byte, FP4 doubled to be whole, and e4m3 256 times too small."""
-        top_byte = 2.0**8 if self.takes_codes else 2.0**24
-        codes = {"int4": 1 / top_byte, "fp4": 1 / (2 * top_byte), "int8": 1.0, "fp8": 256.0}[self.layout.element]
+        """`groupwise_decode` reads some codes as an integer's top byte, FP4 doubled, and e4m3 256 times too small."""
+        in_int16 = {"int4": 1.0, "fp4": 2.0**-9, "int8": 1.0}
+        in_float32 = {"int4": 2.0**-24, "fp4": 2.0**-25, "int8": 1.0, "fp8": 256.0}
+        codes = (in_int16 if self.takes_codes else in_float32)[self.layout.element]
         return codes * (256 if self.layout.scale_dtype.name == "float8_e4m3fn" else 1)
 
     @property
