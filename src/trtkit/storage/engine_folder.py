@@ -13,7 +13,7 @@ from trtkit.errors import TrtkitError
 from trtkit.memory import private_buffer
 from trtkit.model.groupwise_weight import GroupwiseWeight, is_groupwise
 from trtkit.model.limits import Limits
-from trtkit.model.spec import ModelSpec
+from trtkit.model.tree_spec import AnySpec, TreeSpec
 from trtkit.model.weights import Weight, WeightInfo, inventory
 from trtkit.storage.checkpoint import read_input_scale
 from trtkit.storage.checksums import start_reading
@@ -94,8 +94,9 @@ class EngineFolder:
 
     def _weights_in(self, file: TensorFile) -> dict[str, Weight]:
         weights: dict[str, Weight] = {}
-        for name, info in inventory(self.spec).items():
-            is_embedding = info.role == "head" and self.manifest.recipe.keeps_tied_head(self.spec)
+        spec = self.manifest.family_spec
+        for name, info in inventory(spec).items():
+            is_embedding = info.role == "head" and self.manifest.recipe.keeps_tied_head(spec)
             try:
                 weights[name] = weights["embedding"] if is_embedding else self._weight_in(file, info)
             except (KeyError, ValueError) as error:
@@ -122,16 +123,13 @@ def engine_details(backend: str, limits: Limits, fusions: list[str]) -> dict[str
 
 
 def choose_limits(
-    spec: ModelSpec,
+    spec: AnySpec,
     max_batch_size: int | None = None,
     max_seq_len: int | None = None,
     max_num_tokens: int | None = None,
 ) -> Limits:
     if max_seq_len is None:
-        # Past its original length LongRoPE changes its factors, and with them every short reply.
-        ropes = (layer.mixer.rope for layer in spec.layer_specs)
-        trained = [rope.original_length for rope in ropes if rope and rope.scaling == "longrope"]
-        max_seq_len = min(*trained, spec.max_positions, DEFAULT_SEQ_LEN)
+        max_seq_len = min(_default_length(spec), DEFAULT_SEQ_LEN)
     # A default gives way to the limit that was asked for.
     if max_batch_size is None:
         max_batch_size = min(DEFAULT_BATCH_SIZE, max(1, max_num_tokens or DEFAULT_NUM_TOKENS))
@@ -142,14 +140,22 @@ def choose_limits(
     return limits
 
 
-def check_limits(spec: ModelSpec, limits: Limits) -> None:
+def _default_length(spec: AnySpec) -> int:
+    """Past its original length LongRoPE changes its factors, and with them every short reply."""
+    if isinstance(spec, TreeSpec):
+        return spec.default_length
+    ropes = (layer.mixer.rope for layer in spec.layer_specs)
+    return min([spec.max_positions, *(rope.original_length for rope in ropes if rope and rope.scaling == "longrope")])
+
+
+def check_limits(spec: AnySpec, limits: Limits) -> None:
     ceilings = {"max_batch_size": 2**14, "max_seq_len": 2**24, "max_num_tokens": 2**17}
     for name, ceiling in ceilings.items():
         value = getattr(limits, name)
         if type(value) is not int or not 1 <= value <= ceiling:
             raise TrtkitError(f"{name} must be a whole number from 1 to {ceiling:,}, not {value!r}.")
     # ALiBi has no table to run out of, and is meant to reach past its training.
-    if limits.max_seq_len > spec.max_positions and spec.positions != "alibi":
+    if limits.max_seq_len > spec.max_positions and (isinstance(spec, TreeSpec) or spec.positions != "alibi"):
         raise TrtkitError(
             f"max_seq_len is {limits.max_seq_len:,}, and the model has only {spec.max_positions:,} positions. Lower it."
         )
