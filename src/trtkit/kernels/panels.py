@@ -84,12 +84,10 @@ def unpack_weight(
     if len(panels) == 1:
         panels, first = panels[:, :, first : first + stop - start], 0
     pairs = np.ascontiguousarray(_joined(panels)[..., 0].swapaxes(1, 2))
-    return replace(
-        packed,
-        values=pairs.reshape(-1, pairs.shape[-1]).view(panels.dtype)[first : first + stop - start, :width],
-        scales=None if packed.scales is None else packed.scales[start:stop],
-        input_factors=None if packed.input_factors is None else packed.input_factors[:width],
-    )
+    values = pairs.reshape(-1, pairs.shape[-1]).view(panels.dtype)[first : first + stop - start, :width]
+    scales = None if packed.scales is None else packed.scales[start:stop]
+    factors = None if packed.input_factors is None else packed.input_factors[:width]
+    return Weight(values, packed.format, scales, packed.input_scale, input_factors=factors)
 
 
 def unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:

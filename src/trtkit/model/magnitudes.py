@@ -8,7 +8,8 @@ of a norm to be alike, so they do not see the outliers that only text brings out
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from trtkit.model.formats import to_float32
 from trtkit.model.layers import Mla
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import Weight, inventory, join_rows, weight_name
+from trtkit.model.weights import Weight, inventory, weight_name
 
 Floats = NDArray[np.float32]
 # Gives some rows and the first columns of a matrix, or of the first of a stack, by its name. A vector comes whole.
@@ -25,6 +26,7 @@ Reader = Callable[[str, slice, slice], Weight]
 ALL = slice(None)
 SAMPLED_ROWS = 8  # in each of two places
 SAMPLED_COLUMNS = 32
+_OF_ROWS = ("values", "scales", "group_scales", "zero_points")
 
 
 class Channels(NamedTuple):
@@ -57,7 +59,13 @@ class Magnitudes:
         """A few whole rows: the first, and some from further on, which in QKV are not queries."""
         height = self.inventory[matrix].shape[-2]
         starts = 0, (height - 1) * 31 // 32 // SAMPLED_ROWS * SAMPLED_ROWS
-        return join_rows([self._read(matrix, slice(start, start + SAMPLED_ROWS), ALL) for start in starts])
+        first, second = (self._read(matrix, slice(start, start + SAMPLED_ROWS), ALL) for start in starts)
+        # `join_rows` checks that rows belong together, which would add a quarter to the time that opening spends here.
+        present = [name for name in _OF_ROWS if getattr(first, name) is not None]
+        joined: dict[str, Any] = {
+            name: np.concatenate([getattr(first, name), getattr(second, name)]) for name in present
+        }
+        return replace(first, **joined)
 
     def input_of(self, matrix: str) -> Channels:
         """For the head, the matrices of a dense FFN, and those of attention but for MLA's expansions and output."""
