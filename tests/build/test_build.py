@@ -54,10 +54,8 @@ def test_an_engine_holds_4_bit_weights_packed(name, quant, tmp_path, monkeypatch
         packed = engine.weights[info.name]
         assert packed.values.nbytes <= math.prod(info.shape) * 4.5 / 8
         for matrix in range(info.stack_shape[0]):
-            expected, found = (
-                checkpoint.block(info.name, matrix=matrix),
-                unpack_weight(packed, info.shape, None, matrix),
-            )
+            expected = checkpoint.block(info.name, matrix=matrix)
+            found = unpack_weight(packed, info.shape, matrix=matrix)
             assert found.input_scale == expected.input_scale
             np.testing.assert_allclose(found.dequantized(), expected.dequantized(), rtol=2**-11, atol=0)
 
