@@ -27,11 +27,6 @@ class TreeSpec:
     has_experts: bool
     no_family: str  # why, as a clause
 
-    # TRANSITIONAL: begin
-    layer_specs = ()
-    positions = "rope"
-    # TRANSITIONAL: end
-
 
 AnySpec = ModelSpec | TreeSpec
 
