@@ -11,6 +11,7 @@ from typing import Any
 
 from trtkit.build.backend import Backend
 from trtkit.build.choice import BY_NAME, BackendChooser
+from trtkit.build.recipes import chosen_recipe
 from trtkit.errors import TrtkitError
 from trtkit.home import home
 from trtkit.model.recipe import Recipe
@@ -18,9 +19,9 @@ from trtkit.progress import note
 from trtkit.runtime.config import LIMIT_OPTIONS, EngineConfig
 from trtkit.storage.checksums import json_checksum
 from trtkit.storage.engine_folder import EngineFolder
-from trtkit.storage.manifest import check_contents, read_manifest
+from trtkit.storage.manifest import check_contents, read_manifest, weights_in_words
 from trtkit.storage.output import check_output, set_aside_if_changed
-from trtkit.storage.source import Source, chosen_recipe, locate
+from trtkit.storage.source import Source, locate
 from trtkit.version import __version__
 
 
@@ -40,10 +41,13 @@ def cached_engine(config: EngineConfig) -> Path:
         return source.folder
 
     chooser = BackendChooser(source, recipe, demands, "run")
-    backend, reason = choice = chooser.choose()
-    recipe = chooser.recipe_for(backend)
-    family = _family_name(source, recipe, backend, config)
-    folder = home() / "engines" / f"{family}-{json_checksum([source.fingerprint, __version__])[:16]}"
+    state = json_checksum([source.fingerprint, __version__])[:16]
+
+    def folder_for(backend: Backend) -> Path:
+        return home() / "engines" / f"{_family_name(source, chooser.recipe_for(backend), backend, config)}-{state}"
+
+    backend, reason = choice = chooser.choose(lambda backend: folder_for(backend).is_dir())
+    folder = folder_for(backend)
     if not _is_whole(folder):
         with _turn_to_write(folder):
             if not _is_whole(folder):
@@ -52,8 +56,8 @@ def cached_engine(config: EngineConfig) -> Path:
                 set_aside_if_changed(folder, home() / "changed")
                 quantize_and_build(source, chooser, choice, folder, config.limits, logits=config.logits)
                 why = "" if reason == BY_NAME else f" Why {backend}: {reason}."
-                note(f"Built a {backend} engine ({recipe}), kept in {folder}.{why}")
-                _drop_earlier_states(folder, family)
+                note(f"Built a {backend} engine ({weights_in_words(read_manifest(folder))}), kept in {folder}.{why}")
+                _drop_earlier_states(folder)
     return folder
 
 
@@ -97,9 +101,10 @@ def _turn_to_write(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _drop_earlier_states(folder: Path, family: str) -> None:
+def _drop_earlier_states(folder: Path) -> None:
     """A folder that is edited, or a hub model whose tokenizer arrives late, would otherwise leave an engine behind."""
-    for other in folder.parent.glob(f"{family}-{'?' * len(folder.name.rpartition('-')[2])}"):
+    family, _, state = folder.name.rpartition("-")
+    for other in folder.parent.glob(f"{family}-{'?' * len(state)}"):
         if other != folder:
             with suppress(TrtkitError, OSError):
                 check_output(other)

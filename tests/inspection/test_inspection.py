@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from support import quantized_sources
 from support.checkpoints import whole_weight
 from support.tiny_models import TINY_MODELS, edit_config, save_tiny_model, tiny_model
 from trtkit.build import build
@@ -75,7 +76,7 @@ def test_deepseek_v3_has_its_published_sizes(tmp_path):
     assert (found.parameters // 10**9, found.active_parameters // 10**9, found.attention) == (671, 37, "MLA")
     assert found.kv_bytes_per_token == 61 * 576 * 2
     assert [(group.first, group.last) for group in found.layers] == [(0, 2), (3, 60)]
-    assert [fit.fits for fit in found.fits.values()] == [False, True, True]
+    assert [fit.fits for fit in found.fits.values()] == [False, *[True] * 6]
     assert found.obstacles == {
         "native": None,
         "trtllm": "TensorRT-LLM cannot build this deepseek_v3 model (it lacks this architecture)",
@@ -93,7 +94,7 @@ def test_fit_on_a_gpu(llama_7b):
     assert (fit.fits, fit.kv_tokens, fit.kv_bytes) == (True, room, 4000 * token)
     assert fit.decode_tokens_per_s == pytest.approx(4 * 1008e9 / (weights - embedding + 4000 * token), abs=0.1)
     crowded = {"gpu": "4090", "batch_size": room + 1, "seq_len": 1}
-    assert [fit.fits for fit in inspect(llama_7b, **crowded).fits.values()] == [False, True, True]
+    assert [fit.fits for fit in inspect(llama_7b, **crowded).fits.values()] == [False, *[True] * 6]
     assert inspect(llama_7b, **crowded, tp=2).fits["16-bit"].fits
 
 
@@ -121,8 +122,29 @@ def test_model_format_and_gpu_are_judged_together(options, runs, llama_7b):
     """For none, int8, fp8 and fp8-w8a8."""
     letters = {"native": "n", "trtllm": "t", "trtllm-pytorch": "p", "tensorrt": "r"}
     found = inspect(llama_7b, **options)
-    assert ["".join(letters[x] for x in row if not row[x]) for row in found.gpu_obstacles.values()] == runs
+    rows = (found.gpu_obstacles[quant] for quant in ("none", "int8", "fp8", "fp8-w8a8"))
+    assert ["".join(letters[x] for x in row if not row[x]) for row in rows] == runs
     assert all(why[1:] in render(found) for row in found.gpu_obstacles.values() for why in row.values() if why)
+
+
+def test_four_bits_are_sized_with_their_scales(llama_7b):
+    found, ffn = inspect(llama_7b, gpu="H100"), 32 * 3 * 4096 * 11008
+    rest = found.weight_bytes["16-bit"] - 2 * ffn
+    assert found.weight_bytes["int4 ffn"] - rest == ffn * (4 + 16 / 128) / 8
+    assert found.weight_bytes["nvfp4 ffn"] - rest == pytest.approx(ffn * 4.5 / 8, rel=2e-3)
+    assert list(found.gpu_obstacles) == ["none", "int8", "fp8", "fp8-w8a8", "int4", "nvfp4", "nvfp4-w4a4"]
+
+    edit_config(llama_7b, hidden_size=160, num_attention_heads=2, intermediate_size=96)
+    found = inspect(llama_7b, gpu="H100")
+    assert "int4 ffn" not in found.weight_bytes and "groups of 64" in found.gpu_obstacles["int4"]["native"]
+
+
+def test_a_quantized_source_shows_its_tool_and_without_weights_no_size(llama_7b):
+    found = inspect(quantized_sources.FOLDER / "gptq_actorder")
+    assert list(found.weight_bytes) == ["as stored"] and 4 < found.bits_per_weight < 8 and "GPTQ" in render(found)
+    edit_config(llama_7b, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 128})
+    found = inspect(llama_7b)
+    assert "GPTQ" in found.quantized_by and found.bits_per_weight is None and found.obstacles["native"] is None
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen2_moe"])
@@ -155,7 +177,7 @@ def test_obstacles_depend_on_the_config(llama_7b):
         "trtllm-pytorch": None,
         "tensorrt": None,
     }
-    edit_config(llama_7b, quantization_config={"quant_method": "awq"})
+    edit_config(llama_7b, quantization_config={"quant_method": "bitsandbytes"})
     assert "already quantized" in inspect(llama_7b).obstacles["native"]
 
 

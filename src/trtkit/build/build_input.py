@@ -29,6 +29,11 @@ class BuildInput:
     dtype: str  # "auto" for a Hugging Face model, which becomes one of the 16-bit types
     recipe: Recipe
     layout: Layout
+    is_quantized: bool = False  # already, so that its recipe has been fitted to it
+
+    def __post_init__(self) -> None:
+        if not self.is_quantized and any(own.group_size for own in self.recipe.formats):
+            object.__setattr__(self, "recipe", self.recipe.fitted(self.weights.values(), self.layout))
 
     @property
     def tree(self) -> TreeDescription | None:
@@ -86,4 +91,5 @@ class BuildInput:
     def stored_in(cls, folder: Path, manifest: Manifest) -> BuildInput:
         """Of a checkpoint, or of an engine or export for TensorRT-LLM."""
         layout = stored_layout(manifest.details, folder)
-        return cls(describe_stored(folder, manifest), manifest.dtype, manifest.recipe, layout)
+        is_quantized = manifest.recipe.format is not None
+        return cls(describe_stored(folder, manifest), manifest.dtype, manifest.recipe, layout, is_quantized)

@@ -11,14 +11,17 @@ from trtkit.build.backends import backends_for
 from trtkit.build.build_input import BuildInput
 from trtkit.build.choice import BackendChoice, BackendChooser, Demands
 from trtkit.build.job import BuildJob, BuildResult, CheckpointMaker, is_config_only
+from trtkit.build.recipes import stored_recipe
 from trtkit.convert import as_checkpoint
+from trtkit.convert.importers import read_quantization
 from trtkit.convert.model import open_model
-from trtkit.convert.source_tensors import fp8_block
 from trtkit.errors import TrtkitError
 from trtkit.model.recipe import Recipe
+from trtkit.progress import note
 from trtkit.storage.engine_folder import choose_limits
+from trtkit.storage.files import read_json
 from trtkit.storage.output import check_output
-from trtkit.storage.source import Source, locate, stored_recipe
+from trtkit.storage.source import CONFIG, Source, locate
 
 
 def build(
@@ -50,7 +53,8 @@ def build(
     if dry_run:
         _check_readable(source)
     demands = Demands(backend, features=("logits",) if logits else ())
-    chooser = BackendChooser(source, stored_recipe(source) or Recipe(), demands, "dry run" if dry_run else "build")
+    recipe = None if dry_run and is_config_only(source) else stored_recipe(source)
+    chooser = BackendChooser(source, recipe or Recipe(), demands, "dry run" if dry_run else "build")
     choice = chooser.choose()
     if flags and not choice.backend.takes_build_flags:
         raise TrtkitError(
@@ -94,8 +98,8 @@ def build_chosen(
 
 def _check_readable(source: Source) -> None:
     """Makes the checks with which `convert` starts, as far as its files are here."""
-    subject = BuildInput.of(source)
+    BuildInput.of(source)
     if not is_config_only(source):
         open_model(source)
-    elif not subject.tree:
-        fp8_block(subject.description.config)
+    elif quantization := read_quantization(read_json(source.folder / CONFIG), source.folder, source.name):
+        note(f"{source.name} is quantized ({quantization}). Only its weights tell how, so it is judged as floats.")

@@ -92,6 +92,8 @@ def unsupported_on_card(
     if obstacle := backend.unsupported_on(machine.Gpu(card.name, card.sm, card.memory_gib * 2**30), subject):
         return obstacle
     layout = subject.layout if backend.runs_on_trtllm else replace(subject.layout, tp=1, pp=1, ep=1)
+    if subject.tree:
+        return _too_large(backend, subject, layout, card)
     planner = FitPlanner(subject.spec, layout, card, batch_size, seq_len)
     fit = planner.fit(subject.estimated_dtype, subject.recipe, backend.held_format)
     if fit.fits:
@@ -101,6 +103,18 @@ def unsupported_on_card(
         f"{(fit.weight_bytes + fit.kv_bytes) / 2**30:,.1f} GiB of a GPU, and the {card.name} has "
         f"{card.memory_gib * USABLE_FRACTION:.1f} GiB to use",
         "use more GPUs, a smaller format or shorter sequences",
+    )
+
+
+def _too_large(backend: Backend, subject: BuildInput, layout: Layout, card: GpuModel) -> Unsupported | None:
+    """Without a family, only the weights can be counted."""
+    recipe, dtype, usable = subject.recipe, subject.estimated_dtype, card.memory_gib * USABLE_FRACTION
+    size = sum(backend.held_format(weight, recipe, dtype).nbytes(weight.shape) for weight in subject.weights.values())
+    if (gib := size / layout.ranks / 2**30) <= usable:
+        return None
+    return Unsupported(
+        f"the weights alone take {gib:,.1f} GiB of a GPU, and the {card.name} has {usable:.1f} GiB to use",
+        "use more GPUs or a smaller format",
     )
 
 

@@ -20,7 +20,8 @@ Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto takes the GPU
 Backend = Annotated[
     str,
     Option(
-        metavar="auto|trtllm|tensorrt|native", help="auto takes TensorRT-LLM where it can build the model as it is."
+        metavar="auto|trtllm|tensorrt|native|transformers",
+        help="auto takes TensorRT-LLM where it can build the model as it is, then native, then transformers.",
     ),
 ]
 Quant = Annotated[

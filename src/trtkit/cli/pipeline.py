@@ -36,7 +36,7 @@ def convert(
     ep: Ep = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a Hugging Face model as a TensorRT-LLM checkpoint."""
+    """Write a Hugging Face model as a checkpoint. One that is quantized keeps its codes."""
     from trtkit.convert import convert
 
     print_checkpoint(convert(model, output, dtype=dtype, tp=tp, pp=pp, ep=ep, lora=lora), as_json)
@@ -102,6 +102,7 @@ def build(
 ) -> None:
     """Build an engine: a folder that is complete by itself and can be moved."""
     from trtkit.build import build
+    from trtkit.storage.manifest import read_manifest, weights_in_words
 
     built = build(
         model,
@@ -115,16 +116,28 @@ def build(
         flags=flags or (),
         dry_run=dry_run,
     )
-    print_result({name: value for name, value in asdict(built).items() if value or as_json}, as_json)
+    fields = asdict(built) | {"recipe": None if dry_run else weights_in_words(read_manifest(built.folder))}
+    print_result({name: value for name, value in fields.items() if value or as_json}, as_json)
 
 
 def export_hf(
-    model: Model, output: Output, quant: Quant = None, layers: Layers = None, as_json: AsJson = False
+    model: Model,
+    output: Output,
+    quant: Quant = None,
+    layers: Layers = None,
+    format: Annotated[
+        str,
+        Option(
+            metavar="modelopt|compressed-tensors",
+            help="For TensorRT-LLM's PyTorch backend, or for vLLM, SGLang and transformers.",
+        ),
+    ] = "modelopt",
+    as_json: AsJson = False,
 ) -> None:
-    """Write the weights in ModelOpt's Hugging Face layout, for TensorRT-LLM's PyTorch backend."""
+    """Write the weights as a Hugging Face folder that other runtimes load."""
     from trtkit.export import export_hf
 
-    print_checkpoint(export_hf(model, output, quant=quant, layers=layers), as_json)
+    print_checkpoint(export_hf(model, output, quant=quant, layers=layers, format=format), as_json)
 
 
 def export_onnx(

@@ -8,16 +8,21 @@ from typing import Any
 MISSED_LIMIT, BAD_INPUT = 1, 2
 
 
-def print_checkpoint(folder: Path, as_json: bool) -> None:
+def print_checkpoint(folder: Path, as_json: bool, **more: Any) -> None:
     from trtkit.model.tree_spec import TreeSpec
-    from trtkit.storage.manifest import read_manifest
+    from trtkit.storage.manifest import HELD_FORMATS, read_manifest, weights_in_words
 
     manifest = read_manifest(folder)
-    size = sum(file["size"] for file in manifest.files.values())
-    family = None if isinstance(manifest.spec, TreeSpec) else manifest.spec.family
-    recipe = asdict(manifest.recipe) if as_json else manifest.recipe
-    fields = {"folder": folder, "family": family, "dtype": manifest.dtype}
-    print_result(fields | {"recipe": recipe, "bytes": size}, as_json)
+    spec, recipe = manifest.spec, manifest.recipe
+    fields: dict[str, Any] = {"folder": folder}
+    fields |= {"family": None, "model_type": spec.model_type} if isinstance(spec, TreeSpec) else {"family": spec.family}
+    fields |= {"dtype": manifest.dtype, "recipe": asdict(recipe) if as_json else weights_in_words(manifest)}
+    if as_json and HELD_FORMATS in manifest.details:
+        fields[HELD_FORMATS] = manifest.details[HELD_FORMATS]
+    if manifest.kind == "checkpoint" and (bits := manifest.details.get("bits_per_weight")):
+        fields["bits_per_weight"] = bits
+    fields |= {"bytes": sum(file["size"] for file in manifest.files.values()), **more}
+    print_result({name: value for name, value in fields.items() if as_json or value is not None}, as_json)
 
 
 def print_result(fields: dict[str, Any], as_json: bool) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from trtkit.model.families import Description, describe
 from trtkit.model.formats import FLOAT_FORMATS
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
-from trtkit.model.tree_spec import AnySpec, TreeSpec
+from trtkit.model.tree_spec import AnySpec, TreeSpec, check_split
 from trtkit.model.weights import Weight, WeightInfo, inventory
 from trtkit.progress import note
 from trtkit.storage.checkpoint import Checkpoint
@@ -62,6 +62,15 @@ class Model:
         spec = self.manifest.family_spec
         return describe(self.manifest.source_config, self.manifest.source)._replace(spec=spec)
 
+    def dequantized(self) -> Model:
+        """With the values that its codes stand for, as if it had come in floating point."""
+
+        def block(name: str, rows: range, matrix: int) -> Weight:
+            read = self.block(name, rows, matrix)
+            return Weight.floats(read.dequantized()) if read.format.quantized else read
+
+        return replace(self, manifest=replace(self.manifest, recipe=Recipe()), block=block)
+
     def source_checksums(self) -> dict[str, str]:
         """It reads every byte."""
         return {
@@ -85,7 +94,7 @@ class Model:
         ep = 1 if ep is None else ep
         layout = replace(self.layout, tp=ep if tp is None else tp, pp=1 if pp is None else pp, ep=ep)
         if isinstance(self.manifest.spec, TreeSpec):
-            _check_whole_split(layout, self.manifest.spec, self.weights.values())
+            check_split(layout, self.manifest.spec, self.weights.values())
             return layout
         layout.check(self.manifest.spec)
         family = self.description.family
@@ -113,7 +122,7 @@ def open_model(source: Source, lora: Adapters = None, *, verify: bool = True) ->
     model = HuggingFaceModel(source, adapters.all)
     # As in TensorRT-LLM, whose kernels and ours are made for 16 bits.
     dtype = "float16" if model.dtype == "float32" else model.dtype
-    manifest = adapters.manifest(model.spec, dtype, Recipe(), model.config)
+    manifest = adapters.manifest(model.spec, dtype, model.recipe, model.config)
     layout, files = model.family.trtllm.layout, adapters.source_files(model.files)
     return Model(manifest, layout, adapters.folders, model.block, model.origin, files, model.dtype == "float32")
 
@@ -136,10 +145,11 @@ def open_tree(source: Source, lora: Adapters = None, *, verify: bool = True) -> 
         tree = TreeModel(source.folder, source.name, adapters=adapters.all)
     if refusal and refusal.setting:
         note(f"{source.name} is taken as a model without a family, since {refusal.cause}.")
+    recipe = Recipe.imported({weight: tree.formats[name] for name, weight in tree.infos.items()})
     spec = tree.spec(refusal.cause if refusal else "it was opened through transformers' module tree")
     # Nothing shows whether float16 would hold its activations, and bfloat16 has the range of float32.
     is_float32 = tree.dtype == "float32"
-    manifest = adapters.manifest(spec, "bfloat16" if is_float32 else tree.dtype, Recipe(), tree.config)
+    manifest = adapters.manifest(spec, "bfloat16" if is_float32 else tree.dtype, recipe, tree.config)
     files = adapters.source_files(tree.files)
     return Model(manifest, Layout(), adapters.folders, tree.block, _own_name, files, is_float32, tree)
 
@@ -172,26 +182,6 @@ class _SourceAdapters:
 
 def _own_name(name: str, row: int, matrix: int) -> str:
     return name
-
-
-def _check_whole_split(layout: Layout, spec: TreeSpec, weights: Iterable[WeightInfo]) -> None:
-    """The tensors stay whole, and TensorRT-LLM splits them as it loads. Only it knows how its own class divides."""
-    for option, size in (("tp", layout.tp), ("pp", layout.pp), ("ep", layout.ep)):
-        if not isinstance(size, int) or size < 1:
-            raise TrtkitError(f"{option} must be a whole number of at least 1, not {size!r}.")
-    if layout.pp > spec.layers:
-        raise TrtkitError(f"pp {layout.pp} is more than the model's {spec.layers} layers.")
-    if layout.ep > 1 and not spec.has_experts:
-        raise TrtkitError("ep splits a mixture of experts, and this model has none. Use tp or pp.")
-    if layout.tp % layout.ep:
-        raise TrtkitError(f"This model cannot be split at tp {layout.tp}: ep {layout.ep} does not divide it.")
-    for weight in weights:
-        width, ranks = weight.shape[-1], layout.tp // (layout.ep if weight.routed else 1)
-        if weight.role in ("ffn", "attention") and weight.row_parallel and width % ranks:
-            raise TrtkitError(
-                f"This model cannot be split at tp {layout.tp}: the {width} columns of {weight.name} do not divide "
-                "evenly."
-            )
 
 
 def check_dtype(dtype: str) -> None:

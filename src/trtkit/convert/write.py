@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from trtkit.convert.hf_layout.writer import write_hf_folder
 from trtkit.convert.model import Model
@@ -25,7 +26,9 @@ def write_checkpoint(
     manifest = model.manifest
     recipe = quantizer.recipe if quantizer else manifest.recipe
     dtype = manifest.dtype if dtype == "auto" else dtype
-    details = {"layout": asdict(layout)}
+    details: dict[str, Any] = {"layout": asdict(layout)}
+    if recipe.format:
+        details["bits_per_weight"] = round(recipe.mean_bits(model.weights.values(), dtype), 2)
     if model.tree:
         manifest = replace(manifest, dtype=dtype, recipe=recipe, details=details)
         write_hf_folder(model, output, manifest, source=model.folders[0], quantizer=quantizer)

@@ -1,12 +1,21 @@
-"""ModelOpt's Hugging Face layout, which TensorRT-LLM's PyTorch backend loads."""
+"""A Hugging Face folder for other runtimes, in ModelOpt's layout or in that of compressed-tensors."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from trtkit.build.backends import TRTLLM_PYTORCH
+from trtkit.build.recipes import chosen_recipe
+from trtkit.convert.hf_layout.compressed_tensors import CompressedTensorsEncoding
+from trtkit.convert.hf_layout.writer import write_hf_folder
+from trtkit.convert.model import open_model
+from trtkit.errors import TrtkitError
+from trtkit.export.compressed_tensors import check_loadable
 from trtkit.export.making import export_for
-from trtkit.storage.source import Source
+from trtkit.quantize import checkpoint_for
+from trtkit.storage.output import check_output
+from trtkit.storage.source import Source, locate
 
 
 def export_hf(
@@ -15,6 +24,33 @@ def export_hf(
     *,
     quant: str | None = None,
     layers: str | None = None,
+    format: str = "modelopt",
 ) -> Path:
-    """Writes a checkpoint's weights, or a Hugging Face model's once they are quantized, and returns the folder."""
-    return export_for(TRTLLM_PYTORCH, model, output, quant, layers, limits={})
+    """Writes a checkpoint's weights, or a Hugging Face model's once they are quantized, and returns the folder.
+
+    `format` "modelopt" is for TensorRT-LLM's PyTorch backend, and "compressed-tensors" for vLLM, SGLang and
+    transformers.
+    """
+    if format == "modelopt":
+        return export_for(TRTLLM_PYTORCH, model, output, quant, layers, limits={})
+    if format != "compressed-tensors":
+        raise TrtkitError(f"Unknown format {format!r}. Choose modelopt or compressed-tensors.")
+    return _export_compressed_tensors(model, output, quant, layers)
+
+
+def _export_compressed_tensors(
+    model: str | Path | Source, output: str | Path, quant: str | None, layers: str | None
+) -> Path:
+    source, encoding = locate(model, weights=False), CompressedTensorsEncoding()
+    if source.kind == "engine":
+        raise TrtkitError(f"{source.name} is an engine already. Give the checkpoint or model that it was built from.")
+    check_output(output, source=source.folder)
+    recipe = chosen_recipe(source, quant, layers)
+    if obstacle := next(filter(None, map(encoding.unsupported, recipe.formats)), None):
+        raise TrtkitError(f"Cannot export this model: {obstacle}.")
+    check_loadable(open_model(locate(model), verify=False), recipe)
+    with checkpoint_for(model, recipe, beside=output) as folder:
+        opened = open_model(locate(folder))
+        manifest = replace(opened.manifest, kind="export", details={})
+        write_hf_folder(opened, output, manifest, source=source.folder, encoding=encoding)
+    return Path(output).expanduser()

@@ -9,9 +9,10 @@ from pathlib import Path
 from trtkit.build.backend import Backend
 from trtkit.build.builder import build_chosen
 from trtkit.build.choice import BackendChoice, BackendChooser, Demands
+from trtkit.build.recipes import chosen_recipe
 from trtkit.progress import note
 from trtkit.quantize import checkpoint_for
-from trtkit.storage.source import Source, chosen_recipe, locate
+from trtkit.storage.source import Source, locate
 
 
 def export_for(

@@ -2,5 +2,6 @@
 
 from trtkit.inspection.plain_text import render
 from trtkit.inspection.summary import Inspection, inspect
+from trtkit.inspection.without_family import TreeInspection
 
-__all__ = ["Inspection", "inspect", "render"]
+__all__ = ["Inspection", "TreeInspection", "inspect", "render"]

@@ -5,23 +5,35 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from trtkit.build.backends import BACKENDS
 from trtkit.build.fit import USABLE_FRACTION
-from trtkit.inspection.summary import JUDGED_BACKENDS, Inspection, Stored, attention_kind
+from trtkit.inspection.stored import Stored
+from trtkit.inspection.summary import Inspection, attention_kind
+from trtkit.inspection.without_family import TreeInspection
 from trtkit.model.costs import Cost, kv_element_bytes
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.layers import AttentionSpec, FfnSpec
 from trtkit.model.spec import ModelSpec
+from trtkit.model.tree_spec import NO_POSITION_LIMIT
 
 _KINDS = {"huggingface": "Hugging Face model", "checkpoint": "checkpoint", "engine": "engine"}
+_ROLES = {
+    "ffn": "FFN", "expert": "routed experts", "shared_expert": "shared experts", "router": "routers",
+    "recurrent": "recurrent mixers", "embedding": "embeddings", "other": "no known role", "vector": "norms and biases",
+}  # fmt: skip
 
 
-def render(inspection: Inspection) -> str:
-    facts = [*_facts(inspection), *(_stored(inspection.stored) if inspection.stored else ())]
+def render(inspection: Inspection | TreeInspection) -> str:
+    if isinstance(inspection, TreeInspection):
+        facts, counts = list(_tree_facts(inspection)), _roles(inspection)
+    else:
+        facts, counts = list(_facts(inspection)), _costs(inspection)
+    facts += _common_facts(inspection)
     width = max(len(label) for label, _ in facts)
     sections = [
         f"{inspection.model} ({_KINDS[inspection.kind]})",
         "\n".join(f"{label:{width}}  {text}" for label, text in facts),
-        _costs(inspection),
+        counts,
         _formats(inspection),
         *([_backends_on_gpu(inspection)] if inspection.gpu else []),
     ]
@@ -41,9 +53,33 @@ def _facts(inspection: Inspection) -> Iterator[tuple[str, str]]:
     bits = 8 * kv_element_bytes(KvFormat(inspection.kv_cache))
     yield "KV cache", f"{_size(inspection.kv_bytes_per_token)} a token, in {bits} bits"
     yield "tp sizes", ", ".join(map(str, inspection.tp_sizes))
-    for backend in JUDGED_BACKENDS:
-        obstacle = inspection.obstacles[backend.name]
-        yield backend.title, f"cannot build it: {obstacle}" if obstacle else "supports this architecture"
+
+
+def _tree_facts(inspection: TreeInspection) -> Iterator[tuple[str, str]]:
+    spec = inspection.spec
+    yield (
+        "Architecture",
+        f"{spec.architecture} ({spec.model_type}): {spec.layers} layers, hidden size {spec.hidden_size:,}",
+    )
+    yield "Family", f"none: {spec.no_family}"
+    towers = f", and {spec.tower_parameters:,} in towers, which are carried over" if spec.tower_parameters else ""
+    yield "Parameters", f"{inspection.parameters:,}{towers}"
+    yield "Vocabulary", f"{spec.vocab_size:,}{', tied to the head' if spec.tied_head else ''}"
+    yield "Positions", "no limit" if spec.max_positions == NO_POSITION_LIMIT else f"{spec.max_positions:,}"
+    yield "KV cache", "not counted without a family"
+    for index, (name, count) in enumerate(inspection.unclassified.items()):
+        yield "" if index else "No known role", f"{name} ({count}), left in floating point"
+
+
+def _common_facts(inspection: Inspection | TreeInspection) -> Iterator[tuple[str, str]]:
+    if inspection.quantized_by:
+        yield "Quantized", inspection.quantized_by
+    if inspection.bits_per_weight:
+        yield "Bits a weight", f"{inspection.bits_per_weight:.2f}"
+    for name, obstacle in inspection.obstacles.items():
+        yield BACKENDS[name].title, f"cannot build it: {obstacle}" if obstacle else "supports this architecture"
+    if inspection.stored:
+        yield from _stored(inspection.stored)
 
 
 def _each_kind(label: str, of_layers: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -81,6 +117,8 @@ def _stored(stored: Stored) -> Iterator[tuple[str, str]]:
     revision, lora = f" at {stored.revision[:12]}" if stored.revision else "", f", merged with {stored.lora}"
     yield "Made from", stored.source + revision + (lora if stored.lora else "")
     yield "Recipe", f"{stored.recipe}; floats are {stored.dtype}"
+    for index, (part, own) in enumerate(stored.recipe.exceptions.items()):
+        yield "" if index else "Exceptions", f"{part}: {own}"
     yield "On disk", _size(stored.file_bytes)
     if stored.backend:
         yield "Backend", stored.backend
@@ -106,8 +144,13 @@ def _costs(inspection: Inspection) -> str:
     return _table(rows)
 
 
-def _formats(inspection: Inspection) -> str:
-    if not (gpu := inspection.gpu):
+def _roles(inspection: TreeInspection) -> str:
+    rows = ([_ROLES.get(role, role), f"{count:,}"] for role, count in inspection.role_parameters.items())
+    return _table([["", "Parameters"], *rows])
+
+
+def _formats(inspection: Inspection | TreeInspection) -> str:
+    if isinstance(inspection, TreeInspection) or not (gpu := inspection.gpu):
         return _table([["Format", "Weights"], *([name, _size(size)] for name, size in inspection.weight_bytes.items())])
     rows = [["Format", "Weights", "On each GPU", "Fits", "Room for KV tokens", "Decode ceiling"]]
     for name, fit in inspection.fits.items():
@@ -123,10 +166,10 @@ def _formats(inspection: Inspection) -> str:
     )
 
 
-def _backends_on_gpu(inspection: Inspection) -> str:
+def _backends_on_gpu(inspection: Inspection | TreeInspection) -> str:
     """Each "no" has the number of its reason, as many share one."""
     reasons: dict[str, int] = {}
-    rows = [["Runs there, with --quant", *(backend.name for backend in JUDGED_BACKENDS)]]
+    rows = [["Runs there, with --quant", *inspection.obstacles]]
     for quant, obstacles in inspection.gpu_obstacles.items():
         whys = obstacles.values()
         rows.append([quant, *(f"no ({reasons.setdefault(why, len(reasons) + 1)})" if why else "yes" for why in whys)])

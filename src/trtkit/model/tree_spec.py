@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from trtkit.errors import TrtkitError
+from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import WeightInfo
 
 NO_POSITION_LIMIT = 2**24  # for a config that sets none, as those of recurrent and ALiBi models do
 
@@ -26,6 +29,7 @@ class TreeSpec:
     parameter_count: int  # without towers and draft heads
     has_experts: bool
     no_family: str  # why, as a clause
+    tower_parameters: int = 0
 
 
 AnySpec = ModelSpec | TreeSpec
@@ -33,6 +37,26 @@ AnySpec = ModelSpec | TreeSpec
 
 def needs_family(owner: str, spec: TreeSpec) -> TrtkitError:
     return TrtkitError(f"This needs a model with a family, and {owner} has none: {spec.no_family}.")
+
+
+def check_split(layout: Layout, spec: TreeSpec, weights: Iterable[WeightInfo]) -> None:
+    """The tensors stay whole, and TensorRT-LLM splits them as it loads. Only it knows how its own class divides."""
+    for option, size in (("tp", layout.tp), ("pp", layout.pp), ("ep", layout.ep)):
+        if not isinstance(size, int) or size < 1:
+            raise TrtkitError(f"{option} must be a whole number of at least 1, not {size!r}.")
+    if layout.pp > spec.layers:
+        raise TrtkitError(f"pp {layout.pp} is more than the model's {spec.layers} layers.")
+    if layout.ep > 1 and not spec.has_experts:
+        raise TrtkitError("ep splits a mixture of experts, and this model has none. Use tp or pp.")
+    if layout.tp % layout.ep:
+        raise TrtkitError(f"This model cannot be split at tp {layout.tp}: ep {layout.ep} does not divide it.")
+    for weight in weights:
+        width, ranks = weight.shape[-1], layout.tp // (layout.ep if weight.routed else 1)
+        if weight.role in ("ffn", "attention") and weight.row_parallel and width % ranks:
+            raise TrtkitError(
+                f"This model cannot be split at tp {layout.tp}: the {width} columns of {weight.name} do not divide "
+                "evenly."
+            )
 
 
 def spec_from_dict(fields: dict[str, Any]) -> AnySpec:

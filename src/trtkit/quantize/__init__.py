@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from trtkit.build.recipes import may_be_rounded, stored_recipe
 from trtkit.convert import as_checkpoint
 from trtkit.convert.model import Adapters, Model, check_dtype, open_model
 from trtkit.convert.module_tree.weight_infos import unclassified
@@ -19,9 +20,13 @@ from trtkit.model.recipe import DEFAULT_LAYERS, DEFAULT_QUANT, Recipe
 from trtkit.model.tree_spec import TreeSpec
 from trtkit.progress import note, progress
 from trtkit.storage.output import check_output, scratch_beside
-from trtkit.storage.source import Source, locate, stored_recipe
+from trtkit.storage.source import Source, locate
 
 __all__ = ["checkpoint_for", "quantize"]
+
+
+class NothingToQuantizeError(TrtkitError):
+    """The recipe covers no matrix of a model without a family."""
 
 
 def quantize(
@@ -66,11 +71,15 @@ def quantize(
     source = locate(model)
     check_output(output, source=source.folder)
     opened = open_model(source, lora)
-    if opened.manifest.recipe.format:
-        raise TrtkitError(
-            f"{source.name} is already quantized ({opened.manifest.recipe}), and rounding twice loses accuracy. "
-            f"Start from {opened.manifest.source} or a float checkpoint."
-        )
+    if (own := opened.manifest.recipe).format:
+        if not may_be_rounded(own):
+            start = (
+                "the unquantized model" if own.imported_format else f"{opened.manifest.source} or a float checkpoint"
+            )
+            raise TrtkitError(
+                f"{source.name} is already quantized ({own}), and rounding twice loses accuracy. Start from {start}."
+            )
+        opened = opened.dequantized()
     _check_kv_cache(recipe, opened)
     layout = opened.split(tp, pp, ep)
     recipe = recipe.fitted(opened.weights.values(), layout)
@@ -112,8 +121,10 @@ def _check_coverage(recipe: Recipe, model: Model) -> None:
         return
     name = model.manifest.source
     if any(map(replace(recipe, layers="all").covers, model.weights.values())):
-        raise TrtkitError(f"trtkit finds no FFN in {name}. Add --layers all, to quantize its other projections.")
-    raise TrtkitError(f"trtkit recognizes no matrix of {name} that could be quantized. Use `trtkit convert`.")
+        raise NothingToQuantizeError(
+            f"trtkit finds no FFN in {name}. Add --layers all, to quantize its other projections."
+        )
+    raise NothingToQuantizeError(f"trtkit recognizes no matrix of {name} that could be quantized.")
 
 
 def _remarks(recipe: Recipe, model: Model, tune: bool) -> Iterator[str]:
@@ -145,12 +156,22 @@ def checkpoint_for(
             yield folder
         return
     with scratch_beside(beside) as scratch:
-        yield quantize(
-            source,
-            scratch / "checkpoint",
-            quant=recipe.quant,
-            layers=recipe.layers,
-            group_size=recipe.group_size,
-            kv_cache=recipe.kv_cache.dtype,
-            dtype=dtype,
-        )
+        yield _requantized(source, recipe, scratch / "checkpoint", dtype)
+
+
+def _requantized(source: Source, recipe: Recipe, output: Path, dtype: str) -> Path:
+    if recipe.format:
+        try:
+            return quantize(
+                source,
+                output,
+                quant=recipe.quant,
+                layers=recipe.layers,
+                group_size=recipe.group_size,
+                kv_cache=recipe.kv_cache.dtype,
+                dtype=dtype,
+            )
+        except NothingToQuantizeError as error:
+            note(f"{error} For now it stays in floating point.")
+    floats = open_model(source).dequantized()
+    return write_checkpoint(floats.for_writing(dtype), output, floats.layout, dtype)

@@ -29,7 +29,7 @@ WEIGHT_FILES = (
 )
 # What a multimodal model's processor needs beside the tokenizer.
 PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
-_QUANT_CONFIGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_QUANT_CONFIGS = ("hf_quant_config.json", "quantize_config.json")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 
 
@@ -64,7 +64,8 @@ def locate(model: str | Path | Source, *, weights: bool = True) -> Source:
         return model
     if folder := local_folder(model):
         if (folder / MANIFEST).exists():
-            return Source(read_manifest(folder).kind, folder, str(folder))
+            kind = read_manifest(folder).kind
+            return Source("huggingface" if kind == "export" else kind, folder, str(folder))
         _refuse_other_kinds(str(folder), [path.name for path in folder.glob("*")])
         return Source("huggingface", folder, str(folder))
 
@@ -77,6 +78,15 @@ def locate(model: str | Path | Source, *, weights: bool = True) -> Source:
     return Source("huggingface", folder, repository.id, folder.name)
 
 
+def may_be_quantized(folder: Path) -> bool:
+    """Whether a Hugging Face model has a config of quantization at all. The importers say what it means."""
+    config = read_json(folder / CONFIG)
+    holders = (holder for holder in (config, config.get("text_config")) if isinstance(holder, dict))
+    in_config = any(holder.get(key) for holder in holders for key in ("quantization_config", "compression_config"))
+    return in_config or any((folder / name).is_file() for name in _QUANT_CONFIGS)
+
+
+# TRANSITIONAL: begin
 def stored_recipe(source: Source) -> Recipe | None:
     return None if source.kind == "huggingface" else read_manifest(source.folder).recipe
 
@@ -96,6 +106,9 @@ def chosen_recipe(source: Source, quant: str | None, layers: str | None) -> Reci
             "or start from the Hugging Face model."
         )
     return wanted
+
+
+# TRANSITIONAL: end
 
 
 def _fetch_model(repository: Repository, folder: Path) -> None:

@@ -89,6 +89,7 @@ def summarize(network: Any, outline: Outline, fields: Mapping[str, Any], no_fami
         parameter_count=outline.parameter_count,
         has_experts=any(matrix.role in ("expert", "router") for matrix in outline.matrices.values()),
         no_family=no_family,
+        tower_parameters=sum(x.numel() for name, x in network.named_parameters() if outline.in_tower(name)),
     )
 
 

@@ -15,20 +15,21 @@ import torch
 from numpy.typing import NDArray
 
 from trtkit.convert.hf_layout.stored_codes import Codes, fold_own
+from trtkit.convert.importers import read_quantization
 from trtkit.convert.lora import Adapter
 from trtkit.convert.module_tree.adapters import adapter_changes
 from trtkit.convert.module_tree.analysis import analyze, summarize
 from trtkit.convert.module_tree.conversions import Conversion
 from trtkit.convert.module_tree.file_map import FileMap, is_debris
+from trtkit.convert.module_tree.quantized_sources import fold_foreign, kept_codes
 from trtkit.convert.module_tree.skeleton import IS_TRANSFORMERS_4, build_skeleton
 from trtkit.convert.module_tree.stored import StoredWeight
-from trtkit.convert.module_tree.weight_infos import TreeWeightInfo, weight_infos
-from trtkit.convert.source_tensors import SourceTensor, fp8_block, open_tensors
+from trtkit.convert.module_tree.weight_infos import TreeWeightInfo, has_rows, weight_infos
+from trtkit.convert.source_tensors import SourceTensor, open_tensors
 from trtkit.convert.tensor_names import unwrapped
 from trtkit.convert.values import cast, to_torch
 from trtkit.errors import TrtkitError
-from trtkit.model.families.config import Config
-from trtkit.model.formats import FLOAT_FORMATS, WeightFormat, float_format, is_weight_float
+from trtkit.model.formats import FLOAT_FORMATS, FP32, WeightFormat, float_format, is_weight_float
 from trtkit.model.tree_spec import TreeSpec
 from trtkit.model.weights import Weight
 from trtkit.storage.files import read_json
@@ -54,9 +55,11 @@ class TreeWeights:
         read: TensorReader,
         name: str,
         upright: Container[str] = (),
+        network: Any = None,
     ) -> None:
+        """`upright` is as for `FileMap`. `network` is the config's skeleton, if that has been built already."""
         self.config, self.read, self.name = config, read, name
-        self._network = build_skeleton(config, name)
+        self._network = build_skeleton(config, name) if network is None else network
         self.outline = analyze(self._network, name)
         files = FileMap(self._network, self.outline, shapes, name, upright)
         self.weights: Mapping[str, StoredWeight] = files.weights
@@ -95,30 +98,40 @@ class TreeModel(TreeWeights):
         adapters: Sequence[Adapter] = (),
     ) -> None:
         name, config = name or str(folder), read_json(folder / CONFIG)
-        if not manifest:
-            fp8_block(Config(config, name))
+        network = build_skeleton(config, name)
+        quantization = None if manifest else read_quantization(config, folder, name)
         self.files = weight_files(folder)
         if not self.files:
             raise TrtkitError(f"{name} has no weights: neither model.safetensors, pytorch_model.bin nor an index.")
         stored = {_OUTER_WRAPPERS.sub("", unwrapped(x.name)): x for x in open_tensors(self.files).values()}
         self.tensors: dict[str, SourceTensor | Codes] = fold_own(stored, manifest) if manifest else dict(stored)
+        if quantization:
+            self.tensors = fold_foreign(stored, quantization, network)
         quantized = {key for key, x in self.tensors.items() if not isinstance(x, SourceTensor)}
         shapes = {key: x.info.shape if isinstance(x, SourceTensor) else x.shape for key, x in self.tensors.items()}
-        super().__init__(config, shapes, partial(self._read, self.block), name, quantized)
+        super().__init__(config, shapes, partial(self._read, self.block), name, quantized, network)
         self._refuse_codes()
         self.dtype = manifest.dtype if manifest else self._usual_dtype()
         self.infos = self._infos()
         self._updates, replacements = adapter_changes(self, adapters) if adapters else ({}, {})
         self.tensors |= replacements
+        # Any other quantized tensor is read as floats.
+        self._codes = {key: x for key, x in self.tensors.items() if not isinstance(x, SourceTensor)}
+        if quantization:
+            self._codes = {} if adapters else kept_codes(self.tensors, self.infos, name)
 
     def spec(self, no_family: str) -> TreeSpec:
         return summarize(self._network, self.outline, self.config, no_family)
 
     @cached_property
     def formats(self) -> dict[str, WeightFormat]:
-        """What the files hold for each of `infos`."""
-        tensors = {name: self.tensors[name] for name in self.infos}
-        return {name: float_format(x.dtype) if isinstance(x, SourceTensor) else x.format for name, x in tensors.items()}
+        """What `block` gives for each of `infos`."""
+        floats = {
+            name: float_format(x.dtype) for name in self.infos if isinstance(x := self.tensors[name], SourceTensor)
+        }
+        return {
+            name: self._codes[name].format if name in self._codes else floats.get(name, FP32) for name in self.infos
+        }
 
     @cached_property
     def carried_over(self) -> dict[str, SourceTensor | Codes]:
@@ -135,11 +148,9 @@ class TreeModel(TreeWeights):
 
     def block(self, name: str, rows: range, matrix: int = 0) -> Weight:
         """As `Model.block`."""
-        tensor = self.tensors[name]
-        if isinstance(tensor, SourceTensor):
-            weight = Weight.floats(self.rows(name, rows, matrix))
-        else:
-            weight = tensor.weight(rows, matrix)
+        if name in self._codes:
+            return self._codes[name].weight(rows, matrix)
+        weight = Weight.floats(self.rows(name, rows, matrix))
         for update in self._updates.get(name, ()):
             weight = Weight.floats(update.apply(weight.dequantized(), rows))
         return weight
@@ -187,9 +198,7 @@ class TreeModel(TreeWeights):
         listed, in_float32, batched = [], set(), set()
         for name, weight in self.weights.items():
             tensor, axes = self.tensors[name], len(weight.shape)
-            is_floats = isinstance(tensor, SourceTensor)
-            is_gemm = weight.role not in ("other", "vector") or not is_floats
-            if weight.is_carried_over or 0 in weight.shape or not (axes in (1, 2) or (axes == 3 and is_gemm)):
+            if weight.is_carried_over or not has_rows(weight):
                 continue
             if isinstance(tensor, SourceTensor):
                 if not is_weight_float(tensor.dtype):

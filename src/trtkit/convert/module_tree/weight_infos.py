@@ -18,6 +18,7 @@ _ROLES: dict[StoredRole, Role] = {
 _ROW_PARALLEL = re.compile(
     r"(down_proj|o_proj|out_proj|c_proj|dense|dense_4h_to_h|fc2|fc_out|w2|output_linear)(\.weight)?$"
 )
+_WIDEST_KERNEL = 8
 _ROWS_IN_A_WORD = 8  # some encodings pack that many rows together
 
 
@@ -82,11 +83,19 @@ def weight_infos(
 
 def outline_infos(outline: Outline) -> dict[str, TreeWeightInfo]:
     """Of the matrices, where only the config is at hand. These go by their names in memory."""
-    return weight_infos(
+    weights = (
         StoredWeight(x.name, x.shape, x.role, (x.name,), x.layer, x.transposed, None, x.input_group, x.part)
         for x in outline.matrices.values()
         if x.name not in outline.ties
     )
+    return weight_infos(filter(has_rows, weights))
+
+
+def has_rows(weight: StoredWeight) -> bool:
+    """Whether it is a vector, a matrix or a stack of them, and not a scalar or the kernel of a convolution."""
+    if len(weight.shape) == 3 and weight.role in ("other", "vector"):
+        return min(weight.shape[1:]) > _WIDEST_KERNEL
+    return len(weight.shape) in (1, 2, 3) and 0 not in weight.shape
 
 
 def unclassified(weights: Iterable[WeightInfo]) -> list[TreeWeightInfo]:
