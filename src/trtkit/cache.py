@@ -66,7 +66,8 @@ def _family_name(source: Source, recipe: Recipe, backend: Backend, config: Engin
     # The rest of a checkpoint's recipe is in its fingerprint, so that tuning it anew replaces its engine.
     formats = (recipe.quant, recipe.layers, recipe.kv_cache.dtype)
     limits = {name: getattr(config, name) for name in LIMIT_OPTIONS} if backend.fixes_limits else None
-    key = (source.pinned, formats, limits, *backend.tied_to(logits=config.logits))
+    split = config.split.items() if "splitting" in backend.features else ()
+    key = (source.pinned, formats, limits, *backend.tied_to(logits=config.logits), *split)
     label = re.sub(r"[^\w.-]", "_", Path(source.name).name, flags=re.ASCII)[:60]
     return f"{label}-{recipe.quant}-{json_checksum(repr(key))[:12]}"
 

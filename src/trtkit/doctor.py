@@ -14,8 +14,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from trtkit import machine
 from trtkit.build.tensorrt import target
 from trtkit.build.trtllm.checks import machine_obstacle
-from trtkit.build.trtllm.formats import GEMMS
 from trtkit.errors import Unsupported
+from trtkit.model.formats import quantized_formats
 from trtkit.model.recipe import Recipe
 from trtkit.progress import progress
 from trtkit.runtime.device import cuda_obstacle
@@ -64,7 +64,7 @@ def diagnose() -> Diagnosis:
             ),
         }
     engines = backends["trtllm engines"] is None
-    quants = [] if pytorch else [known.name for known in GEMMS if known.quantized]
+    quants = [] if pytorch else list(quantized_formats())
     formats = {quant: machine_obstacle(Recipe(quant), engines=engines) for quant in quants}
     libraries = {name: machine.installed_version(name) for name in _LIBRARIES}
     python = f"{platform.python_version()} on {platform.system()} {platform.machine()}"

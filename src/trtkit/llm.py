@@ -9,15 +9,16 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.build.backends import NATIVE, TRANSFORMERS
+from trtkit.build.backends import NATIVE, TRANSFORMERS, TRTLLM, backend_of
 from trtkit.cache import cached_engine, engine_for
 from trtkit.errors import TrtkitError
 from trtkit.progress import counted
@@ -31,6 +32,7 @@ from trtkit.runtime.text.prompts import CHAT_OPTIONS, Prompt, token_ids
 from trtkit.runtime.text.reply import OnPiece, Preparer, Reply, cache_salt_of
 from trtkit.runtime.text.tokenizer import Message, Tokenizer
 from trtkit.storage.engine_folder import EngineFolder
+from trtkit.storage.placement import stored_layout
 from trtkit.storage.source import Source, locate
 
 if TYPE_CHECKING:
@@ -77,6 +79,7 @@ class LLM:
     A Hugging Face model defaults to `quant="int8", layers="ffn"`; a checkpoint or engine keeps its own format.
     On TensorRT-LLM, logits and log-probabilities need `logits=True`, which turns off the reuse of KV blocks.
     `prompt_lookup`, which is on by default on a CPU, and a smaller `draft` model decode speculatively.
+    `tp`, `pp` and `ep` split a model over GPUs, on TensorRT-LLM's PyTorch backend.
     Several threads may call at once, and their requests share steps.
     """
 
@@ -87,6 +90,8 @@ class LLM:
         draft = None if config.draft is None else locate(config.draft)
         self.folder = cached_engine(config)
         stored = EngineFolder(self.folder)
+        if draft and backend_of(stored).runs_on_trtllm:
+            config, draft = replace(config, draft=_exported_draft(draft, stored, config)), None
         loaded = load_engine(stored, config, partial(_open_draft, draft, config.threads) if draft else None)
         self.spec, self.recipe, self.backend = stored.spec, stored.manifest.recipe, stored.backend
         self.engine, self.tokenizer, self.device = loaded.engine, loaded.tokenizer, loaded.device
@@ -218,6 +223,13 @@ def _open_draft(
     backend = NATIVE if has_family(source) else TRANSFORMERS
     folder = engine_for(source.pinned, layers=layers, backend="auto" if source.kind == "engine" else backend.option)
     return open_draft(folder, main, tokenizer, device, threads)
+
+
+def _exported_draft(source: Source, main: EngineFolder, config: EngineConfig) -> Path:
+    """TensorRT-LLM splits it like the main model. Only its PyTorch backend speculates, so asking for that gets one."""
+    tp = config.split.get("tp") or stored_layout(main.manifest.details, main.folder).tp
+    quant = "none" if source.kind == "huggingface" else None
+    return engine_for(source.pinned, quant=quant, backend=TRTLLM.option, prompt_lookup=True, tp=tp)
 
 
 def _collector(job: _Job, pieces: deque[RequestOutput]) -> OnPiece:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
 from dataclasses import dataclass
+from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from pathlib import Path
 
 from trtkit.errors import Unsupported
 
@@ -19,6 +22,10 @@ NO_GPU = Unsupported("no NVIDIA GPU was found")
 OLDEST_SM = 80  # of any backend
 OLDEST_FP8_SM = 89
 
+# 1.3's candidates got these one by one, so only the release after them is known to have them all: the PyTorch backend's
+# penalties, min_p and seeds, its INT8 biases, its INT8 layout for SM120, and its windows for Mistral and Mixtral.
+_MENDED_IN = (1, 4)
+_REGISTRATION = re.compile(rb"""register_auto_model\(\s*["'](\w+)["']""")
 _CUDA_ERROR_NO_DEVICE = 100
 _COMPUTE_CAPABILITY = (75, 76)  # the driver's numbers for the attributes that hold its major and minor part
 
@@ -90,6 +97,30 @@ def trtllm_release() -> tuple[int, ...]:
     return Version((installed and installed.version) or TRTLLM_RELEASE).release
 
 
+def trtllm_is_mended() -> bool:
+    return trtllm_release() >= _MENDED_IN
+
+
+def trtllm_architectures() -> frozenset[str]:
+    """Those that the installed PyTorch backend registers. Empty where there is none to ask.
+
+    Its source is searched, which takes milliseconds. Importing its registry would take many seconds.
+    """
+    package = find_spec("tensorrt_llm")
+    return _registered(Path(package.origin).parent / "_torch/models") if package and package.origin else frozenset()
+
+
+@cache
+def _registered(models: Path) -> frozenset[str]:
+    sources = (file.read_bytes() for file in models.rglob("modeling_*.py"))
+    return frozenset(name.decode() for source in sources for name in _REGISTRATION.findall(source))
+
+
+def trtllm_lacks(architecture: str) -> bool:
+    """Whether the installed PyTorch backend is known not to have it."""
+    return bool(registered := trtllm_architectures()) and architecture not in registered
+
+
 def opt_out_of_trtllm_telemetry() -> None:
     """From 1.3 on, it reports its use to NVIDIA by default. A value that the user has set stays."""
     os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
@@ -136,7 +167,7 @@ def gpu_shortage(ranks: int) -> Unsupported | None:
         return None
     return Unsupported(
         f"The model is split over {ranks} GPUs, and this machine shows {count}",
-        "split its checkpoint anew with `trtkit convert --tp N`, or use --backend native",
+        "give a smaller --tp or --pp (for an engine, to `trtkit convert`), or use --backend native",
     )
 
 

@@ -106,7 +106,7 @@ def test_every_backend_can_be_opened():
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"device": "cpu"}, "only on a GPU"), ({"prompt_lookup": True}, "no speculative decoding")],
+    [({"device": "cpu"}, "only on a GPU")],
 )
 def test_auto_passes_over_what_a_name_refuses_before_any_download(options, cause, model, trtllm, capsys):
     with pytest.raises(TrtkitError, match=cause):

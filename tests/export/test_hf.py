@@ -170,7 +170,6 @@ def test_an_export_names_no_code_to_run(tmp_path):
         ("gemma3", {"final_logit_softcapping": 2.0}, {}, "logit_softcap = 2.0"),
         ("deepseek_v3", {"rms_norm_eps": 0.1}, {}, "mla.norm_eps"),
         ("phi3", {}, {}, "Phi-3"),
-        ("gpt2", {}, {"quant": "none"}, "has no gpt2 model"),
         ("deepseek_v3", {}, {"layers": "all"}, "latent"),
     ],
 )

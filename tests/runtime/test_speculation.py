@@ -160,11 +160,6 @@ def test_unseeded_replies_have_the_models_own_distribution(plain, drafted):
     assert sum((found[reply] - number) ** 2 / number for reply, number in expected.items()) < 90
 
 
-def test_tensorrt_llm_is_refused_before_anything_is_built(tmp_path):
-    with pytest.raises(TrtkitError, match="no speculative decoding on TensorRT-LLM"):
-        LLM(save_chat_model(tmp_path), backend="trtllm", prompt_lookup=True)
-
-
 def test_a_draft_with_another_vocabulary_is_refused(plain, tmp_path):
     with pytest.raises(TrtkitError, match="vocabularies differ: one has"):
         LLM(plain.folder, device="cpu", draft=save_tiny_model("llama", tmp_path / "ids", vocab_size=100))

@@ -18,12 +18,13 @@ if TYPE_CHECKING:
     from trtkit.storage.engine_folder import EngineFolder
     from trtkit.storage.source import Source
 
-Feature = Literal["speculation", "json_schema", "logits"]
+Feature = Literal["speculation", "json_schema", "logits", "splitting"]
 # For each, its name in a refusal and how to do without it.
 _FEATURES: dict[Feature, tuple[str, str]] = {
     "speculation": ("speculative decoding", "leave out --draft and --prompt-lookup"),
     "json_schema": ("JSON output", "leave out the schema"),
     "logits": ("logits or log-probabilities", "ask for neither"),
+    "splitting": ("splitting over GPUs at run time", "leave out --tp, --pp and --ep"),
 }
 
 
@@ -45,6 +46,7 @@ class Backend(ABC):
     packs_weights = False  # for trtkit's own kernels, as `EngineFolder.weights` reads them
     runs_on_trtllm = False  # which keeps a checkpoint's ranks apart, a GPU for each; the others merge them
     takes_build_flags = False
+    is_built_by_name = True  # `build` may choose it. Otherwise only a run does, or an export asks for it
     triton_backend: Literal["python", "tensorrtllm"] = "python"  # that runs it in Triton Inference Server
 
     def __str__(self) -> str:
@@ -79,7 +81,8 @@ class Backend(ABC):
         if feature in self.features:
             return None
         title, remedy = _FEATURES[feature]
-        return Unsupported(f"trtkit has no {title} on {self.title}", f"{remedy}, or use --backend native")
+        other = "trtllm" if feature == "splitting" else "native"
+        return Unsupported(f"trtkit has no {title} on {self.title}", f"{remedy}, or use --backend {other}")
 
     def unsupported_device(self, device: str) -> Unsupported | None:
         if device == "auto" or device in self.devices:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from trtkit import machine
 from trtkit.build.backend import Backend, Feature
+from trtkit.build.trtllm.backends import HfExportBackend, TrtllmEngineBackend, TrtllmPytorchBackend
 from trtkit.errors import TrtkitError, Unsupported
 
 if TYPE_CHECKING:
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from trtkit.model.recipe import Recipe
     from trtkit.model.weights import WeightInfo
     from trtkit.storage.engine_folder import EngineFolder
-    from trtkit.storage.source import Source
 
 _UNDER_OUR_SCHEDULER: frozenset[Feature] = frozenset({"speculation", "json_schema", "logits"})
 
@@ -60,122 +60,6 @@ class NativeBackend(Backend):
 
     def tied_to(self, *, logits: bool) -> tuple[object, ...]:
         return ()
-
-
-class _OnTrtllm(Backend):
-    option = "trtllm"
-    devices = ("cuda",)
-    features = frozenset({"logits"})
-    runs_on_trtllm = True
-
-    def held_format(self, weight: WeightInfo, recipe: Recipe, dtype: str) -> WeightFormat:
-        from trtkit.build.trtllm.formats import held_format
-
-        return held_format(weight, recipe, dtype)
-
-
-class TrtllmEngineBackend(_OnTrtllm):
-    """Engines made by `trtllm-build`."""
-
-    name = "trtllm"
-    title = "TensorRT-LLM"
-    takes_build_flags = True
-    triton_backend = "tensorrtllm"
-
-    @property
-    def kv_formats(self) -> Collection[str]:
-        from trtkit.build.trtllm.formats import KV_FORMATS
-
-        return KV_FORMATS
-
-    def build(self, job: BuildJob) -> BuildResult:
-        from trtkit.build.trtllm.building import build_engine
-
-        return build_engine(job)
-
-    def unsupported_model(self, subject: BuildInput) -> Unsupported | None:
-        from trtkit.build.trtllm.support import engine_obstacle
-
-        return engine_obstacle(subject)
-
-    def unsupported_weights(self, source: Source) -> Unsupported | None:
-        from trtkit.build.trtllm.checks import kv_cache_obstacle
-
-        return kv_cache_obstacle(source.folder) if source.kind == "checkpoint" else None
-
-    def unsupported_on(self, gpu: machine.Gpu, subject: BuildInput) -> Unsupported | None:
-        from trtkit.build.trtllm.support import gpu_obstacle
-
-        return gpu_obstacle(gpu, subject.recipe, subject.spec, engines=True)
-
-    def not_installed(self) -> Unsupported | None:
-        return machine.trtllm_missing(engines=True)
-
-    def cannot_build_here(self, subject: BuildInput) -> Unsupported | None:
-        from trtkit.build.trtllm.checks import machine_obstacle
-
-        return machine_obstacle(subject.recipe, subject.spec, engines=True)
-
-    def cannot_run_here(self, subject: BuildInput) -> Unsupported | None:
-        return machine.gpu_shortage(subject.layout.ranks)
-
-    def drawback(self, subject: BuildInput) -> Unsupported | None:
-        from trtkit.build.trtllm.formats import dequantizing
-
-        return dequantizing(subject.recipe) if subject.layout.ranks == 1 else None
-
-    def takes_named_gpu(self, *, dry_run: bool) -> bool:
-        return dry_run
-
-    def tied_to(self, *, logits: bool) -> tuple[object, ...]:
-        from trtkit.build.trtllm.support import REVISION
-
-        return REVISION, logits, machine.trtllm_target()
-
-
-class TrtllmPytorchBackend(_OnTrtllm):
-    """The output of `export hf`. Releases of TensorRT-LLM after 1.2 load nothing else."""
-
-    name = "trtllm-pytorch"
-    title = "TensorRT-LLM, PyTorch"
-    fixes_limits = False
-
-    def build(self, job: BuildJob) -> BuildResult:
-        from trtkit.build.trtllm.pytorch.writer import export_weights
-
-        return export_weights(job)
-
-    def unsupported_model(self, subject: BuildInput) -> Unsupported | None:
-        from trtkit.build.trtllm.support import pytorch_obstacle
-
-        return pytorch_obstacle(subject)
-
-    def unsupported_on(self, gpu: machine.Gpu, subject: BuildInput) -> Unsupported | None:
-        from trtkit.build.trtllm.support import gpu_obstacle
-
-        return gpu_obstacle(gpu, subject.recipe, subject.spec, engines=False)
-
-    def not_installed(self) -> Unsupported | None:
-        return machine.trtllm_missing(engines=False)
-
-    def cannot_build_here(self, subject: BuildInput) -> Unsupported | None:
-        """An export may be for another machine. So of this one's limits, only a silent wrong result is a refusal."""
-        from trtkit.build.trtllm.support import misorders_int8
-
-        if misorders_int8(subject.recipe, subject.spec) and not machine.trtllm_obstacle(engines=False):
-            return self.unsupported_on(machine.driver().gpus[0], subject)
-        return None
-
-    def cannot_run_here(self, subject: BuildInput) -> Unsupported | None:
-        from trtkit.build.trtllm.checks import machine_obstacle
-
-        obstacle = machine_obstacle(subject.recipe, subject.spec, engines=False)
-        return obstacle or machine.gpu_shortage(subject.layout.ranks)
-
-    def tied_to(self, *, logits: bool) -> tuple[object, ...]:
-        from trtkit.build.trtllm.support import REVISION
-
-        return REVISION, machine.trtllm_release()  # the release decides whether an export's length is capped
 
 
 class _OnGraph(Backend):
@@ -282,6 +166,7 @@ class TransformersBackend(Backend):
 NATIVE = NativeBackend()
 TRTLLM = TrtllmEngineBackend()
 TRTLLM_PYTORCH = TrtllmPytorchBackend()
+HF_EXPORT = HfExportBackend()
 TENSORRT = TensorrtBackend()
 ONNX = OnnxBackend()
 TRANSFORMERS = TransformersBackend()
@@ -289,7 +174,7 @@ TRANSFORMERS = TransformersBackend()
 BACKENDS: dict[str, Backend] = {
     backend.name: backend for backend in (NATIVE, TRTLLM, TRTLLM_PYTORCH, TENSORRT, ONNX, TRANSFORMERS)
 }
-AUTO_ORDER: tuple[Backend, ...] = (TRTLLM, NATIVE, TRANSFORMERS)
+AUTO_ORDER: tuple[Backend, ...] = (TRTLLM, TRTLLM_PYTORCH, NATIVE, TRANSFORMERS)
 
 
 def backend_of(stored: EngineFolder) -> Backend:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trtkit import machine
 from trtkit.build.backend import Backend, Feature
@@ -37,6 +37,7 @@ class Demands(NamedTuple):
     device: str = "auto"
     kv_cache: str = "auto"
     features: tuple[Feature, ...] = ()
+    split: tuple[tuple[str, int], ...] = ()  # fields of `Layout`
 
     def unmet_by(self, backend: Backend) -> Unsupported | None:
         lacking = next(filter(None, map(backend.unsupported_feature, self.features)), None)
@@ -73,7 +74,7 @@ class BackendChooser:
         Those that run on any machine are taken unchecked where no other could follow, or where their engine `is_built`
         already. That spares a warm start its imports. `check` precedes a build.
         """
-        *preferred, last = candidates = backends_for(self._demands.backend)
+        *preferred, last = candidates = self._candidates()
         if self._demands.backend != "auto":
             choice = self._named(candidates)
             if choice.backend not in (NATIVE, TRANSFORMERS):
@@ -112,7 +113,8 @@ class BackendChooser:
         return replace(self._recipe, kv_cache=KvFormat(self._demands.kv_cache))
 
     def subject_for(self, backend: Backend) -> BuildInput:
-        return replace(self._subject, recipe=self.recipe_for(backend))
+        split: dict[str, Any] = dict(self._demands.split) if "splitting" in backend.features else {}
+        return replace(self._subject, recipe=self.recipe_for(backend), layout=replace(self._subject.layout, **split))
 
     @cached_property
     def _subject(self) -> BuildInput:
@@ -120,23 +122,32 @@ class BackendChooser:
 
         return BuildInput.of(self.source)
 
-    def _named(self, candidates: tuple[Backend, ...]) -> BackendChoice:
-        """Where one name stands for several, a run takes the first that is installed. A build is of the first."""
-        first, *others = candidates
-        if self.purpose == "run" and others and (missing := first.not_installed()):
-            for backend in others:
-                if not backend.not_installed():
-                    return BackendChoice(backend, missing.cause)
-        return BackendChoice(first)
+    def _candidates(self) -> list[Backend]:
+        return [x for x in backends_for(self._demands.backend) if x.is_built_by_name or self.purpose == "run"]
 
-    def _why_not(self, backend: Backend) -> Unsupported | None:
+    def _named(self, candidates: list[Backend]) -> BackendChoice:
+        """Where one name stands for several, a run takes the first that can do it, or fails on one that is here."""
+        first, *others = candidates
+        if not others or not (obstacle := self._why_not(first, minds_drawbacks=False)):
+            return BackendChoice(first)
+        for backend in others:
+            if not self._why_not(backend, minds_drawbacks=False):
+                return BackendChoice(backend, obstacle.cause)
+        # The one that came closest has the most useful refusal.
+        installed = [backend for backend in candidates if not backend.not_installed()] or [first]
+        fitting = (
+            x for x in installed if not self._demands.unmet_by(x) and not (x.needs_family and self._subject.tree)
+        )
+        return BackendChoice(next(fitting, installed[0]))
+
+    def _why_not(self, backend: Backend, *, minds_drawbacks: bool = True) -> Unsupported | None:
         if obstacle := backend.not_installed() or self._demands.unmet_by(backend):
             return obstacle
         subject = self.subject_for(backend)
         return (
             backend.unsupported(subject)
             or self._machine_obstacle(backend, subject)
-            or backend.drawback(subject)
+            or (backend.drawback(subject) if minds_drawbacks else None)
             or backend.unsupported_weights(self.source)
         )
 
@@ -149,4 +160,6 @@ class BackendChooser:
 
     def _machine_obstacle(self, backend: Backend, subject: BuildInput) -> Unsupported | None:
         obstacle = backend.cannot_build_here(subject)
+        if self._demands.kv_cache != "auto":  # which may be chosen only as the engine opens
+            subject = replace(subject, recipe=replace(subject.recipe, kv_cache=KvFormat(self._demands.kv_cache)))
         return obstacle or (backend.cannot_run_here(subject) if self.purpose == "run" else None)

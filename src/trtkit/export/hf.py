@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from trtkit.build.backends import TRTLLM_PYTORCH
+from trtkit.build.backends import HF_EXPORT
 from trtkit.build.recipes import chosen_recipe
 from trtkit.convert.hf_layout.compressed_tensors import CompressedTensorsEncoding
 from trtkit.convert.hf_layout.writer import write_hf_folder
@@ -32,7 +32,7 @@ def export_hf(
     transformers.
     """
     if format == "modelopt":
-        return export_for(TRTLLM_PYTORCH, model, output, quant, layers, limits={})
+        return export_for(HF_EXPORT, model, output, quant, layers, limits={})
     if format != "compressed-tensors":
         raise TrtkitError(f"Unknown format {format!r}. Choose modelopt or compressed-tensors.")
     return _export_compressed_tensors(model, output, quant, layers)

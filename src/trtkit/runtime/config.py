@@ -37,6 +37,9 @@ class EngineConfig:
     threads: int | None = None
     prompt_lookup: bool | None = None
     draft: str | Path | None = None
+    tp: int | None = None
+    pp: int | None = None
+    ep: int | None = None
 
     def __post_init__(self) -> None:
         """Refuses a misspelling before anything is downloaded."""
@@ -44,7 +47,7 @@ class EngineConfig:
         from trtkit.model.kv_format import KvFormat
         from trtkit.model.recipe import DEFAULT_LAYERS, Recipe
 
-        for name in (*LIMIT_OPTIONS, "kv_cache_tokens", "threads"):
+        for name in (*LIMIT_OPTIONS, "kv_cache_tokens", "threads", "tp", "pp", "ep"):
             if (size := getattr(self, name)) is None:
                 continue
             if not (isinstance(size, Integral) and int(size) >= 1):
@@ -65,12 +68,23 @@ class EngineConfig:
         return bool(self.prompt_lookup) or self.draft is not None
 
     @property
+    def split(self) -> dict[str, Any]:
+        """Empty if no size is given. Otherwise the sizes left out are 1, and tp is at least ep."""
+        if (self.tp, self.pp, self.ep) == (None, None, None):
+            return {}
+        return {"tp": self.tp or self.ep or 1, "pp": self.pp or 1, "ep": self.ep or 1}
+
+    @property
     def demands(self) -> Demands:
         from trtkit.build.choice import Demands
 
-        wanted: dict[Feature, bool] = {"speculation": self.speculates, "logits": self.logits}
+        wanted: dict[Feature, bool] = {
+            "speculation": self.speculates,
+            "logits": self.logits,
+            "splitting": any(size > 1 for size in self.split.values()),
+        }
         features = tuple(feature for feature, is_wanted in wanted.items() if is_wanted)
-        return Demands(self.backend, self.device, self.kv_cache, features)
+        return Demands(self.backend, self.device, self.kv_cache, features, tuple(self.split.items()))
 
     def chosen_options(self) -> dict[str, Any]:
         """Those that do not have their defaults."""

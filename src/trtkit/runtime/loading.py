@@ -65,7 +65,7 @@ def load_engine(stored: EngineFolder, config: EngineConfig, open_draft: DraftOpe
             on_failure.callback(drafter.close)
         engine = open_stored(stored, config, device, ends)
         on_failure.callback(engine.close)
-        if config.speculates and not (isinstance(engine, Engine) and engine.can_speculate):
+        if config.speculates and isinstance(engine, Engine) and not engine.can_speculate:
             raise TrtkitError(
                 "This model's cache cannot drop a rejected draft token. Leave out --draft and --prompt-lookup."
             )
@@ -130,13 +130,8 @@ def _open_on_transformers(opening: _Opening) -> BaseEngine:
 def _open_on_trtllm(opening: _Opening) -> BaseEngine:
     from trtkit.runtime.trtllm.engine import TrtllmEngine
 
-    return TrtllmEngine(
-        opening.stored,
-        opening.limits,
-        end_tokens=opening.end_tokens,
-        kv_cache_tokens=opening.config.kv_cache_tokens,
-        logits=opening.config.logits,
-    )
+    stored, limits, config = opening.stored, opening.limits, opening.config
+    return TrtllmEngine(stored, limits, config, end_tokens=opening.end_tokens, kv_format=opening.kv_format)
 
 
 # The other half of each `Backend`. It is here because `build` lies below the runtime.

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from support.checkpoints import whole_weight
 from support.golden import GOLDEN, save_golden_model
 from support.plain_ops import plain_logits
+from support.specs import coded
 from support.tiny_models import (
     ORIGINAL_LENGTH,
     TINY_MODELS,
@@ -26,10 +27,15 @@ from support.tiny_models import (
 )
 from trtkit.build import build
 from trtkit.convert import convert
+from trtkit.convert.model import open_model
+from trtkit.convert.write import write_checkpoint
+from trtkit.errors import TrtkitError
+from trtkit.model.formats import FP8_BLOCK, FP8_CHANNEL, FP16, INT4, INT4_G64, INT8
 from trtkit.model.recipe import Recipe
 from trtkit.model.weights import Weight, inventory
 from trtkit.quantize import calibration, quantize
 from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.source import locate
 
 QUANTIZED = json.loads((Path(__file__).parent / "golden_quantized.json").read_text())
 RECORDED = json.loads((Path(__file__).parent / "recorded_parameters.json").read_text())["cases"]
@@ -61,7 +67,7 @@ def rank_config(engine, rank):
 
 
 def assert_computes_the_same(checkpoint, engine):
-    """But for what TensorRT-LLM can hold only in 16 bits: INT8 scales, dequantized weights and Gemma's norms."""
+    """But for what TensorRT-LLM can hold only in 16 bits: integers' scales, dequantized weights and Gemma's norms."""
     from tensorrt_llm.engine import engine_model
 
     checkpoint, expected = Checkpoint(checkpoint), {}
@@ -73,6 +79,8 @@ def assert_computes_the_same(checkpoint, engine):
         weight = whole_weight(checkpoint, name)
         if weight.values.dtype == np.int8 and name != "head":
             weight = replace(weight, scales=narrowed(weight.scales))
+        elif weight.format.element == "int4":
+            weight = Weight.floats(replace(weight, group_scales=narrowed(weight.group_scales)).dequantized())
         else:
             weight = Weight.floats(
                 narrowed(weight.dequantized()) if weight.input_scale is None else weight.dequantized()
@@ -232,3 +240,73 @@ def test_the_stand_in_notices_a_wrong_tensor(damage, tmp_path):
     Model.from_checkpoint(checkpoint, config=config)
     with pytest.raises(RuntimeError, match="tensors"):
         Model.from_checkpoint(checkpoint, config=config, preprocess_weights_hook=lambda x: (damage(x), x)[1])
+
+
+def imported(model, output, format_of, **split):
+    """A checkpoint in which each matrix has the format that `format_of` gives it, as another tool might have chosen."""
+    opened = open_model(locate(model))
+    formats = {x: (x.role in ("ffn", "attention") and format_of(x)) or FP16 for x in opened.weights.values()}
+
+    def block(name, rows, matrix):
+        weight = opened.weights[name]
+        if not formats[weight].quantized:
+            return opened.block(name, rows, matrix)
+        values = opened.block(name, range(weight.stack_shape[1]), matrix).dequantized()
+        return coded(values, formats[weight]).select(slice(rows.start, rows.stop))
+
+    manifest = replace(opened.manifest, recipe=Recipe.imported(formats), dtype="float16")
+    return write_checkpoint(replace(opened, manifest=manifest, block=block), output, opened.split(**split), "auto")
+
+
+WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 384}
+WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+AWQ_WITH_ZEROS = replace(INT4_G64, has_zero_points=True, has_input_factors=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "quant", "sm"),
+    [
+        ("llama_biases", WIDE, "int4", 120),
+        ("qwen2_moe", WIDE_EXPERTS, "int4", 90),
+        ("llama_biases", WIDE | {"intermediate_size": 160}, "nvfp4-w4a4", 100),
+        ("qwen2_moe", WIDE_EXPERTS, "nvfp4-w4a4", 100),
+        ("mixtral", WIDE, "nvfp4", 90),
+    ],
+)
+def test_4_bits_compute_the_same(name, settings, quant, sm, trtllm, tmp_path):
+    trtllm.set_gpus(sm=sm)
+    model = save_tiny_model(name, tmp_path / "model", **settings)
+    checkpoint = quantize(model, tmp_path / "checkpoint", quant=quant, layers="all", tp=2)
+    assert_computes_the_same(checkpoint, built(checkpoint))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "format_of", "split"),
+    [
+        ("qwen2_moe", WIDE_EXPERTS, lambda x: (INT4_G64, INT8, None)[(x.layer + x.routed) % 3], (2, 2, 1)),
+        ("llama", WIDE, lambda _: FP8_BLOCK, (1, 1, 1)),
+        ("llama", WIDE | {"intermediate_size": 320}, lambda x: AWQ_WITH_ZEROS if x.role == "ffn" else INT4, (1, 1, 1)),
+    ],
+)
+def test_mixed_and_imported_formats_compute_the_same(name, settings, format_of, split, tmp_path):
+    model, sizes = (
+        save_tiny_model(name, tmp_path / "model", **settings),
+        dict(zip(("tp", "pp", "ep"), split, strict=True)),
+    )
+    checkpoint = imported(model, tmp_path / "checkpoint", format_of, **sizes)
+    assert_computes_the_same(checkpoint, built(checkpoint))
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "sm", "cause"),
+    [
+        (replace(INT4_G64, has_group_index=True), 90, "no kernel for int4-g64-actorder"),
+        (FP8_CHANNEL, 90, "engines have no kernel for fp8-channel"),
+        (INT4, 100, "no INT4 weight-only engines"),
+    ],
+)
+def test_a_format_without_a_kernel_is_refused_by_name(weight_format, sm, cause, trtllm, tmp_path):
+    trtllm.set_gpus(sm=sm)
+    model = save_tiny_model("llama", tmp_path / "model", **WIDE)
+    with pytest.raises(TrtkitError, match=cause):
+        built(imported(model, tmp_path / "checkpoint", lambda _: weight_format, tp=1, pp=1, ep=1))

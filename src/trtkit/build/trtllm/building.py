@@ -11,7 +11,7 @@ from trtkit.build.fit import find_gpu, unsupported_on_card
 from trtkit.build.job import BuildJob, BuildResult, is_config_only
 from trtkit.build.trtllm import command
 from trtkit.build.trtllm.checks import kv_cache_obstacle
-from trtkit.build.trtllm.formats import dequantizing_note
+from trtkit.build.trtllm.formats import FP8_OF_UNFUSED_MATRICES, dequantizing_note
 from trtkit.build.trtllm.fusions import PAGED_CONTEXT, planned_fusions
 from trtkit.build.trtllm.support import step_tokens
 from trtkit.build.trtllm.writer import write_engine
@@ -58,9 +58,11 @@ def _notes(job: BuildJob) -> Iterator[str]:
     if job.dry_run and is_config_only(source):
         why = "a dry run downloads no weights" if source.revision else "the folder has no weights"
         yield f"Only the model's config was checked: {why}."
-    if note := dequantizing_note(subject.recipe):
+    if note := dequantizing_note(subject.recipe, engines=True):
         yield note
     elif subject.recipe.format and subject.recipe.layers == "all":
         yield "The output head is dequantized to 16 bits."
+    if FP8_OF_UNFUSED_MATRICES in subject.recipe.formats:
+        yield "An engine has one scale for fused FP8 matrices, so those with a smaller one are rounded again."
     if job.logits:
         yield "An engine that returns logits reuses no KV blocks."

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from trtkit.build.build_input import BuildInput
-from trtkit.build.trtllm.formats import gemm_of
+from trtkit.build.trtllm.formats import FP8_GEMM, NVFP4_GEMM, gemms_in
 from trtkit.build.trtllm.settings import ENGINES
-from trtkit.build.trtllm.support import takes_long_factors
+from trtkit.build.trtllm.support import family_uses, takes_long_factors
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import BLOCK_SIZE, Limits
 
@@ -35,6 +35,7 @@ _RESERVED = {
 
 def switches(subject: BuildInput) -> dict[str, str]:
     """The plugins and fusions that trtkit asks for."""
+    gemms = gemms_in(family_uses(subject, engines=True))
     return {
         "tokens_per_block": str(BLOCK_SIZE),
         "gpt_attention_plugin": "auto",
@@ -45,7 +46,8 @@ def switches(subject: BuildInput) -> dict[str, str]:
         "remove_input_padding": "enable",
         "use_fused_mlp": "enable",
         "reduce_fusion": "disable" if reduce_fusion_obstacle(subject) else "enable",
-        "gemm_plugin": "disable" if gemm_of(subject.recipe).fp8 else "auto",  # TensorRT fuses FP8 by itself
+        # TensorRT fuses FP8 by itself.
+        "gemm_plugin": "nvfp4" if NVFP4_GEMM in gemms else "disable" if FP8_GEMM in gemms else "auto",
     }
 
 

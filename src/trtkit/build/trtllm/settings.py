@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from trtkit.build.trtllm.formats import FP8_BLOCK_GEMM, FP8_CHANNEL_GEMM, INT4_GEMM, INT8_GEMM, TrtllmGemm
 from trtkit.model.settings import AllowList, any_value
 
 
@@ -28,8 +29,10 @@ class PytorchClass:
     # Where it applies no sliding window, the length is capped at the window instead.
     applies_windows: Literal["never", "if uniform, from 1.4", "always"] = "never"
     fuses_qk_norm: bool = False  # with RoPE, in a kernel that takes only bfloat16 and a few head sizes
-    splits_int8_scales: bool = True  # of the matrices that the family's files store fused
+    cannot_split: tuple[TrtllmGemm, ...] = ()  # the scales of the matrices that the family's files store fused
+    mixes_formats: bool = True
     all_reduce_reads_input_scales: bool = False  # those of every gate and up, which one kept as floats lacks
+    norms_read_nvfp4_scales: bool = False  # likewise, and no switch turns that off
     expert_width_key: str = "moe_intermediate_size"
     has_local_rope: bool = False  # a RoPE base of their own for the layers with a window
 
@@ -102,7 +105,7 @@ _DEEPSEEK_V3 = (
 )
 
 PYTORCH = {
-    "llama": PytorchClass(_SCALED | _BIASES, all_reduce_reads_input_scales=True),
+    "llama": PytorchClass(_SCALED | _BIASES, all_reduce_reads_input_scales=True, norms_read_nvfp4_scales=True),
     "mistral": PytorchClass(_SCALED, applies_windows="if uniform, from 1.4"),
     "mixtral": PytorchClass(
         _SCALED | _EXPERTS, applies_windows="if uniform, from 1.4", expert_width_key="intermediate_size"
@@ -114,6 +117,6 @@ PYTORCH = {
     "gemma3_text": PytorchClass(
         _PLAIN | _GEMMA3 | {"activation": ("gelu_tanh",)}, applies_windows="always", has_local_rope=True
     ),
-    "phi3": PytorchClass(_PHI3, splits_int8_scales=False),
-    "deepseek_v3": PytorchClass(_DEEPSEEK_V3),
+    "phi3": PytorchClass(_PHI3, cannot_split=(INT8_GEMM, INT4_GEMM, FP8_CHANNEL_GEMM, FP8_BLOCK_GEMM)),
+    "deepseek_v3": PytorchClass(_DEEPSEEK_V3, mixes_formats=False, norms_read_nvfp4_scales=True),
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import shutil
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import psutil
 from trtkit import machine
 from trtkit.build.job import BuildJob, Fusions, fusions_off, fusions_on
 from trtkit.build.trtllm.command import arguments
-from trtkit.build.trtllm.formats import gemm_of
+from trtkit.build.trtllm.formats import held_format, held_recipe
 from trtkit.build.trtllm.fusions import built_fusions
 from trtkit.build.trtllm.support import REVISION
 from trtkit.errors import TrtkitError
@@ -62,11 +61,12 @@ def write_engine(job: BuildJob, checkpoint: Checkpoint) -> Fusions:
 
 def _engine_bytes(checkpoint: Checkpoint) -> int:
     """The weights as they are staged, and a little for the kernels."""
-    gemm = gemm_of(checkpoint.manifest.recipe)
+    manifest, ranks = checkpoint.manifest, checkpoint.layout.tp
+    recipe = held_recipe(manifest.recipe, checkpoint.spec, engines=True)
     weights = sum(
-        max(info.nbytes, 0 if gemm.keeps_codes(is_head=name.startswith("lm_head")) else 2 * math.prod(info.shape))
-        for file in checkpoint.files
-        for name, info in file.tensors.items()
+        held_format(weight, recipe, manifest.dtype).nbytes(weight.shape)
+        * (ranks if weight.role == "embedding" and not checkpoint.layout.split_embedding else 1)
+        for weight in checkpoint.inventory.values()
     )
     return weights + weights // 20
 

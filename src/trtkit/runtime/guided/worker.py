@@ -29,7 +29,7 @@ MEMORY_PER_REPLY = 4 * 2**20
 _LOOKAHEAD_SECONDS = 0.005  # after which no further mask is begun for draft tokens, since real ones wait behind it
 _SLOW_SECONDS = 0.05  # a hundred times an ordinary mask
 # Given free whitespace, a model that is unsure what to write next can write spaces until its length limit.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance's defaults fail in mid-reply on an object of 500 optional properties.
 _PARSER_LIMITS: Any = {"max_items_in_row": 50_000, "step_max_items": 500_000}
 
@@ -106,7 +106,7 @@ class _Worker:
     def _compile(self, schema: str) -> LLMatcher:
         with _at_most(COMPILE_SECONDS):
             json.loads(schema, object_hook=_check_constants)
-            grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_LAYOUT)
+            grammar = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_LAYOUT)
             return LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS))
 
     def _masks_ahead(self, matcher: LLMatcher, draft_tokens: list[int]) -> list[Mask]:

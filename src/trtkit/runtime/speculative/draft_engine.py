@@ -23,16 +23,21 @@ def open_draft(
         raise TrtkitError(
             f"{draft} is a {stored.backend} engine, and a draft model needs a native or transformers one."
         )
-    own = Tokenizer(draft) if (draft / "tokenizer.json").exists() else None
-    if difference := _difference(tokenizer, own) if tokenizer and own else _sizes(main, stored):
-        raise TrtkitError(
-            f"{stored.manifest.source} cannot draft for {main.manifest.source}, because their vocabularies differ: "
-            f"{difference}. Choose a smaller model of the same family."
-        )
+    check_vocabulary(main, stored, tokenizer)
     batch = min(MAX_REQUESTS, stored.limits.max_batch_size)
     engine = open_stored(stored, EngineConfig(draft, max_batch_size=batch, threads=threads), choose_device(device))
     assert isinstance(engine, Engine)
     return DraftModel(engine, main.spec.vocab_size)
+
+
+def check_vocabulary(main: EngineFolder, draft: EngineFolder, tokenizer: Tokenizer | None) -> None:
+    """`tokenizer` is the main model's."""
+    own = Tokenizer(draft.folder) if (draft.folder / "tokenizer.json").exists() else None
+    if difference := _difference(tokenizer, own) if tokenizer and own else _sizes(main, draft):
+        raise TrtkitError(
+            f"{draft.manifest.source} cannot draft for {main.manifest.source}, because their vocabularies differ: "
+            f"{difference}. Choose a smaller model of the same family."
+        )
 
 
 def _difference(main: Tokenizer, draft: Tokenizer) -> str | None:

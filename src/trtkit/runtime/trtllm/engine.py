@@ -14,23 +14,24 @@ from dataclasses import replace
 from typing import Any
 
 from trtkit import machine
-from trtkit.build.trtllm.support import gpu_obstacle
+from trtkit.build.backends import backend_of
+from trtkit.build.build_input import BuildInput
+from trtkit.build.trtllm.pytorch.tree import class_of
 from trtkit.errors import TrtkitError
+from trtkit.model.kv_format import KvFormat
 from trtkit.model.limits import Limits
 from trtkit.progress import note, progress
+from trtkit.runtime.config import EngineConfig
 from trtkit.runtime.request import Request
 from trtkit.runtime.step import Logprobs
-from trtkit.runtime.trtllm.options import (
-    Abilities,
-    kv_cache_options,
-    llm_options,
-    longest_prompt,
-    sampling_options,
-)
+from trtkit.runtime.trtllm.abilities import Abilities, check_split
+from trtkit.runtime.trtllm.options import TOKENS_ONLY, kv_cache_options, llm_options, longest_prompt, sampling_options
 from trtkit.runtime.trtllm.remote import RemoteEngine, RemoteResponse
+from trtkit.runtime.trtllm.schemas import schema_options, with_layout
+from trtkit.runtime.trtllm.speculation import DRAFT_TOKENS, check_speculation, speculative_config
+from trtkit.runtime.trtllm.start_check import StartCheck
 from trtkit.storage.engine_folder import EngineFolder
 from trtkit.storage.manifest import check_contents
-from trtkit.storage.placement import stored_layout
 
 
 class TrtllmEngine(RemoteEngine):
@@ -40,44 +41,87 @@ class TrtllmEngine(RemoteEngine):
         self,
         stored: EngineFolder,
         limits: Limits,
+        config: EngineConfig,
         *,
         end_tokens: Iterable[int] = (),
-        kv_cache_tokens: int | None = None,
-        logits: bool = False,
+        kv_format: KvFormat | None = None,
     ) -> None:
-        self._abilities = abilities = Abilities.of(stored, logits)
-        _check_machine(stored, engines=not abilities.is_pytorch)
+        """`config.draft` must be the folder of an export."""
+        abilities = Abilities.of(stored, config.logits)
+        subject = _as_asked(stored, config, kv_format)
+        _check_machine(stored, subject, engines=not abilities.is_pytorch)
+        if config.speculates:
+            check_speculation(stored, subject, config)
+            abilities = replace(abilities, draft_tokens=DRAFT_TOKENS)
         check_contents(stored.folder, stored.manifest)
         if abilities.max_seq_len < limits.max_seq_len:
             note(
                 f"Requests are limited to {abilities.max_seq_len:,} tokens, past which TensorRT-LLM's PyTorch backend "
-                "would not apply this model's sliding window. An engine, or --backend native, goes further."
+                "is not known to apply this model's sliding window. Other backends go further."
             )
         limits = abilities.usable(limits)
-        max_length = min(limits.max_seq_len, kv_cache_tokens or limits.max_seq_len)
+        max_length = min(limits.max_seq_len, config.kv_cache_tokens or limits.max_seq_len)
         held = replace(limits, max_seq_len=max_length)
         super().__init__(
             limits, max_length, stored.spec.vocab_size, end_tokens, longest_prompt(stored, abilities, held)
         )
 
-        machine.opt_out_of_trtllm_telemetry()
-        with progress("Starting TensorRT-LLM"), _stdout_as_stderr(), _reported("could not start"):
-            from tensorrt_llm import llmapi
-
-            if abilities.is_pytorch:
-                from tensorrt_llm import LLM
-            else:
-                from tensorrt_llm._tensorrt_engine import LLM
-
-            kv_cache = llmapi.KvCacheConfig(**kv_cache_options(stored, abilities, held, kv_cache_tokens))
-            self._llm = LLM(**llm_options(stored, abilities, held), kv_cache_config=kv_cache)
-        self._sampling_params, self._request_error = llmapi.SamplingParams, llmapi.RequestError
-        self._keywords = set(inspect.signature(llmapi.SamplingParams).parameters)
+        options = llm_options(stored, subject, abilities, held)
+        kv_cache = kv_cache_options(stored, abilities, held, config.kv_cache_tokens)
+        if abilities.is_pytorch and subject.recipe.kv_cache.quantized:
+            kv_cache["dtype"] = subject.recipe.kv_cache.dtype
+        if abilities.is_pytorch and ((theirs := class_of(subject)) is None or theirs.follows_schemas):
+            options |= schema_options(stored.folder, self._vocab_size, self._end_tokens)
+        self._abilities = replace(abilities, follows_schemas="guided_decoding_backend" in options)
+        check = StartCheck(stored, subject, min(max_length, self._longest_prompt))
+        self._start_checked(options, kv_cache, config, check if abilities.is_pytorch and check.is_due else None)
 
         self._followers: dict[Request, Future[None]] = {}
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="trtkit-trtllm", daemon=True)
         self._thread.start()
+
+    def _start_checked(
+        self, options: dict[str, Any], kv_cache: dict[str, Any], config: EngineConfig, check: StartCheck | None
+    ) -> None:
+        machine.opt_out_of_trtllm_telemetry()
+        with progress("Importing TensorRT-LLM"), _stdout_as_stderr(), _reported("could not start"):
+            from tensorrt_llm import llmapi
+
+            if self._abilities.is_pytorch:
+                from tensorrt_llm import LLM
+            else:
+                from tensorrt_llm._tensorrt_engine import LLM
+
+            drafts = speculative_config(llmapi, config.draft) if config.speculates else None
+        self._llmapi, self._keywords = llmapi, set(inspect.signature(llmapi.SamplingParams).parameters)
+        self._abilities = replace(self._abilities, penalizes_drafts=getattr(drafts, "enable_penalty", False))
+
+        def start(**more: Any) -> None:
+            with progress("Starting TensorRT-LLM"), _stdout_as_stderr(), _reported("could not start"):
+                self._llm = LLM(**options, **more, kv_cache_config=llmapi.KvCacheConfig(**kv_cache))
+
+        if check or not drafts:
+            start()
+        if check:
+            try:
+                check.run(self._greedy_logits)
+            except BaseException:
+                self._llm.shutdown()
+                raise
+        if check and drafts:  # it returns no logits beside draft tokens, so it was started without them
+            self._llm.shutdown()
+        if drafts:
+            # Overlapping steps, a draft model's tokens would be accepted only greedily.
+            start(speculative_config=drafts, disable_overlap_scheduler=True)
+
+    def _greedy_logits(self, prompt: list[int], count: int) -> tuple[list[int], Any]:
+        with _reported("failed on its first request"):
+            params = self._llmapi.SamplingParams(
+                **TOKENS_ONLY, max_tokens=count, top_k=1, return_generation_logits=True
+            )
+            output = self._llm.generate_async(prompt, params).result().outputs[0]
+            return output.token_ids, output.generation_logits[: len(output.token_ids)]
 
     def release(self) -> None:
         if self._loop.is_closed():
@@ -115,7 +159,10 @@ class TrtllmEngine(RemoteEngine):
     async def _follow(self, request: Request, prompt: list[int], options: dict[str, Any], streams: bool) -> None:
         result = None
         try:
-            params = self._sampling_params(**options)
+            if request.params and request.params.json_schema is not None:
+                guide = self._llmapi.GuidedDecodingParams(json=with_layout(request.params.json_schema))
+                options = options | {"guided_decoding": guide}
+            params = self._llmapi.SamplingParams(**options)
             result = self._llm.generate_async(prompt, params, streaming=streams, cache_salt=request.cache_salt)
             seen = 0
             try:
@@ -128,7 +175,7 @@ class TrtllmEngine(RemoteEngine):
                 raise
         except Exception as error:  # its errors have no common class
             was_refused = result is None and isinstance(error, ValueError)  # by its checks of the arguments
-            is_fatal = not (was_refused or isinstance(error, self._request_error))
+            is_fatal = not (was_refused or isinstance(error, self._llmapi.RequestError))
             self._responses.put(RemoteResponse(request, error=error, is_fatal=is_fatal))
 
     def _response_of(self, request: Request, result: Any, seen: int) -> RemoteResponse:
@@ -170,7 +217,17 @@ async def _cancel_other_tasks() -> None:
     await asyncio.gather(*others, return_exceptions=True)
 
 
-def _check_machine(stored: EngineFolder, engines: bool) -> None:
+def _as_asked(stored: EngineFolder, config: EngineConfig, kv_format: KvFormat | None) -> BuildInput:
+    """The folder's model, in the split and with the KV format that it is to run with."""
+    subject = BuildInput.stored_in(stored.folder, stored.manifest)
+    layout = replace(subject.layout, **config.split)
+    if layout != subject.layout:
+        check_split(stored, subject, layout)
+    recipe = replace(subject.recipe, kv_cache=kv_format or subject.recipe.kv_cache)
+    return replace(subject, layout=layout, recipe=recipe)
+
+
+def _check_machine(stored: EngineFolder, subject: BuildInput, engines: bool) -> None:
     if obstacle := machine.trtllm_obstacle(engines=engines):
         raise TrtkitError(f"{stored.folder} runs on TensorRT-LLM, and {obstacle}.")
     built = stored.manifest.details.get("target", {})
@@ -180,9 +237,9 @@ def _check_machine(stored: EngineFolder, engines: bool) -> None:
                 f"{stored.folder} was built for {name} {built[name]}, and this machine has {found}. "
                 "Build the engine again here, from its checkpoint."
             )
-    if obstacle := gpu_obstacle(machine.driver().gpus[0], stored.manifest.recipe, stored.spec, engines=engines):
+    if obstacle := backend_of(stored).unsupported_on(machine.driver().gpus[0], subject):
         raise TrtkitError(f"Cannot run {stored.folder}: {obstacle}.")
-    if obstacle := machine.gpu_shortage(stored_layout(stored.manifest.details, stored.folder).ranks):
+    if obstacle := machine.gpu_shortage(subject.layout.ranks):
         raise TrtkitError(f"{obstacle}.")
 
 

@@ -4,102 +4,34 @@ from __future__ import annotations
 
 import random
 from collections.abc import Collection
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields
 from typing import Any
 
-from trtkit import machine
-from trtkit.build.backend import Backend
-from trtkit.build.backends import TRTLLM_PYTORCH, backend_of
 from trtkit.build.build_input import BuildInput
 from trtkit.build.trtllm import support
+from trtkit.build.trtllm.pytorch.support import pytorch_environment
 from trtkit.errors import ContextLengthError, TrtkitError
-from trtkit.model.limits import BLOCK_SIZE, Limits
+from trtkit.model.limits import Limits
+from trtkit.model.tree_spec import TreeSpec
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import Request
+from trtkit.runtime.trtllm.abilities import Abilities as Abilities
 from trtkit.storage.engine_folder import EngineFolder
-from trtkit.storage.files import read_json
-from trtkit.storage.source import CONFIG
 
 MAX_TOP_K = 1024  # its kernels would silently lower a larger one
 # With an end_id it would leave that token out of the reply, so end tokens go in as stop tokens instead.
-_TOKENS_ONLY = {"end_id": -1, "pad_id": 0, "detokenize": False}
-_ONCE_IGNORED_BY_PYTORCH = ("min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "seed")
+TOKENS_ONLY = {"end_id": -1, "pad_id": 0, "detokenize": False}
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_ONCE_IGNORED_BY_PYTORCH = ("min_p", *_PENALTIES, "seed")
 # The fields of `SamplingParams` that are passed on, or that trtkit applies to the tokens itself. Others are refused.
 _UNDERSTOOD = {
     *_ONCE_IGNORED_BY_PYTORCH,
     *("max_tokens", "temperature", "top_k", "top_p", "logprobs", "stop_token_ids", "ignore_eos"),
-    *("stop", "n", "skip_special_tokens"),
+    *("stop", "n", "skip_special_tokens", "json_schema"),
 }
-_CHUNKS_MLA = (90, 100, 103, 120)  # on other GPUs it turns chunked prefill off, and only warns
 
 
-@dataclass(frozen=True)
-class Abilities:
-    """What an engine was built to do."""
-
-    backend: Backend
-    logits: bool
-    max_seq_len: int
-    max_num_tokens: int | None = None  # the PyTorch backend has no build that could have fixed it
-    paged_context: bool = True  # which both block reuse and chunked prefill need
-    block_size: int = BLOCK_SIZE
-    pads_logits: bool = False  # with zeros, which its log-probabilities would count as tokens
-    samples_fully: bool = True  # with penalties, min_p and seeds
-
-    @property
-    def is_pytorch(self) -> bool:
-        return self.backend is TRTLLM_PYTORCH
-
-    @classmethod
-    def of(cls, stored: EngineFolder, logits: bool) -> Abilities:
-        """Refuses a folder that would give wrong results. The PyTorch backend returns `logits` if asked to here."""
-        subject, backend = BuildInput.stored_in(stored.folder, stored.manifest), backend_of(stored)
-        is_pytorch = backend is TRTLLM_PYTORCH
-        _check_model(stored, subject, engines=not is_pytorch)
-        config, spec = read_json(stored.folder / CONFIG), stored.spec
-        try:
-            if is_pytorch:
-                lengths = [config.get("max_position_embeddings"), support.unapplied_window(spec), spec.max_positions]
-                gpus = machine.driver().gpus if support.has_mla(spec) else ()
-                chunks = all(gpu.sm in _CHUNKS_MLA for gpu in gpus)
-                longest = min(filter(None, lengths))
-                return cls(backend, logits, longest, paged_context=chunks, samples_fully=support.is_mended())
-            built = config["build_config"]
-            return cls(
-                backend=backend,
-                logits=built["gather_context_logits"],
-                max_seq_len=built["max_seq_len"],
-                max_num_tokens=built["max_num_tokens"],
-                paged_context=built["plugin_config"]["use_paged_context_fmha"],
-                block_size=built["plugin_config"]["tokens_per_block"],
-                pads_logits=spec.vocab_size % subject.layout.tp != 0,
-            )
-        except (KeyError, TypeError) as error:
-            raise TrtkitError(f"{stored.folder / CONFIG} is damaged ({error!r}). Build the engine again.") from error
-
-    def usable(self, limits: Limits) -> Limits:
-        """The limits that TensorRT-LLM is started with."""
-        tokens = support.step_tokens(limits) if self.paged_context else limits.max_num_tokens
-        return replace(
-            limits,
-            max_seq_len=min(limits.max_seq_len, self.max_seq_len),
-            max_num_tokens=min(tokens, self.max_num_tokens or tokens),
-        )
-
-
-def _check_model(stored: EngineFolder, subject: BuildInput, *, engines: bool) -> None:
-    """An older trtkit, or one beside another TensorRT-LLM, may have made the folder."""
-    if obstacle := (support.engine_fault if engines else support.pytorch_fault)(subject):
-        raise TrtkitError(f"Cannot run {stored.folder}: {obstacle}.")
-    is_old = "revision" not in stored.manifest.details
-    if is_old and support.was_miscomputed(subject, stored.limits.max_seq_len, engines=engines):
-        raise TrtkitError(
-            f"{stored.folder} was made by an earlier trtkit, and TensorRT-LLM would compute wrong logits from it. "
-            f"{'Build' if engines else 'Export'} it again from its checkpoint."
-        )
-
-
-def llm_options(stored: EngineFolder, abilities: Abilities, limits: Limits) -> dict[str, Any]:
+def llm_options(stored: EngineFolder, subject: BuildInput, abilities: Abilities, limits: Limits) -> dict[str, Any]:
     options = {
         "model": str(stored.folder),
         "skip_tokenizer_init": True,
@@ -110,16 +42,15 @@ def llm_options(stored: EngineFolder, abilities: Abilities, limits: Limits) -> d
     if not abilities.is_pytorch:
         # Short of KV memory, it would otherwise narrow the attention window, and only warn.
         return options | {"fail_fast_on_attention_window_too_large": True, "gather_generation_logits": abilities.logits}
-    subject = BuildInput.stored_in(stored.folder, stored.manifest)
     layout = subject.layout
     options |= {
         "max_seq_len": limits.max_seq_len,
         "tensor_parallel_size": layout.tp,
         "pipeline_parallel_size": layout.pp,
     }
-    if support.has_experts(stored.spec):
+    if subject.tree.spec.has_experts if subject.tree else support.has_experts(subject.spec):
         options |= {"moe_tensor_parallel_size": layout.tp // layout.ep, "moe_expert_parallel_size": layout.ep}
-    if environment := support.pytorch_environment(subject):
+    if environment := pytorch_environment(subject):
         options["env_overrides"] = environment
     return options
 
@@ -132,16 +63,20 @@ def kv_cache_options(
     windows = _windows(stored, abilities, length)
     # It needs a block to slide into below a window, and the PyTorch backend runs one token ahead.
     spare = block if windows or abilities.is_pytorch else 0
-    usable = limits.max_batch_size * -(-length // block) * block
+    ahead = 3 * abilities.draft_tokens  # it keeps room for those of two steps, and the draft model's own
+    usable = limits.max_batch_size * -(-(length + ahead) // block) * block
     return {
-        "max_tokens": min(usable, kv_cache_tokens or usable) + spare,
+        "max_tokens": min(usable, (kv_cache_tokens or usable) + ahead) + spare,
         "max_attention_window": windows,
-        "enable_block_reuse": abilities.paged_context and not abilities.logits,  # a reused block gives no logits
+        # A reused block gives no logits.
+        "enable_block_reuse": abilities.paged_context and abilities.reuses_blocks and not abilities.logits,
     }
 
 
 def _windows(stored: EngineFolder, abilities: Abilities, length: int) -> list[int] | None:
     """None where nothing slides: any window makes chunks larger, and keeps a running request's blocks from reuse."""
+    if isinstance(stored.spec, TreeSpec):  # its class applies the windows, in a pool that keeps every token
+        return None
     # A layer that has no window gets the longest request, so that an engine's pool needs no more than that.
     windows = [cache.tokens_kept(length) for cache in stored.spec.caches]
     if min(windows) >= (length if abilities.is_pytorch else abilities.max_seq_len):
@@ -174,9 +109,9 @@ def sampling_options(request: Request, abilities: Abilities, vocab_size: int, kn
             "reuse of KV blocks, or use --backend native."
         )
     if params is None:
-        return _TOKENS_ONLY | {"max_tokens": 1, "top_k": 1, "return_context_logits": True}
+        return TOKENS_ONLY | {"max_tokens": 1, "top_k": 1, "return_context_logits": True}
 
-    _check_understood(params, abilities.backend)
+    _check_understood(params, abilities)
     changed = {name for name in _ONCE_IGNORED_BY_PYTORCH if getattr(params, name) != getattr(SamplingParams, name)}
     if not params.temperature:
         changed -= {"min_p", "seed"}
@@ -184,7 +119,9 @@ def sampling_options(request: Request, abilities: Abilities, vocab_size: int, kn
         raise TrtkitError(
             f"Before 1.4, TensorRT-LLM's PyTorch backend would ignore {min(changed)}. Leave it out, or use an engine."
         )
-    options = _TOKENS_ONLY | {name: getattr(params, name) for name in changed} | _randomness(params, vocab_size)
+    if abilities.draft_tokens:
+        _check_with_drafts(changed | ({"logprobs"} if params.logprobs is not None else set()), abilities)
+    options = TOKENS_ONLY | {name: getattr(params, name) for name in changed} | _randomness(params, vocab_size)
     if changed & {"presence_penalty", "frequency_penalty"}:
         if "prompt_ignore_length" not in known:
             raise TrtkitError(
@@ -203,9 +140,22 @@ def sampling_options(request: Request, abilities: Abilities, vocab_size: int, kn
     }
 
 
-def _check_understood(params: SamplingParams, backend: Backend) -> None:
-    if params.json_schema is not None and (obstacle := backend.unsupported_feature("json_schema")):
-        raise obstacle.error()
+def _check_with_drafts(asked: set[str], abilities: Abilities) -> None:
+    """Draft tokens go through a sampler of their own, which has only temperature, top-k and top-p for certain."""
+    if lacking := asked - set(_PENALTIES if abilities.penalizes_drafts else ()):
+        raise TrtkitError(
+            f"TensorRT-LLM may ignore {min(lacking)} while it decodes speculatively. Leave out either that, or --draft "
+            "and --prompt-lookup."
+        )
+
+
+def _check_understood(params: SamplingParams, abilities: Abilities) -> None:
+    if params.json_schema is not None and not abilities.follows_schemas:
+        if obstacle := abilities.backend.unsupported_feature("json_schema"):
+            raise obstacle.error("TensorRT-LLM's PyTorch backend has it too: run the output of `trtkit export hf`.")
+        raise TrtkitError(
+            "TensorRT-LLM cannot follow a JSON schema with this model's tokenizer. Use another --backend."
+        )
     for field in fields(params):
         if field.name not in _UNDERSTOOD and getattr(params, field.name) != field.default:
             raise TrtkitError(f"TensorRT-LLM would ignore {field.name}. Leave it out, or use --backend native.")

@@ -1,5 +1,5 @@
-import inspect
+import torch
 
 
-def get_init_params(module):
-    return {name: getattr(module, name) for name in inspect.signature(type(module)).parameters}
+def str_dtype_to_trt(name):
+    return getattr(torch, {"fp8": "float8_e4m3fn"}.get(name, name))

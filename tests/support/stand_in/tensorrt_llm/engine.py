@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from tensorrt_llm.models import unshuffle
+from tensorrt_llm.nibbles import fp4_values, int4_values
 from tensorrt_llm.rope import rope_angles
 
 _ACTIVATIONS = {"silu": functional.silu, "swiglu": functional.silu, "relu": functional.relu, "gelu": functional.gelu}
@@ -47,7 +48,22 @@ class _Rank:
         weight = self.tensors[f"{module}.weight"]
         if weight.dtype == torch.int8:
             return unshuffle(weight).mT * self.get(f"{module}.per_channel_scale")[..., None]
+        if weight.dtype == torch.uint8:
+            codes, scales = fp4_values(weight), self.get(f"{module}.weights_block_scaling_factor_interleaved").flip(-1)
+            scales = scales[..., : codes.shape[-2], : codes.shape[-1] // 16].repeat_interleave(16, -1)
+            outer = self.get(f"{module}.alpha") / self.get(f"{module}.activation_global_scaling_factor")
+            return codes * scales * outer.reshape(*codes.shape[:-2], 1, 1)
+        if self.is_int4(module):
+            codes = int4_values(unshuffle(weight.view(torch.int8)), -1)
+            scales, zeros = self.get(f"{module}.weights_scaling_factor"), self.get(f"{module}.zero")
+            size = codes.shape[-2] // scales.shape[-2]
+            values = codes * scales.repeat_interleave(size, -2)
+            values = values if zeros is None else values + zeros.repeat_interleave(size, -2)
+            return values.mT * self.get(f"{module}.prequant_scaling_factor", 1)
         return weight.float() * self.get(f"{module}.weights_scaling_factor", torch.ones(1))[..., None]
+
+    def is_int4(self, module):
+        return f"{module}.weights_scaling_factor" in self.tensors and self.tensors[f"{module}.weight"].itemsize == 2
 
     def linear(self, module, x):
         return x @ self.matrix(module).T + self.get(f"{module}.bias", 0)
@@ -75,8 +91,9 @@ def _layer(ranks, at, x, layer, window):
         return first.norm(f"{at}.{name}", value)
 
     def reduced(module, parts):
-        """Only a parallel block adds each rank's own bias, before the all-reduce."""
-        biases = [rank.get(f"{at}.{module}.bias", 0) for rank in (ranks if is_parallel else ranks[:1])]
+        """Only a parallel block and the INT4 GEMM add each rank's own bias, before the all-reduce."""
+        adding = ranks if is_parallel or first.is_int4(f"{at}.{module}") else ranks[:1]
+        biases = [rank.get(f"{at}.{module}.bias", 0) for rank in adding]
         return (sum(parts) + sum(biases)) * first.config.get("residual_multiplier", 1)
 
     def ffn(value):

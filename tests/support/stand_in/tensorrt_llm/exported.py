@@ -7,15 +7,18 @@ from fnmatch import fnmatchcase
 import torch
 from safetensors.torch import load_file
 
+from tensorrt_llm.nibbles import fp4_values, int4_values
 from tensorrt_llm.rope import yarn_magnitude
 from tensorrt_llm.strict import is_before_1_4
 
 INT8_TILE = 64
-_DEMANDED = {"phi3": "attention_bias", "deepseek_v3": "moe_layer_freq"}
+_DEMANDED = {"phi3": "attention_bias", "deepseek_v3": "moe_layer_freq", "starcoder2": "mlp_type"}
+_APPLY_WINDOWS = ("gemma3_text", "exaone4", "gpt_oss", "starcoder2")
 _FIXED = {
     "gemma3_text": {"final_logit_softcapping": None, "attention_bias": False},
     "qwen2_moe": {"norm_topk_prob": False},
     "qwen3_moe": {"norm_topk_prob": True},
+    "seed_oss": {"hidden_act": "silu"},
     "deepseek_v3": {"norm_topk_prob": True, "rope_interleave": True},
 }
 
@@ -24,11 +27,12 @@ def exported_model(folder, tp=1, ep=1):
     """A function from tokens to logits. It does not round activations."""
     import transformers
 
-    tensors, fields = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    tensors = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    fields = json.loads((folder / "config.json").read_text())
     if fields.pop("quantization_config", None):
         quantization = json.loads((folder / "hf_quant_config.json").read_text())["quantization"]
         _check_llama_fusion(tensors, fields, quantization, tp)
-        for name in [name for name, tensor in tensors.items() if tensor.ndim == 2]:
+        for name in [name for name, tensor in tensors.items() if tensor.ndim == 2 and name.endswith(".weight")]:
             _dequantize(tensors, name.removesuffix(".weight"), quantization, tp // ep if ".experts." in name else tp)
     assert all(tensor.element_size() > 1 for tensor in tensors.values())
     if tp > fields["num_key_value_heads"]:
@@ -52,12 +56,12 @@ def _heeded(fields):
     assert family not in _DEMANDED or _DEMANDED[family] in fields, f"the config has no {_DEMANDED[family]}"
     assert not fields.keys() & {"rotary_pct", "rotary_dim"}, "it obeys these, which transformers ignores"
     fields = fields | _FIXED.get(family, {})
-    if family not in (("gemma3_text",) if is_before_1_4() else ("gemma3_text", "mistral", "mixtral")):
+    if family not in (*_APPLY_WINDOWS, *(() if is_before_1_4() else ("mistral", "mixtral"))):
         fields = {key: value for key, value in fields.items() if key != "layer_types"}
         fields |= {"sliding_window": None, "use_sliding_window": False}
     if scaling and family.startswith("qwen"):
         assert scaling["type"] == "yarn", "it takes the type for a kind of position embedding"
-    if scaling and scaling.get("type", scaling.get("rope_type")) == "yarn":
+    if scaling and scaling.get("type", scaling.get("rope_type")) == "yarn" and family != "gpt_oss":
         is_applied = family == "deepseek_v3" or (family == "qwen2" and fields.get("disable_fuse_rope"))
         fields["rope_scaling"] = scaling | {"attention_factor": yarn_magnitude(scaling)} if is_applied else None
     return fields
@@ -77,6 +81,22 @@ def _dequantize(tensors, module, quantization, parts):
         return
     assert module != "lm_head"
     inputs = weight.shape[1] / (parts if module.endswith(("down_proj", "w2", "o_proj")) else 1)
+    if quantization["quant_algo"] == "MIXED_PRECISION" and not (
+        quantization := quantization["quantized_layers"].get(module)
+    ):
+        return
+    if quantization["quant_algo"] == "W4A16_AWQ":
+        size = quantization["group_size"]
+        assert ".experts." not in module and inputs % size == 0
+        factors = tensors.pop(f"{module}.pre_quant_scale") if module.endswith(("down_proj", "o_proj")) else 1
+        scales = tensors.pop(f"{module}.weight_scale").repeat_interleave(size, 1)
+        tensors[f"{module}.weight"] = int4_values(weight, 0) * scales * factors
+        return
+    if quantization["quant_algo"] == "NVFP4":
+        assert tensors.pop(f"{module}.input_scale").shape == () and inputs % 16 == 0
+        scales = tensors.pop(f"{module}.weight_scale").float().repeat_interleave(16, 1)
+        tensors[f"{module}.weight"] = fp4_values(weight) * scales * tensors.pop(f"{module}.weight_scale_2")
+        return
     if quantization["quant_algo"] == "W8A16":
         assert weight.dtype == torch.int8 and inputs % INT8_TILE == 0, "its shuffle takes rows in whole tiles"
         assert f"{module}.bias" not in tensors or not is_before_1_4(), "the bias would be dropped"

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from tensorrt_llm._torch.models.modeling_all import MODEL_CLASS_MAPPING
 from tensorrt_llm.engine import engine_model
 from tensorrt_llm.exported import exported_model
 from tensorrt_llm.strict import API, check_names, is_before_1_4
@@ -25,7 +26,7 @@ class RequestError(RuntimeError):
 
 class _Settings:
     def __init_subclass__(cls):
-        keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in API[cls.__name__]]
+        keywords = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in API.get(cls.__name__, ())]
         cls.__signature__ = inspect.Signature(keywords)
 
     def __init__(self, **given):
@@ -41,18 +42,50 @@ class KvCacheConfig(_Settings):
     pass
 
 
+class GuidedDecodingParams(_Settings):
+    pass
+
+
+class _Decoding(_Settings):
+    def __init_subclass__(cls):
+        super().__init_subclass__()
+        cls.model_fields = API[cls.__name__]
+
+
+class NGramDecodingConfig(_Decoding):
+    pass
+
+
+class DraftTargetDecodingConfig(_Decoding):
+    pass
+
+
+if not is_before_1_4():
+
+    class SADecodingConfig(_Decoding):
+        pass
+
+
 class Result:
     def __init__(self, llm, prompt, params, streaming, cache_salt):
         self._llm, self.prompt, self.params, self.streaming = llm, prompt, params, streaming
         self.cache_salt = cache_salt
         self.outputs = [SimpleNamespace(token_ids=[], logprobs=[], generation_logits=None, finish_reason=None)]
         self.finished, self.aborted, self.context_logits = False, False, None
+        self._matcher = params.guided_decoding and llm.matcher(params.guided_decoding.json)
+        self._loop = asyncio._get_running_loop()
         self._random = np.random.default_rng(params.seed or 0)
+
+    def result(self):
+        while not self.finished:
+            self._step()
+        return self
 
     def abort(self):
         self.aborted = True
 
     def __aiter__(self):
+        assert self._loop, "a result that was made outside an event loop cannot be awaited"
         return self
 
     async def __anext__(self):
@@ -80,9 +113,14 @@ class Result:
             earlier = [] if self.streaming or output.generation_logits is None else [output.generation_logits]
             output.generation_logits = torch.cat([*earlier, logits[-1:]])
         real = logits[-1, : self._llm.vocab_size].numpy()
+        if self._matcher:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            real = np.where(np.unpackbits(bits, count=len(real), bitorder="little"), real, -np.inf)
         is_greedy = params.top_k == 1 or not (params.top_k or params.top_p)
         noise = 0 if is_greedy else self._random.gumbel(size=len(real)) * (params.temperature or 1)
         token = int((real + noise).argmax())
+        if self._matcher:
+            self._matcher.consume_token(token)
         stops = not params.ignore_eos and token in (params.stop_token_ids or ())
         if token != params.end_id and (params.include_stop_str_in_output or not stops):
             output.token_ids.append(token)
@@ -100,7 +138,9 @@ class Result:
 class _LLM:
     def __init__(self, model, known, options):
         check_names(options, known, "LLM")
-        assert options["skip_tokenizer_init"], "it would load the tokenizer through transformers"
+        assert options["skip_tokenizer_init"] or options.get("tokenizer"), (
+            "it would load the tokenizer through transformers"
+        )
         os.write(1, b"[TensorRT-LLM][INFO] from native code and from workers\n")
         os.environ.update(options.get("env_overrides", {}))
         self.folder, self.options, self.kv_cache = Path(model), options, options["kv_cache_config"]
@@ -111,7 +151,6 @@ class _LLM:
         OPENED.append(self)
 
     def generate_async(self, inputs, sampling_params, streaming=False, cache_salt=None):
-        asyncio.get_running_loop()  # without one, the result could not be awaited
         assert not self.is_shut_down and all(type(token) is int for token in inputs)
         assert sampling_params.end_id is not None, "without a tokenizer, end_id is required"
         assert 1 <= sampling_params.max_tokens <= self.max_seq_len - len(inputs)
@@ -152,13 +191,26 @@ class TorchLLM(_LLM):
     """Its windows reach only the KV cache manager. Attention takes them from the model class, if at all."""
 
     def __init__(self, model, **options):
-        super().__init__(model, set(API["BaseLlmArgs"]) - {"fail_fast_on_attention_window_too_large"}, options)
+        super().__init__(
+            model, {*API["BaseLlmArgs"], *API["TorchLlmArgs"]} - {"fail_fast_on_attention_window_too_large"}, options
+        )
         self.max_seq_len = min(options["max_seq_len"], self.saved["max_position_embeddings"])
         self.vocab_size, self.max_num_tokens = self.saved["vocab_size"], options["max_num_tokens"]
         windows = self.kv_cache.max_attention_window  # and its own length is one more, as it runs a step ahead
         self.chunk = _WINDOWED_CHUNK if windows and self.max_seq_len + 1 > min(windows) else 32
         sizes = options["tensor_parallel_size"], options.get("moe_expert_parallel_size", 1)
+        assert self.saved["architectures"][0] in MODEL_CLASS_MAPPING
+        is_hybrid = self.saved["model_type"] in ("qwen3_next", "nemotron_h")
+        assert not (is_hybrid and self.kv_cache.enable_block_reuse), "a Mamba cache needs block reuse to be off"
         self.model = exported_model(self.folder, *sizes)
+
+    def matcher(self, schema):
+        from llguidance import LLMatcher, LLTokenizer
+
+        assert self.options["guided_decoding_backend"] == "llguidance" and not self.options["skip_tokenizer_init"]
+        tokenizer = self.options["tokenizer"]
+        vocabulary = LLTokenizer(tokenizer.backend_tokenizer.to_str(), self.vocab_size, tokenizer.eos_token_id)
+        return LLMatcher(vocabulary, LLMatcher.grammar_from_json_schema(json.dumps(schema)))
 
     def _check(self, params):
         is_ignored = params.min_p or params.repetition_penalty or params.presence_penalty

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from trtkit.build.trtllm.pytorch.support import unapplied_window
 from trtkit.build.trtllm.settings import PYTORCH
-from trtkit.build.trtllm.support import unapplied_window
 from trtkit.model.families import Description
 from trtkit.model.families.gemma import local_rope
 from trtkit.model.families.portable import portable_config

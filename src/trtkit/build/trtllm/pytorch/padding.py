@@ -11,10 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtkit.build.trtllm.formats import gemm_of
-from trtkit.build.trtllm.support import has_dense_ffn, padded_width
+from trtkit.build.trtllm.formats import held_recipe, size_multiple, uses_of
+from trtkit.build.trtllm.padding import padded_width, with_zero_columns, with_zero_rows
+from trtkit.build.trtllm.support import has_dense_ffn
 from trtkit.convert.model import Model
 from trtkit.model.parallelism import Layout
+from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, inventory
 
@@ -23,7 +25,7 @@ _DEEPSEEK_MULTIPLE = 128  # its FFNs are split in multiples of this
 
 def padded(model: Model) -> Model:
     spec = model.manifest.spec
-    wide = _padded_spec(spec, model.layout, gemm_of(model.manifest.recipe).pytorch_multiple)
+    wide = padded_spec(spec, model.layout, model.manifest.recipe)
     weights, wide_weights = inventory(spec), inventory(wide)
     qkv_rows = _qkv_rows(spec, wide.kv_heads)
 
@@ -34,20 +36,16 @@ def padded(model: Model) -> Model:
             return model.block(name, rows, matrix)
         is_qkv = (weight.bias_of or weight).kind == "qkv"
         wanted = qkv_rows[rows.start : rows.stop] if is_qkv else np.arange(rows.start, rows.stop)
-        # A new row starts as the last real one, whose scale it keeps.
         real = np.minimum(wanted, height - 1)
         read = model.block(name, range(real.min(), real.max() + 1), matrix)
-        values = read.values[real - real.min()]
-        values[wanted >= height] = 0
-        if wide_width > width:
-            values = np.pad(values, ((0, 0), (0, wide_width - width)))
-        return replace(read, values=values, scales=None if read.scales is None else read.scales[real - real.min()])
+        return with_zero_columns(with_zero_rows(read, real - real.min(), wanted >= height), wide_width)
 
     return replace(model, manifest=replace(model.manifest, spec=wide), block=block)
 
 
-def _padded_spec(spec: ModelSpec, layout: Layout, multiple: int) -> ModelSpec:
-    experts = spec.experts
+def padded_spec(spec: ModelSpec, layout: Layout, recipe: Recipe) -> ModelSpec:
+    uses = uses_of(held_recipe(recipe, spec, engines=False), inventory(spec).values())
+    experts, multiple = spec.experts, size_multiple(uses, engines=False)
     step = math.lcm(multiple * layout.tp, _DEEPSEEK_MULTIPLE if spec.mla else 1)
     if experts and spec.mla:  # its config has no width for the shared expert, only a count
         width = padded_width(experts.width, step)

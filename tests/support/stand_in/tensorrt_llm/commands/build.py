@@ -5,9 +5,11 @@ import copy
 import json
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 from safetensors.torch import save_file
 
+from tensorrt_llm._common import default_net
 from tensorrt_llm.models import MODEL_MAP, PretrainedConfig
 from tensorrt_llm.strict import API
 
@@ -23,6 +25,7 @@ def main():
     assert not args.checkpoint_dir.lower().endswith(".json"), "this builds random weights"
 
     output, stored = Path(args.output_dir), PretrainedConfig.from_json_file(Path(args.checkpoint_dir) / "config.json")
+    assert stored.algorithm != "MIXED_PRECISION" or (Path(args.checkpoint_dir) / "quant_cfg.json").exists()
     output.mkdir(exist_ok=True)
     model_class = (
         runpy.run_path(args.model_cls_file)[args.model_cls_name]
@@ -39,6 +42,7 @@ def main():
             _check_gate_up_fusion(model)
         if args.reduce_fusion == "enable" and config.architecture == "Gemma2ForCausalLM":
             assert not config.fields["attn_bias"], "it adds the bias to the pair that the fused all-reduce returns"
+        _check_int8_plugin(model)
         facts = {"config": json.dumps(model.config.fields), "epsilons": json.dumps(model.epsilons)}
         save_file(model.weights, output / f"rank{rank}.engine", facts)
         if rank == 0:
@@ -46,6 +50,15 @@ def main():
             (output / "config.json").write_text(json.dumps({"version": "stand-in", **saved}))
             Path(args.output_timing_cache).write_bytes(b"timings")
         print(f"[TRT-LLM] [I] Engine serialized for rank {rank}")
+
+
+def _check_int8_plugin(model):
+    """Of the two weight-only plugins the builder turns on only one, and that for INT4 comes first."""
+    layers = model.config.quantization.quantized_layers.values() if model.config.quantization else ()
+    algorithms = {layer.quant_algo for layer in layers}
+    default_net().plugin_config = plugins = SimpleNamespace(weight_only_quant_matmul_plugin=None)
+    model.prepare_inputs()
+    assert plugins.weight_only_quant_matmul_plugin or not algorithms >= {"W8A16", "W4A16_GPTQ"}
 
 
 def _check_gate_up_fusion(model):

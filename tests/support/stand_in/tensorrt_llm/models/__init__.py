@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import torch
 from safetensors.torch import load_file
 
-from tensorrt_llm._utils import get_init_params
 from tensorrt_llm.layers import MOE, LayerNorm, Linear, Module, RmsNorm
 from tensorrt_llm.quantization import QuantMode
 from tensorrt_llm.strict import API, PARAMETERS, check_names
@@ -20,7 +19,8 @@ _LOADER_QUANTIZES = ("qkv.weight", "dense.weight", "fc.weight", "proj.weight", "
 
 def shuffle(codes, quant_type, activation_type):
     """Not the real permutation, but like it one that the bytes do not show."""
-    assert codes.dtype == quant_type == torch.int8 and activation_type == torch.float16 and codes.is_contiguous()
+    assert codes.dtype == torch.int8 and quant_type in (torch.int8, torch.quint4x2)
+    assert activation_type == torch.float16 and codes.is_contiguous()
     assert codes.ndim in (2, 3) and codes.shape[-2] % 64 == 0 and codes.shape[-1] % 32 == 0
     return codes.flip(-2) ^ -128
 
@@ -29,11 +29,19 @@ def unshuffle(codes):
     return (codes ^ -128).flip(-2)
 
 
+def swizzle(scales):
+    """Like the real one, it pads each matrix to tiles of 128 x 4, reorders it, and returns one long vector."""
+    assert scales.dtype == torch.uint8
+    return torch.nn.functional.pad(scales, (0, -scales.shape[-1] % 4, 0, -scales.shape[-2] % 128)).flip(-1).flatten()
+
+
 if not hasattr(torch.ops.trtllm, "preprocess_weights_for_mixed_gemm"):
     torch.library.define(
         "trtllm::preprocess_weights_for_mixed_gemm", "(Tensor a, ScalarType b, ScalarType c) -> Tensor"
     )
     torch.library.impl("trtllm::preprocess_weights_for_mixed_gemm", "cpu", shuffle)
+    torch.library.define("trtllm::block_scale_interleave", "(Tensor a) -> Tensor")
+    torch.library.impl("trtllm::block_scale_interleave", "cpu", swizzle)
 
 
 class PretrainedConfig:
@@ -53,7 +61,7 @@ class PretrainedConfig:
         assert scaling["type"] != "dynamic" or "alpha" in scaling, "its dynamic scaling is another one, with an alpha"
         self.mapping = SimpleNamespace(**fields["mapping"], rank=0)
         self.architecture, self.logits_dtype = fields["architecture"], fields["logits_dtype"]
-        self.algorithm = fields["quantization"]["quant_algo"]
+        self.algorithm, self.quantization = fields["quantization"]["quant_algo"], None
         assert fields["quantization"]["kv_cache_quant_algo"] in (None, "INT8", "FP8")
 
     from_dict = classmethod(lambda cls, config: cls(config))
@@ -135,6 +143,21 @@ class Model(Module):
                 module.parameters = {f"kv_cache{x}_scaling_factor": ((1,), torch.float32) for x in ("", "_rcp")}
         if config.algorithm:
             self._quantize(QuantMode[config.algorithm])
+        elif config.quantization:
+            self._quantize_by_layer(config.quantization)
+
+    def _quantize_by_layer(self, layers):
+        """It reaches only linear layers. Routed experts are left as some other layer's mode made them."""
+        for name, module, parent in self.named_modules_with_parent():
+            if isinstance(module, MOE):
+                module.quant_mode = QuantMode[next(iter(layers.quantized_layers.values())).quant_algo]
+            elif isinstance(module, Linear) and not isinstance(parent, MOE) and (settings := layers.of(name)):
+                tile = max(64, settings.group_size) if settings.quant_algo == "W4A16_GPTQ" else 64
+                steps = (tile, tile * self.config.mapping.tp_size)[:: 1 if name.endswith(("proj", "dense")) else -1]
+                module.quantize(QuantMode[settings.quant_algo], steps, settings)
+
+    def prepare_inputs(self):
+        pass
 
     def _quantize(self, mode):
         step = 64 * self.config.mapping.tp_size
@@ -143,7 +166,7 @@ class Model(Module):
             if isinstance(module, MOE):
                 # For INT8, a hook puts the mode back after the exclusion has cleared it.
                 own_mode = QuantMode(0) if is_excluded and mode == QuantMode.FP8 else mode
-                self.attach(name, MOE(**get_init_params(module) | {"quant_mode": own_mode}))
+                self.attach(name, MOE(module.matrices, own_mode))
             elif isinstance(module, Linear) and len(module.parameters["weight"][0]) == 2 and not is_excluded:
                 assert (name, mode) != ("lm_head", QuantMode.W8A16), "a quantized head bypasses the plugin"
                 # Both of the whole matrix's sizes are rounded up to 64 a rank.
@@ -177,8 +200,12 @@ class Model(Module):
         found = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in weights.items()}
         if differences := set(found.items()) ^ set(self.named_parameters().items()):
             raise RuntimeError(f"Missing, extra, mis-shaped or mis-typed tensors: {sorted(map(str, differences))[:4]}")
-        for shape, dtype in found.values():
-            assert dtype != torch.float8_e4m3fn or shape[-1] % 16 == shape[-2] % 16 == 0
+        for name, (shape, dtype) in found.items():
+            assert dtype != torch.float8_e4m3fn or not name.endswith("weight") or shape[-1] % 16 == shape[-2] % 16 == 0
+        for name, module, _ in self.named_modules_with_parent():
+            is_4_bit = "alpha" in module.parameters or module.parameters.get("weights_scaling_factor", [[1]])[0][-1] > 1
+            if name.endswith("shared_expert.proj") and is_4_bit and self.config.mapping.tp_size > 1:
+                assert module.tp_group is None, "a 4-bit layer all-reduces it, and the block does so again"
         self.weights = weights
 
 

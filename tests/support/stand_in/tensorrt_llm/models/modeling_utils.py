@@ -1,0 +1,3 @@
+from tensorrt_llm.quantization import LayerQuantConfig
+
+__all__ = ["LayerQuantConfig"]
