@@ -34,3 +34,11 @@ def test_logits_that_are_not_numbers_count_against_the_candidate():
 def test_the_standard_error_is_over_windows():
     assert mean_and_error(np.array([[1.0] * 9, [3.0] * 9])) == pytest.approx((2, 1))
     assert mean_and_error(np.array([[1.0]])) == (1, 0)
+
+
+@pytest.mark.parametrize("least", [-np.inf, np.finfo(np.float32).min])
+def test_tokens_that_both_models_rule_out_change_nothing(least):
+    reference, candidate = np.random.default_rng(0).normal(size=(2, 4, 8)).astype(np.float32)
+    padded = [np.pad(x, [(0, 0), (0, 3)], constant_values=least) for x in (reference, candidate)]
+    found, expected = compare(padded[:1], padded[1], range(4)), compare([reference], candidate, range(4))
+    assert not found["is_broken"].any() and found["kl"] == pytest.approx(expected["kl"])

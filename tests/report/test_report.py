@@ -235,6 +235,8 @@ def test_a_changed_setting_is_a_fault(source, checkpoint, tmp_path):
         ("gpt2", torch.float32, {"layers": "all", "dtype": "bfloat16"}),
         ("deepseek_v3", torch.bfloat16, {"quant": "fp8", "layers": "all", "tp": 2}),
         ("gemma2", torch.bfloat16, {"dtype": "float16"}),
+        ("llama", torch.bfloat16, {"quant": "int4", "layers": "all"}),
+        ("qwen3_moe", torch.bfloat16, {"quant": "nvfp4"}),
     ],
 )
 def test_rounding_is_no_fault_in_any_format(name, dtype, options, tmp_path):

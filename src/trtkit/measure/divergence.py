@@ -27,6 +27,7 @@ POSITION = np.dtype(
     ]
 )
 _CACHED_LOGITS = 1 << 20
+_RULED_OUT = -1e4  # a logit whose probability is zero
 
 
 def check_limit(max_kl: float | None) -> None:
@@ -95,9 +96,12 @@ def _log_probabilities(
     for start in range(0, len(reference), step):
         rows = slice(start, start + step)
         expected, found = torch.from_numpy(reference[rows]), torch.from_numpy(candidate[rows])
-        is_broken = ~found.sum(1).isfinite()
-        if is_broken.any():
-            found = found.masked_fill(is_broken[:, None], 0)
+        is_broken = torch.zeros(len(found), dtype=torch.bool)
+        if not (expected.sum() + found.sum()).isfinite():
+            # Some models rule tokens out with the least float, or with minus infinity, which is no fault.
+            is_broken = ~found.amax(1).isfinite()
+            expected, found = expected.clamp(min=_RULED_OUT), found.clamp(min=_RULED_OUT)
+            found.masked_fill_(is_broken[:, None], 0)
         yield rows, (expected.log_softmax(1), found.log_softmax(1)), is_broken
 
 

@@ -14,6 +14,7 @@ from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.device import choose_device
 from trtkit.runtime.loading import open_folder
 from trtkit.runtime.text.tokenizer import Tokenizer
+from trtkit.runtime.transformers.loading import open_transformers_engine
 from trtkit.storage.engine_folder import EngineFolder, choose_limits
 
 
@@ -33,8 +34,6 @@ def text_writer(
         with open_folder(folder, max_batch_size=max_batch_size, device=device) as loaded:
             yield loaded.engine, loaded.tokenizer
         return
-    from trtkit.runtime.transformers.loading import open_transformers_engine
-
     limits = choose_limits(model.manifest.spec, max_batch_size, max_length)
     try:
         engine = open_transformers_engine(model, limits, choose_device(device))

@@ -290,6 +290,7 @@ def _summary(
         kl_histogram=Histogram(_BIN_EDGES.tolist(), counts.tolist()),
         moved=examples.most_moved(positions, source.windows, tokenizer),
         faults=faults,
+        imported=manifest.recipe.imported_format is not None,
         bits=manifest.recipe.mean_bits(weights.values(), manifest.dtype),
     )
 

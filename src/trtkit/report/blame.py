@@ -76,7 +76,7 @@ def _blamed(
         if any(weight.role == "embedding" for weight in changed):
             caveat = "Its embedding is not the source's: it is rotated, or of another model. So there is no blame."
             return replace(candidate, caveat=caveat)
-        if len({weight.layer for weight in changed}) > 1:
+        if 2 * len({weight.layer for weight in changed}) > manifest.spec.layers:  # and so on purpose
             errors = _misplaced(errors)
             caveat = "Its norms are not the source's, as after AWQ or SmoothQuant, so only whole layers are compared."
             candidate = replace(candidate, caveat=caveat)

@@ -10,13 +10,14 @@ from pathlib import Path
 from trtkit.build import native
 from trtkit.build.backends import NATIVE
 from trtkit.build.build_input import BuildInput
+from trtkit.build.recipes import chosen_recipe, may_be_rounded, stored_recipe
 from trtkit.cache import engine_for
 from trtkit.convert.fallback import has_family
 from trtkit.convert.model import Model, open_model, open_tree
 from trtkit.errors import TrtkitError
 from trtkit.model.families import describe
 from trtkit.model.kv_format import KvFormat
-from trtkit.model.recipe import Recipe
+from trtkit.model.recipe import REPORT_QUANTS, Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import inventory
 from trtkit.quantize import quantize
@@ -25,7 +26,7 @@ from trtkit.report.settings import differences
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.engine_folder import EngineFolder, choose_limits
 from trtkit.storage.manifest import changed_files, read_manifest
-from trtkit.storage.source import Source, chosen_recipe, locate, stored_recipe
+from trtkit.storage.source import Source, locate
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,7 @@ class CandidateModel:
     source: Source
     recipe: Recipe
     changed: tuple[str, ...] = ()  # the files of a checkpoint that are no longer as they were written
-
-    @property
-    def is_to_be_made(self) -> bool:
-        return is_unquantized_source(self.source)
+    is_to_be_made: bool = False  # `source` does not have `recipe` yet
 
     def prepared(self, source: Model, scratch: Path, max_seq_len: int | None, kv_cache: str) -> EngineFolder | Model:
         """Its engine or, where trtkit's kernels cannot run it, the model in the files that a user would get."""
@@ -75,7 +73,8 @@ class CandidateModel:
         source, recipe = self.source, self.recipe
         if self.is_to_be_made and recipe.format:
             source = locate(quantize(source, scratch, quant=recipe.quant, layers=recipe.layers))
-        return self._with_kv_cache(open_model(source, verify=False), kv_cache)
+        model = open_model(source, verify=False)
+        return self._with_kv_cache(model if recipe.format else model.dequantized(), kv_cache)
 
     def _with_kv_cache(self, model: Model, kv_cache: str) -> Model:
         recipe = model.manifest.recipe
@@ -106,34 +105,41 @@ def _odd_shape(source: Model, made: EngineFolder | Model) -> str | None:
     return next((size for size in sizes if getattr(spec, size) != getattr(source.manifest.spec, size)), None)
 
 
-def is_unquantized_source(source: Source) -> bool:
-    """A Hugging Face model that trtkit is to quantize, as against a checkpoint, an engine or another tool's work."""
-    return source.kind == "huggingface" and not (stored_recipe(source) or Recipe()).format
+def _can_be_source(source: Source) -> bool:
+    """A Hugging Face model that trtkit may quantize, as against a checkpoint, an engine or another tool's work."""
+    return source.kind == "huggingface" and may_be_rounded(stored_recipe(source) or Recipe())
 
 
-def candidate_models(sources: Sequence[Source], quants: Sequence[str], layers: str | None) -> list[CandidateModel]:
+def candidate_models(
+    sources: Sequence[Source], quants: Sequence[str], layers: str | None, has_reference: bool
+) -> list[CandidateModel]:
     """A Hugging Face model is measured in each of `quants`, and whatever has a format already as it is."""
+    if (quants or layers) and not any(map(_can_be_source, sources)):
+        raise TrtkitError(
+            "Checkpoints, engines and quantized models keep the format that they have. Leave out --quant and --layers."
+        )
+    takes_each_as_it_is = has_reference and not (quants or layers)
     found = []
     for source in sources:
         label = Path(source.name).name
         if sum(Path(other.name).name == label for other in sources) > 1:
             label = source.name
-        if not is_unquantized_source(source):
+        if not _can_be_source(source) or (takes_each_as_it_is and stored_recipe(source)):
             changed = changed_files(source.folder, read_manifest(source.folder)) if source.kind == "checkpoint" else ()
             found.append(CandidateModel(label, source, chosen_recipe(source, None, None), tuple(changed)))
             continue
-        for quant in dict.fromkeys(quants):
+        for quant in dict.fromkeys(["none"] if takes_each_as_it_is else quants or REPORT_QUANTS):
             recipe = chosen_recipe(source, quant, None if quant == "none" else layers)
             what = quant if recipe.format else "unquantized"
-            found.append(CandidateModel(what if len(sources) == 1 else f"{label} {what}", source, recipe))
+            name = what if len(sources) == 1 else f"{label} {what}"
+            found.append(CandidateModel(name, source, recipe, is_to_be_made=True))
     return found
 
 
 def open_reference(sources: Sequence[Source], named: Source | None) -> Model:
     """The model that `sources` were made from, with the adapters that were merged into them."""
-    if not named and (
-        theirs := next((x for x in sources if x.kind == "huggingface" and not is_unquantized_source(x)), None)
-    ):
+    theirs = next((x for x in sources if x.kind == "huggingface" and not _can_be_source(x)), None)
+    if theirs and not named:
         raise TrtkitError(f"{theirs.name} is quantized already. Name the model that it was made from with --reference.")
     origins = {_origin(source) for source in sources}
     if len({lora for _, lora in origins} if named else origins) > 1 and not (named and named.kind == "checkpoint"):
@@ -149,8 +155,10 @@ def open_reference(sources: Sequence[Source], named: Source | None) -> Model:
         raise TrtkitError(
             f"Cannot open the source of {sources[0].name}. {error} If it has moved, name it with --reference."
         ) from error
-    if opened.manifest.recipe.format:
-        raise TrtkitError(f"The reference {source.name} is quantized. Give a Hugging Face model or a float checkpoint.")
+    if opened.manifest.recipe.format and not _can_be_source(source):
+        raise TrtkitError(
+            f"The reference {source.name} is quantized. Give --reference an unquantized model or a float checkpoint."
+        )
     for made in sources:
         if made.kind != "huggingface" and not named and (changed := _changed_origin(made, opened)):
             raise TrtkitError(
@@ -158,13 +166,12 @@ def open_reference(sources: Sequence[Source], named: Source | None) -> Model:
                 "--reference a copy of the source as it was. To compare with the source as it is now, add "
                 f"--reference {shlex.quote(source.name)}"
             )
-    return opened
+    return opened.dequantized() if opened.manifest.recipe.format else opened
 
 
 def _changed_origin(made: Source, source: Model) -> str | None:
     """What is no longer as it was. A report on it would blame the checkpoint for the difference."""
-    manifest = read_manifest(made.folder)
-    then = manifest
+    then = manifest = read_manifest(made.folder)
     if isinstance(then.spec, ModelSpec):  # whose own spec may have an untied head, or be of an earlier release
         then = replace(then, spec=describe(then.source_config, then.source).spec)
     if changed := next(differences(then, source.manifest), None):

@@ -64,6 +64,11 @@ def caveats(report: Report) -> Iterator[str]:
         )
     if report.text.file is None:
         yield "The model wrote the text itself, so its perplexity compares with no published one."
+    if any(candidate.imported for candidate in report.candidates):
+        yield (
+            "Of other tools' models, only the weights and calibrated FP8 or FP4 activations are measured. A runtime "
+            "that rounds other activations, or the KV cache, adds to their KL."
+        )
     for candidate in report.candidates:
         if candidate.caveat:
             yield f"{candidate.name}: {candidate.caveat}"

@@ -84,6 +84,7 @@ class Candidate:
     moved: list[Moved]
     faults: list[str]  # what rounding cannot explain
     bits: float  # the mean over the matrices that its recipe's `layers` names, with their scales
+    imported: bool  # another tool chose its codes
     # A quick report leaves out the rest. A model that is run a layer at a time has neither speed nor replies.
     caveat: str | None = None  # why blame is missing, or coarser than usual
     speed: Rates | None = None

@@ -14,7 +14,7 @@ from trtkit.measure.divergence import check_limit
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import DEFAULT_LAYERS, REPORT_QUANTS, Recipe
 from trtkit.report.accuracy import ReportOptions, measure_accuracy
-from trtkit.report.candidates import candidate_models, is_unquantized_source, open_reference
+from trtkit.report.candidates import candidate_models, open_reference
 from trtkit.report.document import Report
 from trtkit.report.page import html
 from trtkit.report.plain_text import markdown
@@ -65,14 +65,10 @@ def report(
 
     sources = [locate(model) for model in listed]
     named = None if reference is None else locate(reference)
-    if (quants or layers) and not any(map(is_unquantized_source, sources)):
-        raise TrtkitError(
-            "Checkpoints, engines and quantized models keep the format that they have. Leave out --quant and --layers."
-        )
+    candidates = candidate_models(sources, quants, layers, named is not None)
     model = open_reference(sources, named)
     for folder in (*model.folders, *(source.folder for source in sources)):
         check_output(output, source=folder)
-    candidates = candidate_models(sources, quants or (["none"] if named and not layers else REPORT_QUANTS), layers)
     with scratch_beside(output) as scratch:
         found = measure_accuracy(model, candidates, measuring, scratch)
 
