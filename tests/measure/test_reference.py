@@ -20,6 +20,7 @@ from support.tiny_models import (
 from trtkit.convert import convert
 from trtkit.convert.model import open_model
 from trtkit.errors import TrtkitError
+from trtkit.measure.backward import _sampled_nll_gradient
 from trtkit.measure.reference import KV_CACHE, Reference
 from trtkit.model.weights import layer_weights
 from trtkit.storage.source import locate
@@ -72,6 +73,22 @@ def test_gradients_predict_how_the_loss_changes(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text", "glm4_moe", "lfm2"])
 def test_gradients_without_a_family(kind, tmp_path, monkeypatch):
     check_gradients(open_model(locate(any_models.save_tiny_model(kind, tmp_path / "model"))), tmp_path, monkeypatch)
+
+
+def test_the_loss_is_that_of_tokens_sampled_from_the_predictions():
+    logits = torch.tensor([0.7, 0.2, 0.1]).log().repeat(4000, 1)
+    sampled = logits.softmax(1) - _sampled_nll_gradient(logits, torch.manual_seed(0))
+    assert sampled.amax(1).min() > 0.999 and sampled.mean(0).tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.02)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_gives_the_logits_and_gradients_of_a_cpu(tmp_path):
+    model, found = open_model(locate(save_tiny_model("llama", tmp_path / "model"))), []
+    for reference in (Reference(model), Reference(model, device="cuda")):
+        reference.run(WINDOWS, "Running")
+        logits = [torch.tensor(next(blocks)) for blocks in reference.logits()]
+        found.append(logits + [x.gradients.cpu() for _, gemms in reference.gradients(WINDOWS, tmp_path) for x in gemms])
+    torch.testing.assert_close(*found, atol=1e-2, rtol=1e-2)
 
 
 def check_gradients(model, scratch, monkeypatch):

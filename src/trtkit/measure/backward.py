@@ -110,9 +110,9 @@ def _sampled_nll_gradient(logits: torch.Tensor, generator: torch.Generator) -> t
     probabilities = logits.softmax(-1)
     cumulative = probabilities.cumsum(-1)
     # Several times as fast as `torch.multinomial`.
-    tokens = torch.searchsorted(cumulative, torch.rand(len(logits), 1, generator=generator) * cumulative[:, -1:])
-    probabilities[torch.arange(len(logits)), tokens[:, 0].clamp(max=logits.shape[1] - 1)] -= 1
-    return probabilities
+    draws = torch.rand(len(logits), 1, generator=generator).to(logits.device) * cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, draws).clamp_(max=logits.shape[1] - 1)
+    return probabilities.scatter_(1, tokens, probabilities.gather(1, tokens) - 1)
 
 
 def _has_gradient(argument: Any) -> bool:

@@ -54,10 +54,10 @@ class _DecoderReturned(Exception):
 class LayerRunner:
     """Iterate over `layers(windows)` to its end, and then over `logits()` if they are wanted."""
 
-    def __init__(self, weights: TreeWeights, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, weights: TreeWeights, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
         self.outline = weights.outline
         self._name = weights.name
-        self._paged = PagedNetwork(weights, dtype)
+        self._paged = PagedNetwork(weights, dtype, device)
         self.network = self._paged.network
         self._decoder = self.network.get_submodule(self.outline.decoder)
         self._layers = [self.network.get_submodule(path) for path in self.outline.layers]
@@ -77,7 +77,8 @@ class LayerRunner:
 
         The order is the model's own: a looped model repeats layers, and text skips cross-attention.
         """
-        self._windows, self._tracks_gradients = [torch.tensor([list(window)]) for window in windows], tracks_gradients
+        self._windows = [torch.tensor([list(window)], device=self._paged.device) for window in windows]
+        self._tracks_gradients = tracks_gradients
         self._passes = {greenlet(partial(self._forward, x)): index for index, x in enumerate(self._windows)}
         with ExitStack() as stack:
             stack.callback(self._abandon)
@@ -125,7 +126,7 @@ class LayerRunner:
     def logits(self, taps: Taps = NO_TAPS) -> Generator[Iterator[NDArray[np.float32]], None, None]:
         """For each window in turn, [positions, vocabulary] in blocks of positions. A long one's are many gigabytes."""
         for blocks in self.logit_tensors(taps):
-            yield (block.numpy() for block in blocks)
+            yield (block.cpu().numpy() for block in blocks)
 
     def logit_tensors(self, taps: Taps = NO_TAPS) -> Generator[Iterator[torch.Tensor], None, None]:
         step = max(_LOGIT_ELEMENTS // self.outline.vocab_size, 1)

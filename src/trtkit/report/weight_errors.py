@@ -75,7 +75,8 @@ def _is_faulty(rows: _Rows, is_nearest: bool) -> NDArray[np.bool_]:
     if not is_nearest:
         # In 4 bits the wider slack is more than a row's own norm, and would pass zeros or another matrix.
         is_lost = (rows.found == 0) | ((rows.error > _UNRELATED) & (rows.difference > _UNRELATED * rows.source))
-        is_off &= is_lost | (rows.difference > _TUNED_SLACK * rows.bound)
+        # Rows take up each other's errors, so a small one may move as far as a usual one.
+        is_off &= is_lost | (rows.difference > _TUNED_SLACK * np.maximum(rows.bound, np.sqrt(np.mean(rows.bound**2))))
     return np.asarray(is_off | (rows.difference >= _BROKEN))
 
 

@@ -14,8 +14,6 @@ from trtkit.convert.module_tree.outline import is_inside
 from trtkit.convert.module_tree.skeleton import build_skeleton, compute_buffers
 from trtkit.errors import TrtkitError
 
-_CPU = torch.device("cpu")
-
 
 class _Unloaded(torch.Tensor):
     """Has a weight's shape, type and device, and loads it when an operation reads it.
@@ -37,15 +35,20 @@ class _Unloaded(torch.Tensor):
 class PagedNetwork:
     """`network` can be called at any time. Towers are never read, as text does not reach them."""
 
-    def __init__(self, weights: TreeWeights, dtype: torch.dtype = torch.float32) -> None:
-        self._weights = weights
+    def __init__(self, weights: TreeWeights, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
+        self._weights, self.device = weights, torch.empty(0, device=device).device  # with a GPU's index
         self.network = build_skeleton(weights.config, weights.name, dtype)
         compute_buffers(self.network)
+        for name, buffer in list(self.network.named_buffers(remove_duplicate=False)):
+            if not buffer.is_meta:
+                self._set(name, buffer.to(self.device))
         self.loaded: dict[str, torch.Tensor] = {}
         self._unloaded: dict[str, _Unloaded] = {}
         for name, tensor in self.network.state_dict(keep_vars=True).items():
             if tensor.is_meta or weights.has(name):
-                unloaded = _Unloaded._make_wrapper_subclass(_Unloaded, tensor.shape, dtype=tensor.dtype, device=_CPU)
+                unloaded = _Unloaded._make_wrapper_subclass(
+                    _Unloaded, tensor.shape, dtype=tensor.dtype, device=self.device
+                )
                 unloaded.load = partial(self.tensor, name)
                 self._unloaded[name] = unloaded
                 self._set(name, unloaded)
@@ -67,8 +70,8 @@ class PagedNetwork:
     def _load(self, names: Iterable[str]) -> None:
         wanted = [name for name in names if name not in self.loaded]
         for name, tensor in self._weights.materialize(self.network, wanted).items():
-            self.loaded[name] = tensor
-            self._set(name, tensor)
+            self.loaded[name] = tensor.to(self.device)
+            self._set(name, self.loaded[name])
 
     def _set(self, name: str, tensor: torch.Tensor) -> None:
         path, _, leaf = name.rpartition(".")
