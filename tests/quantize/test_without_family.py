@@ -16,12 +16,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from modelopt.torch.export import export_hf_checkpoint
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 from support import quantized_sources, tiny_models
 from support.any_models import from_pretrained, sample_windows, save_tiny_model
 from support.stock_modelopt import QUANTIZERS
 from support.tiny_models import edit_config, edit_tensors
 from trtkit.build.recipes import chosen_recipe
+from trtkit.cli import app
 from trtkit.convert import convert
 from trtkit.convert.hf_layout import files
 from trtkit.convert.hf_layout.encoding import exclusion_patterns
@@ -184,6 +186,18 @@ def test_another_tools_codes_are_kept(name, tmp_path):
         quantize(source, tmp_path / "twice")
     with checkpoint_for(source, chosen_recipe(locate(source), "none", None), beside=tmp_path / "x") as floats:
         assert all(tensor.element_size() > 1 for tensor in tensors_in(floats).values())
+
+
+@pytest.mark.parametrize(
+    ("quant", "element_size", "ending"),
+    [("fp8", 2, "all its weights are stored as bfloat16"), ("int8", 1, "ffn layers")],
+)
+def test_an_export_says_what_its_files_hold_and_how_to_serve_it(quant, element_size, ending, saved, tmp_path):
+    words = ["export", "hf", saved("starcoder2"), "-o", tmp_path / "out", "--quant", quant, "--tp", 2]
+    printed = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).stdout
+    assert min(tensor.element_size() for tensor in tensors_in(tmp_path / "out").values()) == element_size
+    assert f"{ending}\n" in printed and f"trtllm-serve {tmp_path / 'out'} --tp_size=2" in printed
+    assert ("quantization_config" in read(tmp_path / "out", "config.json")) == (element_size == 1)
 
 
 def test_a_setting_that_its_family_lacks_is_left_to_transformers(tmp_path, capsys):

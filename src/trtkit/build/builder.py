@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
 from trtkit.build.backends import backends_for
 from trtkit.build.build_input import BuildInput
@@ -86,7 +85,7 @@ def build_chosen(
         subject=subject,
         make_checkpoint=make_checkpoint,
         folder=Path(output).expanduser().resolve(),
-        limits=choose_limits(cast(Any, subject.any_spec), **limits),  # TRANSITIONAL: the cast
+        limits=choose_limits(subject.any_spec, **limits),
         logits=logits,
         gpu=gpu,
         flags=flags,

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from trtkit import machine
 from trtkit.build.backend import Backend
 from trtkit.build.build_input import BuildInput
+from trtkit.build.trtllm.pytorch.tree import coded_formats
 from trtkit.errors import TrtkitError, Unsupported
 from trtkit.model.costs import fraction_read, kv_bytes_per_token, kv_bytes_read, kv_element_bytes
 from trtkit.model.formats import WeightFormat
@@ -109,7 +110,10 @@ def unsupported_on_card(
 def _too_large(backend: Backend, subject: BuildInput, layout: Layout, card: GpuModel) -> Unsupported | None:
     """Without a family, only the weights can be counted."""
     recipe, dtype, usable = subject.recipe, subject.estimated_dtype, card.memory_gib * USABLE_FRACTION
-    size = sum(backend.held_format(weight, recipe, dtype).nbytes(weight.shape) for weight in subject.weights.values())
+    formats = recipe.formats_of(subject.weights.values(), dtype)
+    if backend.runs_on_trtllm:
+        formats = Recipe().formats_of(subject.weights.values(), dtype) | coded_formats(subject)
+    size = sum(formats[name].nbytes(weight.shape) for name, weight in subject.weights.items())
     if (gib := size / layout.ranks / 2**30) <= usable:
         return None
     return Unsupported(

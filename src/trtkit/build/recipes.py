@@ -61,4 +61,4 @@ def chosen_recipe(source: Source, quant: str | None, layers: str | None) -> Reci
 
 def may_be_rounded(recipe: Recipe) -> bool:
     """Floats may, and so may block FP8: the models that are released in it were trained so, and have no original."""
-    return all(own.group_rows > 1 for own in recipe.formats)
+    return recipe.format is None or recipe.is_block_fp8

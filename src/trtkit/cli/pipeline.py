@@ -132,12 +132,17 @@ def export_hf(
             help="For TensorRT-LLM's PyTorch backend, or for vLLM, SGLang and transformers.",
         ),
     ] = "modelopt",
+    tp: Tp = None,
+    pp: Pp = None,
+    ep: Ep = None,
     as_json: AsJson = False,
 ) -> None:
     """Write the weights as a Hugging Face folder that other runtimes load."""
+    from trtkit.build.trtllm.pytorch.serving import serve_command
     from trtkit.export import export_hf
 
-    print_checkpoint(export_hf(model, output, quant=quant, layers=layers, format=format), as_json)
+    folder = export_hf(model, output, quant=quant, layers=layers, format=format, tp=tp, pp=pp, ep=ep)
+    print_checkpoint(folder, as_json, command=serve_command(folder) if format == "modelopt" else None)
 
 
 def export_onnx(

@@ -1,4 +1,4 @@
-"""Hugging Face files to a TensorRT-LLM checkpoint: read, plan, shard, stream."""
+"""Hugging Face files to a checkpoint: read, plan, shard, stream."""
 
 from __future__ import annotations
 
@@ -27,12 +27,18 @@ def convert(
     """Writes a Hugging Face model as a checkpoint, or splits a checkpoint anew, and returns the folder.
 
     `dtype` "auto" keeps a 16-bit type, and narrows float32 to float16 or, if the activations need its range, bfloat16.
+    Without a family it always narrows to bfloat16.
     `tp`, `pp` and `ep` are the tensor, pipeline and expert parallel sizes; a checkpoint keeps its own if none is given.
-    `lora` is a PEFT adapter to merge, or a list of them.
+    `lora` is a PEFT adapter to merge, or a list of them. A quantized model keeps its codes, unless it has a family and
+    is in block FP8.
     """
     check_dtype(dtype)
     check_output(output)
-    opened = open_model(locate(model), lora)
+    source = locate(model)
+    opened = open_model(source, lora)
+    # TensorRT-LLM's engines have no block FP8, and ranks may split its blocks.
+    if source.kind == "huggingface" and not opened.tree and opened.manifest.recipe.is_block_fp8:
+        opened = opened.dequantized()
     layout = opened.split(tp, pp, ep)
     return write_checkpoint(opened.for_writing(dtype), output, layout, dtype)
 
@@ -48,4 +54,5 @@ def as_checkpoint(model: str | Path | Source, *, beside: str | Path, dtype: str 
         yield source.folder
         return
     with scratch_beside(beside) as scratch:
-        yield convert(source, scratch / "checkpoint", dtype=dtype)
+        opened = open_model(source)
+        yield write_checkpoint(opened.for_writing(dtype), scratch / "checkpoint", opened.layout, dtype)

@@ -33,7 +33,7 @@ def write_checkpoint(
         manifest = replace(manifest, dtype=dtype, recipe=recipe, details=details)
         write_hf_folder(model, output, manifest, source=model.folders[0], quantizer=quantizer)
         return Path(output).expanduser()
-    spec = replace(manifest.spec, tied_head=recipe.keeps_tied_head(manifest.spec))
+    spec = replace(manifest.family_spec, tied_head=recipe.keeps_tied_head(manifest.family_spec))
     files = RankFiles(spec, layout, dtype, recipe)
     configs = trtllm_configs(model.description, dtype, layout, recipe)
     with atomic_folder(output, source=model.folders[0], size=files.size) as folder:

@@ -14,6 +14,7 @@ from trtkit.errors import TrtkitError
 from trtkit.export.compressed_tensors import check_loadable
 from trtkit.export.making import export_for
 from trtkit.quantize import checkpoint_for
+from trtkit.runtime.config import EngineConfig
 from trtkit.storage.output import check_output
 from trtkit.storage.source import Source, locate
 
@@ -25,16 +26,24 @@ def export_hf(
     quant: str | None = None,
     layers: str | None = None,
     format: str = "modelopt",
+    tp: int | None = None,
+    pp: int | None = None,
+    ep: int | None = None,
 ) -> Path:
     """Writes a checkpoint's weights, or a Hugging Face model's once they are quantized, and returns the folder.
 
     `format` "modelopt" is for TensorRT-LLM's PyTorch backend, and "compressed-tensors" for vLLM, SGLang and
-    transformers.
+    transformers. `tp`, `pp` and `ep` are the split that TensorRT-LLM is to make as it loads.
     """
+    split = EngineConfig(model.name if isinstance(model, Source) else model, tp=tp, pp=pp, ep=ep).split
     if format == "modelopt":
-        return export_for(HF_EXPORT, model, output, quant, layers, limits={})
+        return export_for(HF_EXPORT, model, output, quant, layers, limits={}, split=split)
     if format != "compressed-tensors":
         raise TrtkitError(f"Unknown format {format!r}. Choose modelopt or compressed-tensors.")
+    if split:
+        raise TrtkitError(
+            "A compressed-tensors export is whole, and its runtime splits it. Leave out --tp, --pp and --ep."
+        )
     return _export_compressed_tensors(model, output, quant, layers)
 
 

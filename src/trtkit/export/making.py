@@ -22,9 +22,11 @@ def export_for(
     quant: str | None,
     layers: str | None,
     limits: Mapping[str, int | None],
+    split: Mapping[str, int] | None = None,
 ) -> Path:
     source = locate(model, weights=False)
-    chooser = BackendChooser(source, chosen_recipe(source, quant, layers), Demands(), "export")
+    demands = Demands(split=tuple((split or {}).items()))
+    chooser = BackendChooser(source, chosen_recipe(source, quant, layers), demands, "export")
     quantize_and_build(model, chooser, BackendChoice(backend), output, limits)
     return Path(output).expanduser()
 

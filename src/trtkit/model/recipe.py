@@ -106,6 +106,10 @@ class Recipe:
         return list(dict.fromkeys([self.format, *self.exceptions.values()])) if self.format else []
 
     @property
+    def is_block_fp8(self) -> bool:
+        return {own.group_rows > 1 for own in self.formats} == {True}
+
+    @property
     def scales_inputs(self) -> bool:
         return any(own.quantizes_activations for own in self.formats)
 

@@ -30,7 +30,7 @@ class Checkpoint:
         self.manifest = read_manifest(self.folder, "checkpoint")
         if verify:
             check_contents(self.folder, self.manifest)
-        self.spec = self.manifest.spec
+        self.spec = self.manifest.family_spec
         self.layout = stored_layout(self.manifest.details, self.folder)
         self.files = [TensorFile(self.folder / rank_file(rank)) for rank in range(self.layout.ranks)]
         placement = Placement(self.spec, self.layout)

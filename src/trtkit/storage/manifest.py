@@ -22,7 +22,8 @@ from trtkit.storage.text_files import GENERATION_CONFIG
 _LIBRARIES = ("trtkit", "numpy", "torch", "nvidia-modelopt")
 _SEAL = "seal"  # a checksum of all the other fields, which shows that someone has edited the manifest itself
 
-HELD_FORMATS = "held_formats"  # in the details of a Hugging Face folder: the quantized formats in its files
+# In the details of a Hugging Face folder: the quantized formats in its files, and how many weights lost their codes.
+HELD_FORMATS, DEQUANTIZED = "held_formats", "dequantized"
 
 # An "export" is for other runtimes. To trtkit it is a Hugging Face model like any other.
 Kind = Literal["checkpoint", "engine", "export"]
@@ -63,11 +64,10 @@ class Manifest:
 
 def weights_in_words(manifest: Manifest) -> str:
     """Its recipe, and what the files hold where the backend that they are for has no kernel for that."""
-    held = manifest.details.get(HELD_FORMATS)
-    lost = [own.name for own in manifest.recipe.formats if held is not None and own.name not in held]
-    if not lost:
+    if not (count := manifest.details.get(DEQUANTIZED)):
         return str(manifest.recipe)
-    return f"{manifest.recipe}; its {' and '.join(lost)} weights are stored as {' and '.join(held or [manifest.dtype])}"
+    which = f"{count:,} of those weights are" if manifest.details[HELD_FORMATS] else "all its weights are"
+    return f"{manifest.recipe}; {which} stored as {manifest.dtype}"
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -20,7 +20,7 @@ from trtkit.model.formats import WeightFormat
 from trtkit.model.weights import WeightInfo
 from trtkit.storage.auto_tokenizer import TOKENIZER_CONFIG, read_optional
 from trtkit.storage.files import read_json, write_json
-from trtkit.storage.manifest import HELD_FORMATS, Manifest, write_manifest
+from trtkit.storage.manifest import DEQUANTIZED, HELD_FORMATS, Manifest, write_manifest
 from trtkit.storage.output import atomic_folder
 from trtkit.storage.source import CONFIG, PROCESSOR_FILES
 from trtkit.storage.text_files import copy_text_files, find_files
@@ -71,7 +71,13 @@ def write_hf_folder(
         files.create(folder)
         write()
         held = sorted({own.name for own in files.module_formats.values()})
-        details = {HELD_FORMATS: held, SPLIT_STACKS: files.split_stacks, BATCHED_STACKS: files.batched_stacks}
+        lost = sum(manifest.recipe.covers(x) and not formats(x).quantized for x in model.weights.values())
+        details = {
+            HELD_FORMATS: held,
+            DEQUANTIZED: lost,
+            SPLIT_STACKS: files.split_stacks,
+            BATCHED_STACKS: files.batched_stacks,
+        }
         write_manifest(folder, replace(manifest, details=manifest.details | details))
 
 
