@@ -193,7 +193,7 @@ def test_another_tools_codes_are_kept(name, tmp_path):
     [("fp8", 2, "all its weights are stored as bfloat16"), ("int8", 1, "ffn layers")],
 )
 def test_an_export_says_what_its_files_hold_and_how_to_serve_it(quant, element_size, ending, saved, tmp_path):
-    words = ["export", "hf", saved("starcoder2"), "-o", tmp_path / "out", "--quant", quant, "--tp", 2]
+    words = ["export", "hf", saved("exaone4"), "-o", tmp_path / "out", "--quant", quant, "--tp", 2]
     printed = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).stdout
     assert min(tensor.element_size() for tensor in tensors_in(tmp_path / "out").values()) == element_size
     assert f"{ending}\n" in printed and f"trtllm-serve {tmp_path / 'out'} --tp_size=2" in printed

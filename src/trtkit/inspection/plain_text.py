@@ -173,7 +173,7 @@ def _backends_on_gpu(inspection: Inspection | TreeInspection) -> str:
     for quant, obstacles in inspection.gpu_obstacles.items():
         whys = obstacles.values()
         rows.append([quant, *(f"no ({reasons.setdefault(why, len(reasons) + 1)})" if why else "yes" for why in whys)])
-    return "\n".join([_table(rows), *(f"({number}) {why[0].upper()}{why[1:]}." for why, number in reasons.items())])
+    return "\n".join([_table(rows), *(f"({number}) {why}." for why, number in reasons.items())])
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

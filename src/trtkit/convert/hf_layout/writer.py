@@ -47,7 +47,7 @@ def write_hf_folder(
     if model.tree:
         of_tree = TreeTensors(model, dtype, formats)
         files = HfFiles(of_tree.planned, of_tree.copies, dtype, encoding)
-        action = f"Quantizing to {manifest.recipe}" if quantizer else f"Writing the {manifest.kind}"
+        action = f"Quantizing to {manifest.recipe}" if quantizer else "Writing the weights"
         write = partial(of_tree.write, files, quantizer, action)
         config = config or _own_config(model.tree.config, dtype)
     else:
