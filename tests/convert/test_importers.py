@@ -243,6 +243,9 @@ def _targets(*targets):
         ("autoawq", _set(modules_to_not_convert="mlp"), "must be a list of names"),
         ("block_fp8", _set(fmt="e5m2"), 'fmt is "e5m2"'),
         ("block_fp8", _set(weight_block_size=[128, 128]), "weight_scale_inv has shape"),
+        ("block_fp8", _set(weight_block_size=[10**12, 32]), "two whole numbers of at most 4096"),
+        ("gptq_actorder", _set(format="gptq_v2"), 'format is "gptq_v2"'),
+        ("modelopt_fp8", _set(weight_format={"element": "int3", "group_size": 0, "group_rows": 1}), "describes no"),
         ("modelopt_nvfp4", _set(quant_algo="NVFP4_SVD"), 'quant_algo is "NVFP4_SVD"'),
         ("modelopt_nvfp4", _set(quant_algo="FP8"), "holds uint8, not float8_e4m3fn"),
         ("modelopt_nvfp4", _set(exclude_modules=["*.mlp.down*"]), f"{DOWN} is quantized, and the config leaves it"),
@@ -266,6 +269,15 @@ def test_a_config_that_is_not_understood_or_not_true_is_refused(name, change, me
     monkeypatch.setattr(patterns, "_SECONDS", 0.2)
     edit_quantization(source := copy_source(name, tmp_path), change)
     assert_refused(source, message)
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("modelopt_awq", "pre_quant_scale"), ("modelopt_fp8", "input_scale")])
+def test_a_layer_that_lacks_what_the_others_have_is_refused(name, suffix, tmp_path):
+    edit_config(source := copy_source(name, tmp_path), num_hidden_layers=2)
+    with edit_tensors(source) as tensors:
+        tensors |= {key.replace(LAYER, "model.layers.1"): x.clone() for key, x in tensors.items() if LAYER in key}
+        del tensors[f"{DOWN}.{suffix}"]
+    assert_refused(source, f"lacks the tensor {DOWN}.{suffix}, which its other layers have")
 
 
 def test_two_configs_must_agree(tmp_path):

@@ -21,7 +21,15 @@ from trtkit.convert.importers.module_tensors import (
     whole,
 )
 from trtkit.convert.importers.patterns import Patterns
-from trtkit.convert.importers.quantization import WHOLE_ROW, Quantization, integer_format, refuse_unread, strings
+from trtkit.convert.importers.quantization import (
+    MAX_GROUP_SIZE,
+    WHOLE_ROW,
+    Quantization,
+    block_format,
+    integer_format,
+    refuse_unread,
+    strings,
+)
 from trtkit.convert.importers.quantized_tensor import ColumnReader, QuantizedTensor, RowReader
 from trtkit.convert.tensor_names import plain_name
 from trtkit.model.families.config import Config
@@ -141,7 +149,7 @@ def _patterns(config: Config, targets: list[str]) -> Patterns:
 
 
 def _weight_scheme(weights: Config) -> _Scheme:
-    size = weights.count("group_size", 0, least=-1)
+    size = weights.count("group_size", 0, least=-1, most=MAX_GROUP_SIZE)
     strategy = weights.choice("strategy", _STRATEGIES, "group" if size > 0 else "channel" if size else "tensor")
     if (size > 0) != (strategy in ("group", "tensor_group")):
         raise weights.error(f"a group_size of {weights.get('group_size')} does not go with the strategy {strategy}")
@@ -169,8 +177,7 @@ def _float_format(weights: Config, strategy: str, size: int) -> WeightFormat:
     if bits != 8 or strategy == "tensor_group":
         raise weights.error(f"floats of {bits} bits with the strategy {strategy} are not supported")
     if strategy == "block":
-        rows, columns = (max(int(size), 1) for size in weights.numbers("block_structure", 2))
-        return WeightFormat("fp8", group_size=columns, group_rows=rows)
+        return block_format(weights, "block_structure")
     if strategy == "group":
         is_mx = weights.get("scale_dtype") == "torch.uint8"
         return WeightFormat("fp8", group_size=size, group_scale_type="e8m0" if is_mx else "float")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from trtkit.convert.importers import readers
 from trtkit.convert.importers.module_tensors import UINT8, ModuleTensors, group_shape
 from trtkit.convert.importers.patterns import by_steps
-from trtkit.convert.importers.quantization import Quantization, refuse_unread, strings
+from trtkit.convert.importers.quantization import Quantization, block_format, refuse_unread, strings
 from trtkit.convert.importers.quantized_tensor import QuantizedTensor
 from trtkit.model.families.config import Config
-from trtkit.model.formats import FLOAT8, FP8, FP8_W8A8, MXFP4, WeightFormat
+from trtkit.model.formats import FLOAT8, FP8, FP8_W8A8, MXFP4
 
 _HARMLESS = ("quant_method", "dequantize")  # the latter tells transformers how to load it
 _INPUT_SCALES = (".input_scale", ".activation_scale", "_activation_scale")
@@ -18,10 +18,7 @@ class Fp8(Quantization):
     markers = (".weight_scale_inv", ".weight_scale", "_scale_inv")  # the last is of stacked experts
 
     def __init__(self, config: Config) -> None:
-        self._blocks = None
-        if config.get("weight_block_size"):
-            rows, columns = (max(int(size), 1) for size in config.numbers("weight_block_size", 2))
-            self._blocks = WeightFormat("fp8", group_size=columns, group_rows=rows)
+        self._blocks = block_format(config, "weight_block_size") if config.get("weight_block_size") else None
         super().__init__(config, "block FP8" if self._blocks else "FP8")
         # DeepSeek's script that casts its weights to bfloat16 leaves the config as it is.
         self.may_be_stale = self._blocks is not None

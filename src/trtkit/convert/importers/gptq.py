@@ -16,7 +16,14 @@ from numpy.typing import NDArray
 from trtkit.convert.importers import readers
 from trtkit.convert.importers.module_tensors import INT32, ModuleTensors, whole
 from trtkit.convert.importers.patterns import Patterns, by_steps
-from trtkit.convert.importers.quantization import WHOLE_ROW, Quantization, integer_format, refuse_unread, strings
+from trtkit.convert.importers.quantization import (
+    MAX_GROUP_SIZE,
+    WHOLE_ROW,
+    Quantization,
+    integer_format,
+    refuse_unread,
+    strings,
+)
 from trtkit.convert.importers.quantized_tensor import QuantizedTensor
 from trtkit.model.families.config import Config
 from trtkit.model.formats import WeightFormat, to_float32
@@ -69,7 +76,7 @@ class _PackedIntegers(Quantization):
         config.require({"data_type": "int"})
         if (bits := config.count("act_bits", 16)) < 16:
             self._leave_out(f"activations to {bits} bits")
-        size = WHOLE_ROW if config.get("group_size") == -1 else config.count("group_size", 128)
+        size = WHOLE_ROW if config.get("group_size") == -1 else config.count("group_size", 128, most=MAX_GROUP_SIZE)
         symmetric = config.flag("sym", not config.flag("zero_point", self._packing == "awq"))
         own = integer_format(config, "bits", size, symmetric=symmetric)
         if self._packing == "awq" and own.bits != 4:
@@ -133,6 +140,7 @@ class Gptq(_PackedIntegers):
     def __init__(self, config: Config) -> None:
         known: dict[str, Packing] = {"gptq": "gptq", "gptq_v2": "gptq_v2"}
         packing = config.choice("checkpoint_format", known, config.choice("format", known, "gptq"))
+        config.require({"format": packing})
         super().__init__(config, "GPTQ", packing)
 
 

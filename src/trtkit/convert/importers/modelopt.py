@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,9 +14,11 @@ from trtkit.convert.importers import readers
 from trtkit.convert.importers.fp8 import mxfp4_stack
 from trtkit.convert.importers.module_tensors import INT8, UINT8, ModuleTensors, Shape, group_shape
 from trtkit.convert.importers.patterns import Patterns
-from trtkit.convert.importers.quantization import Quantization, refuse_unread, strings
-from trtkit.convert.importers.quantized_tensor import ColumnReader, QuantizedTensor, RowReader
+from trtkit.convert.importers.quantization import MAX_GROUP_SIZE, Quantization, refuse_unread, strings
+from trtkit.convert.importers.quantized_tensor import AnyTensor, ColumnReader, QuantizedTensor, RowReader
+from trtkit.convert.source_tensors import SourceTensor
 from trtkit.convert.tensor_names import plain_name
+from trtkit.errors import TrtkitError
 from trtkit.model import formats
 from trtkit.model.families.config import Config
 from trtkit.model.formats import INTEGER4, WeightFormat, to_float32, unpack_nibbles
@@ -73,17 +79,35 @@ class ModelOpt(Quantization):
             self._leave_out("its KV cache")
         refuse_unread(config, _HARMLESS)
 
+    def fold(self, tensors: Mapping[str, SourceTensor]) -> dict[str, AnyTensor]:
+        """The config does not say which modules scale their inputs, so only the other layers show that one is amiss."""
+        folded = super().fold(tensors)
+        if self._listed:  # its layers may differ in anything
+            return folded
+        alike: dict[str, list[str]] = defaultdict(list)
+        for name, tensor in folded.items():
+            # Calibration may never have reached an expert.
+            if isinstance(tensor, QuantizedTensor) and ".experts." not in name:
+                alike[re.sub(r"\.[0-9]+\.", ".", name)].append(name.removesuffix(".weight"))
+        for modules in alike.values():
+            for suffix in (".pre_quant_scale", ".input_scale"):
+                absent = [module + suffix for module in modules if module + suffix not in tensors]
+                if 0 < len(absent) < len(modules):
+                    raise TrtkitError(
+                        f"{self._owner} lacks the tensor {absent[0]}, which its other layers have. "
+                        "Download or quantize it again."
+                    )
+        return folded
+
     def _algorithm(self, config: Config, *, shares_config: bool = False) -> _Algorithm:
-        if described := config.section("weight_format").fields:  # ours, for a format that ModelOpt has no name for
-            try:
-                algorithm = _Algorithm(WeightFormat(**described))
-            except (TypeError, ValueError):
-                raise config.error("its weight_format describes no format") from None
+        if config.get("weight_format"):
+            algorithm = _Algorithm(_described_format(config.section("weight_format")))
             config.read |= {"quant_algo", "group_size", "has_zero_point"}
         else:
             algorithm = config.choice("quant_algo", _ALGORITHMS)
             config.require({"has_zero_point": False})
-            own, size = algorithm.format, config.count("group_size", algorithm.format.group_size, least=0)
+            own = algorithm.format
+            size = config.count("group_size", own.group_size, least=0, most=MAX_GROUP_SIZE)
             if own.group_size and size:
                 sized = replace(own, group_size=size, group_rows=size if own.group_rows > 1 else 1)
                 algorithm = replace(algorithm, format=sized)
@@ -132,6 +156,15 @@ class ModelOpt(Quantization):
         if not (algorithm := self._listed.get(name, self._usual)):
             raise module.contradiction(" is quantized, and the config gives it no format")
         return algorithm.format
+
+
+def _described_format(described: Config) -> WeightFormat:
+    """trtkit writes out in full a format that ModelOpt has no name for."""
+    sizes = {key: described.count(key, least=0, most=MAX_GROUP_SIZE) for key in ("group_size", "group_rows")}
+    with suppress(TypeError, ValueError):
+        if (own := WeightFormat(**{**described.fields, **sizes})).quantized:
+            return own
+    raise described.error("its weight_format describes no quantized format")
 
 
 def _codes(module: ModuleTensors, suffix: str, own: WeightFormat, transposed: bool) -> tuple[Shape, RowReader]:

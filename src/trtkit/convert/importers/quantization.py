@@ -17,6 +17,7 @@ from trtkit.model.formats import FLOAT8, WeightFormat
 from trtkit.progress import note
 
 WHOLE_ROW = 2**31  # as a group size: the whole row, however long it is
+MAX_GROUP_SIZE = 4096  # of any other group, or side of a block: scales are repeated over all of one
 # One command opens a model several times.
 note_once = cache(note)
 
@@ -87,6 +88,13 @@ def strings(config: Config, key: str) -> list[str]:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise config.error(f"{key} must be a list of names")
     return names
+
+
+def block_format(config: Config, key: str) -> WeightFormat:
+    sizes = config.numbers(key, 2)
+    if not all(size.is_integer() and size <= MAX_GROUP_SIZE for size in sizes):
+        raise config.error(f"{key} must be two whole numbers of at most {MAX_GROUP_SIZE}")
+    return WeightFormat("fp8", group_rows=int(sizes[0]), group_size=int(sizes[1]))
 
 
 def integer_format(config: Config, key: str, group_size: int, *, symmetric: bool) -> WeightFormat:
