@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from trtkit.model.formats import (
@@ -23,6 +24,7 @@ from trtkit.storage.quantized_tensors import HF_NAMING, QuantizedTensors
 
 HF_QUANT_CONFIG = "hf_quant_config.json"
 MIXED_PRECISION = "MIXED_PRECISION"
+DEEPSEEK_NAMING = replace(HF_NAMING, scale="weight_scale_inv")  # of block FP8, which is a factor all the same
 _QUANT_ALGOS = {
     INT8: "W8A16", FP8: "FP8", FP8_W8A8: "FP8", FP8_CHANNEL: "FP8_PER_CHANNEL_PER_TOKEN",
     FP8_BLOCK: "FP8_BLOCK_SCALES", NVFP4: "W4A16_NVFP4", NVFP4_W4A4: "NVFP4", MXFP4: "W4A16_MXFP4",

@@ -25,6 +25,7 @@ FP8_OF_UNFUSED_MATRICES = replace(formats.FP8_W8A8, granularity="channel")
 class Kernel:
     gpus: Container[int]  # by SM
     multiple: int  # of the sizes of a rank's matrices
+    hidden_multiple: int = 1  # of the hidden size, where that is more
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,14 @@ INT4_GEMM = TrtllmGemm(
     None,
     "nvfp4-w4a4",
 )
-# Experts' group scales are swizzled in tiles of 128 rows, which nothing pads.
+# Experts' group scales are swizzled in tiles of 128 rows, which gate and up fill together.
 NVFP4_GEMM = TrtllmGemm(
     "NVFP4",
     "NVFP4",
     Kernel(_BLACKWELL, 32),
-    Kernel(_BLACKWELL, 128),
+    Kernel(_BLACKWELL, 64, 128),
     Kernel(_BLACKWELL, 32),
-    Kernel((100, 103), 128),
+    Kernel((100, 103), 64, 128),
     "int4",
 )
 # These two round their inputs to FP8 by scales that they find on the fly, as their checkpoints' makers intend.
@@ -131,6 +132,10 @@ class Use(NamedTuple):
     def multiple(self, *, engines: bool) -> int:
         kernel = self.kernel(engines=engines)
         return max(kernel.multiple if kernel else FLOAT_MULTIPLE, self.format.group_size)
+
+    def hidden_multiple(self, *, engines: bool) -> int:
+        kernel = self.kernel(engines=engines)
+        return max(self.multiple(engines=engines), kernel.hidden_multiple if kernel else 1)
 
 
 def gemm_of(weight_format: WeightFormat) -> TrtllmGemm | None:
@@ -187,11 +192,12 @@ def missing_kernel(uses: Iterable[Use], *, engines: bool) -> Unsupported | None:
         if use.kernel(engines=engines) is None:
             what = f"{use.format} {'routed experts' if use.routed else 'weights'}"
             if use.kernel(engines=not engines) is None:
-                return Unsupported(f"TensorRT-LLM has no kernel for {what}", "choose another --quant")
+                return Unsupported(f"TensorRT-LLM has no kernel for {what}", "choose another --quant, such as none")
             if engines:
                 return Unsupported(f"TensorRT-LLM's engines have no kernel for {what}", "use `trtkit export hf`")
             return Unsupported(
-                f"{PYTORCH_BACKEND} has no kernel for {what}", "choose another --quant, or build an engine"
+                f"{PYTORCH_BACKEND} has no kernel for {what}",
+                "build an engine, or choose another --quant, such as none",
             )
     return None
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from trtkit.build.build_input import BuildInput
-from trtkit.build.trtllm.formats import Use, held_recipe, missing_kernel, size_multiple, uses_of
+from trtkit.build.trtllm.formats import FLOAT_MULTIPLE, Use, held_recipe, missing_kernel, size_multiple, uses_of
 from trtkit.build.trtllm.padding import padded_width
 from trtkit.build.trtllm.settings import ENGINES
 from trtkit.errors import Unsupported
@@ -155,8 +155,8 @@ def _misalignment(subject: BuildInput, *, engines: bool) -> Unsupported | None:
     """An FFN's own width is padded. These sizes cannot be, as other layers read them."""
     spec, tp, uses = subject.spec, subject.layout.tp, family_uses(subject, engines=engines)
     # An engine's integer linear layer rounds both of its sizes up for each rank, even the one that it does not split.
-    rounding = [use for use in uses if engines and use.format.is_integer and not use.routed]
-    hidden = max(size_multiple(uses, engines=engines), size_multiple(rounding, engines=engines) * tp * bool(rounding))
+    rounded = [use.multiple(engines=True) * tp for use in uses if engines and use.format.is_integer and not use.routed]
+    hidden = max([FLOAT_MULTIPLE, *rounded, *(use.hidden_multiple(engines=engines) for use in uses)])
     sizes = [("the hidden size", spec.hidden_size, hidden)]
     in_attention = family_uses(subject, engines=engines, where=lambda weight: weight.role == "attention")
     multiple = size_multiple(in_attention, engines=engines)

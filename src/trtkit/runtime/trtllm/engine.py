@@ -251,7 +251,7 @@ def _reported(what: str) -> Iterator[None]:
         cause = " ".join(str(error).split())[:1000]
         raise TrtkitError(
             f"TensorRT-LLM {what}: {cause}\n`trtkit doctor` checks the installation. If GPU memory ran out, lower "
-            "--max-seq-len or --max-batch-size."
+            "--max-seq-len or --max-batch-size. --backend transformers does without TensorRT-LLM."
         ) from error
 
 

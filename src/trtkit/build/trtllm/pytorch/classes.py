@@ -20,6 +20,8 @@ Config = Mapping[str, Any]
 _EVERY_GEMM = (INT8_GEMM, FP8_GEMM, INT4_GEMM, NVFP4_GEMM, FP8_CHANNEL_GEMM, FP8_BLOCK_GEMM)
 # Roles are the module tree's, and "stack" is routed experts that the files hold as one tensor.
 _USUAL = dict.fromkeys(("ffn", "shared_expert", "expert", "attention"), _EVERY_GEMM)
+# An INT4 layer that is fused with no other wants factors for its input, and only a down or output projection has them.
+_UNGATED = _USUAL | dict.fromkeys(("ffn", "shared_expert"), tuple(x for x in _EVERY_GEMM if x is not INT4_GEMM))
 _TABLES = ("default", "linear", "llama3")  # YaRN's table is laid out for MLA, and the ordinary kernel misreads it
 _SILU = {"hidden_act": ("silu",)}
 _NEMOTRON_H_LETTERS = {
@@ -96,9 +98,8 @@ TREE_CLASSES = {
         {"swiglu_limit": (7.0,), "swiglu_alpha": (1.702,), "attention_bias": (True,)},
         lambda config: _layer_types(config, "sliding_attention", lambda layer: layer % 2 == 1),
         scalings=("yarn",),
-        loads={"stack": (NVFP4_GEMM,)},
+        loads={},
         takes_mxfp4_stacks=True,
-        mixes_formats=False,
         pipelines=False,
     ),
     "Llama4ForConditionalGeneration": TreeClass(
@@ -111,13 +112,13 @@ TREE_CLASSES = {
         speculates=False,  # before Blackwell, it then drops the chunks from attention
     ),
     "MiniMaxM2ForCausalLM": TreeClass(_SILU, only_bfloat16=True),
-    "NemotronForCausalLM": TreeClass({"hidden_act": ("relu2",)}, scalings=_TABLES),
+    "NemotronForCausalLM": TreeClass({"hidden_act": ("relu2",)}, scalings=_TABLES, loads=_UNGATED),
     # It reorders the rows of a Mamba layer's in_proj for each rank, but not their scales. Its experts have no gate.
     "NemotronHForCausalLM": TreeClass(
         {"mlp_hidden_act": ("relu2",), "mamba_hidden_act": ("silu",), "norm_topk_prob": (True,)}
         | {"mlp_bias": (False,), "use_bias": (False,), "use_conv_bias": (True,), "sliding_window": (None,)},
         demanded=_nemotron_h_keys,
-        loads=_USUAL | {"expert": (FP8_GEMM, NVFP4_GEMM), "recurrent": (FP8_GEMM,)},
+        loads=_UNGATED | {"expert": (FP8_GEMM, NVFP4_GEMM), "recurrent": (FP8_GEMM,)},
         mixes_formats=False,
         reuses_blocks=False,
         speculates=False,
@@ -135,6 +136,7 @@ TREE_CLASSES = {
         {"hidden_act": ("gelu", "gelu_pytorch_tanh")},
         demanded=lambda config: {"mlp_type": "default"},
         scalings=_TABLES,
+        loads=_UNGATED,
         renames={"c_fc": "up_proj", "c_proj": "down_proj"},
         mixes_formats=False,
     ),

@@ -1,17 +1,30 @@
-"""What an export of a model without a family says of its quantized modules, in the words of that model's class."""
+"""Where an export departs from ModelOpt's own spelling, so that the PyTorch backend's classes read it rightly."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from trtkit.build.trtllm.pytorch.classes import TreeClass
-from trtkit.convert.hf_layout.encoding import ModelOptEncoding, QuantConfigs, exclusion_patterns
-from trtkit.model.formats import MXFP4, WeightFormat
+from trtkit.convert.hf_layout.encoding import EncodedMatrix, ModelOptEncoding, QuantConfigs, exclusion_patterns
+from trtkit.model.formats import FP8_BLOCK, MXFP4, WeightFormat
+from trtkit.storage.modelopt_layout import DEEPSEEK_NAMING, hf_tensors
 
 _BESIDE_MXFP4 = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 
 
-class TreeEncoding(ModelOptEncoding):
+class ExportEncoding(ModelOptEncoding):
+    def matrix(
+        self, name: str, weight_format: WeightFormat, shape: tuple[int, ...], dtype: str, *, row_parallel: bool
+    ) -> EncodedMatrix:
+        """Routed experts look for block scales only under DeepSeek's name, and go without any otherwise."""
+        tensors = hf_tensors(name, weight_format, shape, dtype, row_parallel=row_parallel)
+        return replace(tensors, naming=DEEPSEEK_NAMING) if weight_format == FP8_BLOCK else tensors
+
+
+class TreeEncoding(ExportEncoding):
+    """For a model without a family."""
+
     def __init__(self, theirs: TreeClass) -> None:
         super().__init__()
         self._theirs = theirs

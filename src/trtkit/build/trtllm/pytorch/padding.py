@@ -24,7 +24,7 @@ _DEEPSEEK_MULTIPLE = 128  # its FFNs are split in multiples of this
 
 
 def padded(model: Model) -> Model:
-    spec = model.manifest.spec
+    spec = model.manifest.family_spec
     wide = padded_spec(spec, model.layout, model.manifest.recipe)
     weights, wide_weights = inventory(spec), inventory(wide)
     qkv_rows = _qkv_rows(spec, wide.kv_heads)

@@ -122,9 +122,13 @@ def _recipe_fault(subject: BuildInput) -> Unsupported | None:
             f"{PYTORCH_BACKEND} cannot split the {unsplit.name.upper()} scales of the fused matrices of {title}",
             "use --quant fp8-w8a8 or none",
         )
-    if len(mixed := {use.format for use in uses}) > 1 and not theirs.mixes_formats:
+    # The formats of single modules do not reach the kernel of routed experts, which would take codes for floats.
+    can_mix = theirs.mixes_formats and not any(use.routed for use in uses)
+    if len(mixed := {use.format for use in uses}) > 1 and not can_mix:
         names = " and ".join(sorted(map(str, mixed)))
-        return Unsupported(f"{PYTORCH_BACKEND} takes one quantized format for {title}, and this has {names}")
+        return Unsupported(
+            f"{PYTORCH_BACKEND} takes one quantized format for {title}, and this has {names}", "build an engine"
+        )
     if gemms == {NVFP4_GEMM} and theirs.norms_read_nvfp4_scales and _keeps_gate_up(subject):
         return Unsupported(
             f"beside NVFP4, {PYTORCH_BACKEND} cannot run a gate and up of {title} in 16 bits", "build an engine"

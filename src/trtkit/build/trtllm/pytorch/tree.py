@@ -72,18 +72,19 @@ def coded_formats(subject: BuildInput) -> dict[str, WeightFormat]:
     if theirs.takes_mxfp4_stacks and set(stacks.values()) == {MXFP4}:
         return dict.fromkeys(stacks, MXFP4)
     kv_heads = text_config(subject.tree.config).get("num_key_value_heads") or layout.tp
+    mixes_formats = theirs.mixes_formats and not subject.tree.spec.has_experts  # a mix does not reach routed experts
     drops_int8_biases = not machine.trtllm_is_mended()
 
     def loads(weight: WeightInfo, own: WeightFormat) -> bool:
         role, (rows, columns) = _role(weight), weight.shape[-2:]
         parts = layout.tp // (layout.ep if weight.routed else 1)
         split, whole = (columns, rows) if weight.row_parallel else (rows, columns)
-        multiple = Use(own, weight.routed, weight.row_parallel).multiple(engines=False)
+        use = Use(own, weight.routed, weight.row_parallel)
         has_bias = f"{weight.name.removesuffix('.weight')}.bias" in weights
         return (
             gemm_of(own) in theirs.loads.get(role, ())
-            and (theirs.mixes_formats or own == recipe.format)
-            and split % (parts * multiple) == whole % multiple == 0
+            and (mixes_formats or own == recipe.format)
+            and split % (parts * use.multiple(engines=False)) == whole % use.hidden_multiple(engines=False) == 0
             and not (own == INT8 and has_bias and drops_int8_biases)
             and not (role == "attention" and kv_heads < layout.tp)  # it would copy heads without their scales
         )
@@ -111,15 +112,13 @@ def unchecked_window(subject: BuildInput) -> int | None:
     return window if class_of(subject) is UNREAD and window and window > LONGEST_CHECKED_WINDOW else None
 
 
-def tree_config(theirs: TreeClass, config: Config) -> dict[str, Any]:
+def tree_config(theirs: TreeClass, config: Config, dtype: str) -> dict[str, Any]:
     """`config` as that backend needs it spelled. Both transformers 4 and 5 read the result as the same model."""
     config = {key: value for key, value in config.items() if key != "quantization_config"}
-    if theirs is UNREAD:
-        return config
-    fields = _with_rope_of_transformers_4(config)
-    text = fields["text_config"] if fields.get("text_config") else fields
-    text.update(theirs.demanded(text))
-    return fields
+    fields = config if theirs is UNREAD else _with_rope_of_transformers_4(config)
+    text = {**text_config(fields), **theirs.demanded(text_config(fields))}
+    text |= {"dtype": dtype, "torch_dtype": dtype}  # an inner config without one makes float32 modules
+    return fields | {"text_config": text} if fields.get("text_config") else text
 
 
 def _with_rope_of_transformers_4(config: Config) -> dict[str, Any]:

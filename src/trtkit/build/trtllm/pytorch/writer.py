@@ -21,7 +21,7 @@ from trtkit.build.trtllm.formats import (
     held_recipe,
 )
 from trtkit.build.trtllm.pytorch.config import exported_config
-from trtkit.build.trtllm.pytorch.encoding import TreeEncoding
+from trtkit.build.trtllm.pytorch.encoding import ExportEncoding, TreeEncoding
 from trtkit.build.trtllm.pytorch.padding import padded
 from trtkit.build.trtllm.pytorch.serving import serve_command
 from trtkit.build.trtllm.pytorch.support import (
@@ -34,7 +34,6 @@ from trtkit.build.trtllm.pytorch.support import (
 from trtkit.build.trtllm.pytorch.tree import class_of, coded_formats, needs_bfloat16, tree_config
 from trtkit.build.trtllm.support import REVISION
 from trtkit.convert.exclusions import hf_exclusions
-from trtkit.convert.hf_layout.encoding import ModelOptEncoding
 from trtkit.convert.hf_layout.writer import write_hf_folder
 from trtkit.convert.model import Model, open_model
 from trtkit.errors import TrtkitError
@@ -117,14 +116,14 @@ def _write(job: BuildJob, subject: BuildInput, model: Model) -> None:
         write(
             model,
             formats=lambda weight: coded.get(weight.name) or Recipe().format_of(weight, dtype),
-            config=tree_config(theirs, model.tree.config),
+            config=tree_config(theirs, model.tree.config, dtype),
             encoding=TreeEncoding(theirs),
         )
     else:
         model = padded(_with_tensor_scales(model))
         formats = partial(held_format, recipe=held_recipe(recipe, subject.spec, engines=False), dtype=dtype)
         held = recipe.with_formats({weight: formats(weight) for weight in model.weights.values()})
-        encoding = ModelOptEncoding(hf_exclusions(model.description, held))
+        encoding = ExportEncoding(hf_exclusions(model.description, held))
         write(model, formats=formats, config=exported_config(model.description, dtype), encoding=encoding)
 
 
