@@ -63,6 +63,12 @@ def test_only_block_fp8_may_be_rounded_again(tmp_path):
     assert_close(weight_only_logits(folder), expected("block_fp8")["logits"], 0.05)
 
 
+def test_convert_gives_block_fp8_as_floats_which_any_tp_can_split(tmp_path):
+    folder = convert(FOLDER / "block_fp8", tmp_path / "checkpoint", dtype="float32", tp=2)
+    assert Checkpoint(folder).manifest.recipe.format is None
+    assert_close(weight_only_logits(folder), expected("block_fp8")["logits"], 1e-4)
+
+
 def test_an_adapter_is_merged_into_the_dequantized_weights(tmp_path):
     (adapter := tmp_path / "adapter").mkdir()
     module = "model.layers.0.mlp.down_proj"
