@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
-from dataclasses import replace
 from typing import Any
 
 from trtkit.model.formats import (
