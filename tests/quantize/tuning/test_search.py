@@ -3,10 +3,8 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
+from support.any_models import save_tiny_model as save_any_model
 from support.checkpoints import whole_weights
 from support.golden import save_golden_model
 from support.plain_ops import plain_logits
@@ -15,27 +13,26 @@ from support.tiny_tokenizers import byte_level, save_tokenizer
 from trtkit import LLM, cli
 from trtkit.build import build
 from trtkit.convert import convert
+from trtkit.convert.model import open_model
 from trtkit.errors import TrtkitError
 from trtkit.export import export_hf
-from trtkit.model.formats import FP8, INT8
-from trtkit.quantize import calibration, gptq, quantize, search
-from trtkit.quantize import data as texts
-from trtkit.quantize import sensitivity as parts
-from trtkit.quantize.modelopt import modelopt_format
-from trtkit.quantize.sensitivity import FfnPart, fewest, within_budget
+from trtkit.model.formats import INT8
+from trtkit.quantize import calibration, quantize
+from trtkit.quantize.tuning import data, methods, search, sweep
 from trtkit.report import report
 from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.files import read_json
+from trtkit.storage.source import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.fixture(autouse=True)
 def little_text(monkeypatch):
-    monkeypatch.setattr(calibration, "WINDOWS", 12)
+    monkeypatch.setattr(data, "WINDOWS", 12)
+    monkeypatch.setattr(data, "HELD_OUT_WINDOWS", 4)
     monkeypatch.setattr(calibration, "WINDOW_LENGTH", 64)
-    monkeypatch.setattr(texts, "HELD_OUT_WINDOWS", 4)
 
 
 @pytest.fixture(scope="module")
@@ -53,28 +50,6 @@ def measured(checkpoints, tmp_path, **options):
     return report(checkpoints, tmp_path / "report", windows=4, window_len=64, **options).candidates
 
 
-@pytest.mark.parametrize("weight_format", [INT8, FP8], ids=str)
-def test_gptq_gives_the_codes_of_modelopts_own(weight_format):
-    theirs = pytest.importorskip("modelopt.torch.quantization.utils.calib_utils")
-    if not hasattr(theirs, "gptq_blockwise_update"):
-        pytest.skip("this ModelOpt lacks GPTQ")
-    generator, rounding = torch.Generator().manual_seed(0), modelopt_format(weight_format).rounding
-    rows, mix, weight = (torch.randn(n, 77, generator=generator) for n in (300, 77, 40))
-    weight[:, 5] = 0
-    hessian, expected_hessian, tokens = gptq.Hessian(77), torch.zeros(77, 77), 0
-    for inputs in (rows @ mix).split(128):
-        hessian.add(inputs)
-        expected_hessian, tokens = theirs.update_hessian(inputs, expected_hessian, tokens)
-    torch.testing.assert_close(hessian.values, expected_hessian)
-
-    # In float64, so that the order of the sums tips no value to the next code.
-    expected, found = 30 * weight.double(), 30 * weight.double()
-    factor = theirs.compute_hessian_inverse(hessian.values.double(), weight, 0.01)
-    theirs.gptq_blockwise_update(expected, factor, 128, lambda x: rounding(x).double())
-    gptq._round(found, gptq._inverse_factor(hessian.values.double(), ~weight.any(0), 0.01), rounding)
-    assert torch.equal(found, expected) and not torch.equal(found, rounding(30 * weight).double())
-
-
 @pytest.mark.parametrize("quant", ["int8", "fp8"])
 def test_tuning_keeps_the_sensitive_part_and_lowers_the_kl(quant, source, tmp_path):
     plain, tuned = (quantize(source, tmp_path / x, quant=quant, tune=x == "tuned") for x in ("plain", "tuned"))
@@ -85,31 +60,84 @@ def test_tuning_keeps_the_sensitive_part_and_lowers_the_kl(quant, source, tmp_pa
     assert sorted(path.name for path in tmp_path.iterdir()) == ["plain", "report", "tuned"]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "qwen2_moe"])
-def test_gptq_changes_only_codes_and_helps_by_itself(name, tmp_path):
+@pytest.mark.parametrize(("name", "quant"), [("gpt2", "int4"), ("qwen2_moe", "nvfp4"), ("llama", "int4")])
+def test_four_bits_gain_at_the_same_size(name, quant, tmp_path):
     model = save_tiny_model(name, tmp_path / "model")
-    plain, tuned = (quantize(model, tmp_path / x, layers="all", tune=x == "tuned") for x in ("plain", "tuned"))
-    before, after, kept = stored_weights(plain), stored_weights(tuned), Checkpoint(tuned).manifest.recipe
-    for weight in filter(kept.covers, Checkpoint(tuned).inventory.values()):
-        (codes, scales), (new_codes, new_scales) = before[weight.name], after[weight.name]
-        assert scales == new_scales and (codes != new_codes) == (weight.name != "head")
-    before, after = measured([plain, tuned], tmp_path)
-    assert after.kl_median < before.kl_median and not after.faults
+    plain = Checkpoint(quantize(model, tmp_path / "plain", quant=quant, layers="all"))
+    bits = plain.manifest.recipe.mean_bits(plain.inventory.values(), plain.manifest.dtype)
+    tuned = Checkpoint(quantize(model, tmp_path / "tuned", quant=quant, layers="all", bits=bits))
+    assert tuned.manifest.recipe == replace(plain.manifest.recipe, tuned=True, rotated=name != "gpt2")
+    before, after = measured([plain.folder, tuned.folder], tmp_path, quick=True)
+    assert after.kl_mean < 0.8 * before.kl_mean and not after.faults
+
+
+def test_spare_bits_go_to_the_sensitive_part_and_the_engine_runs_the_mix(source, tmp_path):
+    tuned = Checkpoint(quantize(source, tmp_path / "tuned", quant="int4", bits=4.4))
+    recipe = tuned.manifest.recipe
+    assert recipe.exceptions == {"layers.3.ffn.down": INT8} and not recipe.kept and not recipe.rotated
+    with LLM(tuned.folder, backend="native", device="cpu") as llm:
+        assert_close(llm.logits(TOKENS[:8]), plain_logits(tuned.spec, whole_weights(tuned), TOKENS[:8]), 3e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bits": 4}, "at least the 4.13 that int4"),
+        ({"bits": 16}, "below 16"),
+        ({"bits": float("nan")}, "not nan"),
+        ({"bits": 5, "max_kl": 0.1}, "one of the two"),
+    ],
+)
+def test_a_size_that_cannot_be_had_is_refused(options, message, source, tmp_path):
+    with pytest.raises(TrtkitError, match=message):
+        quantize(source, tmp_path / "out", quant="int4", **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt_oss"])
+def test_a_model_without_a_family_gains_too(kind, tmp_path):
+    save_any_model(kind, model := tmp_path / "model")
+    plain, tuned = (quantize(model, tmp_path / x, quant="nvfp4", tune=x == "tuned") for x in ("plain", "tuned"))
+    assert open_model(locate(tuned)).tree
+    before, after = measured([plain, tuned], tmp_path, quick=True)
+    assert after.kl_mean < 0.8 * before.kl_mean and not after.faults
+
+
+def test_an_interrupted_run_goes_on_to_the_same_result(tmp_path, monkeypatch):
+    model, options = save_tiny_model("llama", tmp_path / "model"), {"quant": "int4", "layers": "all", "tune": True}
+    rounded, rows = [], sweep.Sweep._rows
+
+    def record(self, fused, drift):
+        rounded.append(fused.first.layer)
+        if rounded.count(1) == 2 and rounded[0] == 0:
+            raise KeyboardInterrupt
+        return rows(self, fused, drift)
+
+    whole = quantize(model, tmp_path / "whole", **options)
+    monkeypatch.setattr(sweep.Sweep, "_rows", record)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(model, tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+    rounded.clear()
+    monkeypatch.delattr(search, "with_own_text")
+    monkeypatch.delattr(sweep.Reference, "gradients")
+    assert stored_weights(quantize(model, tmp_path / "out", **options)) == stored_weights(whole)
+    assert rounded[0] == 1 and sorted(path.name for path in tmp_path.iterdir()) == ["model", "out", "whole"]
 
 
 def test_dense_layers_among_expert_layers_are_calibrated_tuned_and_blamed(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "GROWTH", 0.2)
+    monkeypatch.setattr(search, "GROWTH", 0.2)
     model = save_tiny_model("qwen3_moe", tmp_path / "model", num_hidden_layers=3, mlp_only_layers=[1])
     tuned = Checkpoint(quantize(model, tmp_path / "tuned", quant="fp8-w8a8", kv_cache="int8", tune=True, ep=2, pp=2))
     recipe, matrices = tuned.manifest.recipe, [x for x in tuned.inventory.values() if x.role == "ffn"]
-    assert {x.part for x in matrices} == {
+    assert {x.part_name for x in matrices} == {
         "layers.0.experts",
         "layers.1.ffn.gate_up",
         "layers.1.ffn.down",
         "layers.2.experts",
     }
     assert recipe.tuned and recipe.kept and len(set(recipe.kv_cache.scales)) == 3
-    quantized = {x.name for x in matrices if x.part not in recipe.kept}
+    quantized = {x.name for x in matrices if x.part_name not in recipe.kept}
     [candidate] = measured(tuned.folder, tmp_path)
     assert tuned.input_scales.keys() == {x.name for x in candidate.weights} == quantized and not candidate.faults
     assert {x.index for x in candidate.layers if x.kl} == {tuned.inventory[name].layer for name in quantized}
@@ -134,16 +162,17 @@ def test_a_limit_out_of_reach_exits_with_1_and_writes_nothing(source, tmp_path, 
     with pytest.raises(SystemExit) as ended:
         cli.main()
     assert ended.value.code == 1 and not list(tmp_path.iterdir())
-    assert re.search(r"closest is [\d.e-]+ ± .*11 of 12 parts", capsys.readouterr().err)
+    assert re.search(r"closest is [\d.e-]+ ± .*all parts but one", capsys.readouterr().err)
 
 
-def test_what_is_held_out_is_longer_and_from_all_over_the_rest_of_the_text(source, tmp_path, monkeypatch):
+def test_a_file_gives_half_the_windows_and_those_held_out_from_all_over_its_rest(source, tmp_path, monkeypatch):
     (tmp_path / "text").write_text(" ".join(map(str, range(2000))))
-    seen, trial, ranked_parts = {}, search._Trial, search.ranked_parts
-    monkeypatch.setattr(search, "_Trial", lambda *args: seen.update(held_out=args[2]) or trial(*args))
-    monkeypatch.setattr(search, "ranked_parts", lambda *args: seen.update(used=args[2]) or ranked_parts(*args))
+    seen, real = {}, methods.Sweep.run
+    monkeypatch.setattr(methods.Sweep, "run", lambda self, *x: seen.update(used=x[0], held_out=x[1]) or real(self, *x))
     quantize(source, tmp_path / "out", tune=True, text=tmp_path / "text")
     assert (len(seen["used"]), len(seen["held_out"])) == (12, 4)
+    own, seen["used"] = seen["used"][1::2], seen["used"][::2]
+    assert "The first canals" in Tokenizer(source).decode(own[0])
     whole, tokenizer = (tmp_path / "text").read_text(), Tokenizer(source)
     used, held_out = ([whole.index(tokenizer.decode(window[1:])) for window in seen[x]] for x in ("used", "held_out"))
     assert max(used) + 63 <= min(held_out) < len(whole) / 2 and max(held_out) > 0.9 * len(whole)
@@ -158,7 +187,7 @@ def test_what_is_held_out_is_longer_and_from_all_over_the_rest_of_the_text(sourc
 def test_every_backend_builds_a_mixed_checkpoint(name, quant, trtllm, tmp_path, monkeypatch):
     from tensorrt_llm.engine import engine_model
 
-    monkeypatch.setattr(parts, "GROWTH", 0.6)
+    monkeypatch.setattr(search, "GROWTH", 0.6)
     mixed = quantize(save_tiny_model(name, tmp_path / "model"), tmp_path / "mixed", quant=quant, tune=True, pp=2)
     checkpoint = Checkpoint(mixed)
     weights = whole_weights(checkpoint)
@@ -180,16 +209,3 @@ def test_every_backend_builds_a_mixed_checkpoint(name, quant, trtllm, tmp_path, 
     excluded = read_json(export_hf(mixed, tmp_path / "hf") / "hf_quant_config.json")["quantization"]["exclude_modules"]
     for part in checkpoint.manifest.recipe.kept:
         assert any(re.match(rf"model\.layers\.{part.split('.')[1]}\.(mlp|block_sparse_moe)", x) for x in excluded)
-
-
-RANKINGS = st.lists(st.integers(1, 3), max_size=40).map(lambda x: [FfnPart(str(i), (), n, n) for i, n in enumerate(x)])
-
-
-@given(RANKINGS)
-def test_the_budget_holds(ranking):
-    assert sum(x.extra_bytes for x in within_budget(ranking)) <= 0.067 * sum(x.bytes for x in ranking)
-
-
-@given(RANKINGS, st.integers(0, 40))
-def test_the_search_finds_the_shortest_prefix_that_suffices(ranking, count):
-    assert fewest(ranking, lambda kept: set(kept) >= set(ranking[:count])) == ranking[:count]
