@@ -119,7 +119,9 @@ def _outer_scales(values: torch.Tensor, own: WeightFormat, amax: float) -> torch
     return (peaks / grids_of(own).top).clamp(min=1e-18).where(peaks > 0, 1)
 
 
-def _blocks(values: torch.Tensor, moments: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+def _blocks(
+    values: torch.Tensor, moments: Sequence[torch.Tensor]
+) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
     if moments:
         yield from zip(values.split([len(moment) for moment in moments]), moments, strict=True)
     else:

@@ -76,7 +76,7 @@ _LANGUAGES = (
     "Việt Nam là một quốc gia nằm ở khu vực Đông Nam Á, có",
     "Under sommaren åker många svenskar ut till sina stugor, där de",
     "Pemerintah daerah akan membangun jalan baru yang menghubungkan",
-    "Η Αθήνα είναι η πρωτεύουσα της Ελλάδας και",
+    "Η Αθήνα είναι η πρωτεύουσα της Ελλάδας και",  # noqa: RUF001
     "昨天下午\uff0c记者从市政府了解到\uff0c今年",
     "Kaupunki sijaitsee järven rannalla, ja sen asukasluku on",
     "Praha je hlavní město České republiky a zároveň její",

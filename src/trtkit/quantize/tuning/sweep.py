@@ -1,4 +1,4 @@
-"""The forward pass that rounds each layer, with the unquantized model and the model as quantized so far side by side."""
+"""The forward pass that rounds each layer. The source and the model as quantized so far run side by side."""
 
 from __future__ import annotations
 
