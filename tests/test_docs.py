@@ -60,7 +60,8 @@ def test_examples(page, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRTKIT_HOME", str(tmp_path / "home"))
     monkeypatch.setattr("trtkit.quantize.calibration.WINDOWS", 4)
-    monkeypatch.setattr("trtkit.quantize.data.HELD_OUT_WINDOWS", 2)
+    monkeypatch.setattr("trtkit.quantize.tuning.data.WINDOWS", 4)
+    monkeypatch.setattr("trtkit.quantize.tuning.data.HELD_OUT_WINDOWS", 2)
     Path("mine.txt").write_text(read(page), encoding="utf-8")
     address = "http://127.0.0.1:8000"
     assert read(page).count("```sh") + read(page).count("```python") == len(BLOCK.findall(read(page)))

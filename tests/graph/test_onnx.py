@@ -24,7 +24,7 @@ from trtkit.kernels.onnx.support import graph_obstacle
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import Recipe
 from trtkit.quantize import calibration, quantize
-from trtkit.quantize import data as texts
+from trtkit.quantize.tuning import data as texts
 from trtkit.report import report
 from trtkit.serve import export_triton
 from trtkit.storage.checkpoint import Checkpoint
@@ -85,7 +85,7 @@ def test_a_model_with_only_windows_runs_past_the_size_of_its_pool(checkpoint_of,
 
 
 def test_a_tuned_checkpoint_keeps_its_parts_as_floats(tmp_path, monkeypatch):
-    monkeypatch.setattr(calibration, "WINDOWS", 4)
+    monkeypatch.setattr(texts, "WINDOWS", 4)
     monkeypatch.setattr(calibration, "WINDOW_LENGTH", 64)
     monkeypatch.setattr(texts, "HELD_OUT_WINDOWS", 2)
     with edit_tensors(save_chat_model(tmp_path / "model")) as tensors:

@@ -67,7 +67,6 @@ def test_ties_of_fp4_go_where_modelopts_do():
         weight = quantizer.quantize(NVFP4, values, np.ones(1, np.float32))
     expected, *_ = nvfp4_tensor.NVFP4QTensor.quantize(torch.tensor(values), 16, None, torch.tensor(1.0))
     assert np.array_equal(pack_nibbles(weight.values, 1), expected._quantized_data.numpy())
-    assert np.array_equal(modelopt_format(NVFP4).rounding(torch.tensor(values)), weight.dequantized())
 
 
 def test_a_split_that_cuts_a_group_is_refused_with_those_that_work(tmp_path):

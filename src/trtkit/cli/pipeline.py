@@ -57,10 +57,13 @@ def quantize(
         Path | None, Option(metavar="FILE", help="To calibrate and tune on. By default the model writes its own.")
     ] = None,
     tune: Annotated[
-        bool, Option("--tune", help="Choose the codes by GPTQ, and keep the most sensitive parts in 16 bits.")
+        bool, Option("--tune", help="Choose the codes by calibration, and give sensitive parts more bits.")
     ] = False,
+    bits: Annotated[
+        float | None, Option(metavar="B", help="Tune to this mean number of bits a weight, scales included.")
+    ] = None,
     max_kl: Annotated[
-        float | None, Option(metavar="X", help="Tune, keeping as few parts as meet this KL; else exit with 1.")
+        float | None, Option(metavar="X", help="Tune to the smallest size that meets this KL; else exit with 1.")
     ] = None,
     kv_cache: Annotated[str, Option(metavar="auto|int8|fp8", help="Calibrate scales for an 8-bit KV cache.")] = "auto",
     dtype: Dtype = "auto",
@@ -76,7 +79,7 @@ def quantize(
 
     quant, layers = DEFAULT_QUANT if quant is None else quant, DEFAULT_LAYERS if layers is None else layers
     storage: dict[str, Any] = {"dtype": dtype, "tp": tp, "pp": pp, "ep": ep, "lora": lora}
-    tuning: dict[str, Any] = {"text": text, "tune": tune, "max_kl": max_kl}
+    tuning: dict[str, Any] = {"text": text, "tune": tune, "bits": bits, "max_kl": max_kl}
     formats: dict[str, Any] = {"quant": quant, "layers": layers, "group_size": group_size, "kv_cache": kv_cache}
     folder = quantize(model, output, **formats, **tuning, **storage)
     print_checkpoint(folder, as_json)

@@ -154,13 +154,6 @@ class WeightInfo:
         """The same for matrices that must have one format: QKV, gate and up, or all of a layer's routed experts."""
         return weight_name(self.part_kind, self.layer) if self.part_kind else self.input_group
 
-    # TRANSITIONAL: begin
-    @property
-    def part(self) -> str | None:
-        return self.part_kind and weight_name(self.part_kind, self.layer)
-
-    # TRANSITIONAL: end
-
     @property
     def stack_shape(self) -> tuple[int, int, int]:
         """[matrices, rows, columns]. A vector is one column."""

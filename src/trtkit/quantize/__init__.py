@@ -44,6 +44,7 @@ def quantize(
     lora: Adapters = None,
     text: str | Path | None = None,
     tune: bool = False,
+    bits: float | None = None,
     max_kl: float | None = None,
 ) -> Path:
     """Writes a Hugging Face model or a float checkpoint as a quantized checkpoint, and returns the folder.
@@ -54,8 +55,9 @@ def quantize(
     with a family, the head. `kv_cache` "int8" or "fp8" calibrates a scale for each layer's KV cache, on the same text.
     The other options are those of `convert`.
 
-    `tune` calibrates the codes on such text, and keeps the few most sensitive parts as floats. `max_kl` does the same,
-    keeps as few as meet that limit on held-out text, and raises `AccuracyError` if none do.
+    `tune` chooses the codes on such text, and gives the most sensitive parts 8 or 16 bits, for 1/15 more bytes. `bits`
+    does the same for that mean size. `max_kl` finds the smallest size that meets the limit on held-out text, and raises
+    `AccuracyError` if none does.
     """
     recipe = Recipe(quant, layers, kv_cache=KvFormat(kv_cache), group_size=group_size)
     if (weight_format := recipe.format) is None:
@@ -63,7 +65,7 @@ def quantize(
         raise TrtkitError(
             f"quantize takes {', '.join(others)} or {last}. For a float checkpoint, use `trtkit convert`."
         )
-    tune = tune or max_kl is not None
+    tune = tune or bits is not None or max_kl is not None
     if text is not None and not (tune or recipe.is_calibrated):
         raise TrtkitError(f"--text is for calibration, and plain {quant} needs none. Leave it out, or add --tune.")
     check_dtype(dtype)
@@ -92,9 +94,9 @@ def quantize(
     modelopt_format(weight_format)  # refuses one that has no quantizer
     # Tuning and calibration run the model, and only they pay for importing transformers and the runtime.
     if tune:
-        from trtkit.quantize.search import tune_checkpoint
+        from trtkit.quantize.tuning.search import tune_checkpoint
 
-        return tune_checkpoint(opened, recipe, output, layout, text, max_kl)
+        return tune_checkpoint(opened, recipe, output, layout, text, max_kl, bits)
     input_scales: dict[str, float] = {}
     if recipe.is_calibrated:
         from trtkit.quantize.calibration import calibrate_on_text

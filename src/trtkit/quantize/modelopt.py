@@ -41,7 +41,6 @@ with warnings.catch_warnings():
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
 Observer = Callable[[str, torch.Tensor], None]
-Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -50,32 +49,14 @@ class ModelOptFormat:
 
     quantizer: QuantizerAttributeConfig
     export_name: str  # what ModelOpt's exporter calls it
-    # For GPTQ: from values that were divided by their scale to the nearest codes, both as floats.
-    rounding: Rounding
 
 
-def _nearest_fp4(values: torch.Tensor) -> torch.Tensor:
-    magnitudes = values.abs()
-    steps = torch.where(magnitudes < 2, 0.5, torch.where(magnitudes < 4, 1.0, 2.0))
-    return ((values / steps).round_() * steps).clamp_(-6, 6)
-
-
-_INT8 = ModelOptFormat(
-    QuantizerAttributeConfig(num_bits=8, axis=0), "int8_sq", lambda values: values.round().clamp_(-127, 127)
-)
-_FP8 = ModelOptFormat(
-    QuantizerAttributeConfig(num_bits=(4, 3), axis=None),
-    "fp8",
-    lambda values: values.clamp(-448, 448).to(torch.float8_e4m3fn).float(),
-)
+_INT8 = ModelOptFormat(QuantizerAttributeConfig(num_bits=8, axis=0), "int8_sq")
+_FP8 = ModelOptFormat(QuantizerAttributeConfig(num_bits=(4, 3), axis=None), "fp8")
 # ModelOpt calibrates each group as a row. Its exporter of INT8 then rounds as that of INT4 does, but packs nothing.
-_INT4 = ModelOptFormat(
-    QuantizerAttributeConfig(num_bits=4, axis=0), "int8_sq", lambda values: values.round().clamp_(-8, 7)
-)
+_INT4 = ModelOptFormat(QuantizerAttributeConfig(num_bits=4, axis=0), "int8_sq")
 _NVFP4 = ModelOptFormat(
-    QuantizerAttributeConfig(num_bits=(2, 1), block_sizes={-1: 16, "type": "dynamic", "scale_bits": (4, 3)}),
-    "nvfp4",
-    _nearest_fp4,
+    QuantizerAttributeConfig(num_bits=(2, 1), block_sizes={-1: 16, "type": "dynamic", "scale_bits": (4, 3)}), "nvfp4"
 )
 MODELOPT_FORMATS = {INT8: _INT8, FP8: _FP8, INT4: _INT4, INT4_G64: _INT4, NVFP4: _NVFP4}
 # By `WeightFormat.activations` or `KvFormat.dtype`.

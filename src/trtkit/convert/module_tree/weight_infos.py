@@ -42,13 +42,6 @@ class TreeWeightInfo(WeightInfo):
     def part_name(self) -> str:
         return self.first_in_part
 
-    # TRANSITIONAL: begin
-    @property
-    def part(self) -> str | None:
-        return self.first_in_part if self.role == "ffn" else None
-
-    # TRANSITIONAL: end
-
     def row_runs(self, *, multiple: int = 1, in_cache: bool = False) -> Iterator[range]:
         return super().row_runs(multiple=max(multiple, _ROWS_IN_A_WORD), in_cache=in_cache)
 
