@@ -19,7 +19,7 @@ from trtkit.model.formats import FP8_CHANNEL, INT4, INT8, NVFP4, pack_nibbles
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.quantize import quantize
-from trtkit.quantize.modelopt import modelopt_format, quantizer_for
+from trtkit.quantize.modelopt import quantizer_for
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.source import locate
 

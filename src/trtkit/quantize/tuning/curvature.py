@@ -81,7 +81,7 @@ class _DeflatedNorm:
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         squares = rows.norm(dim=1).square() - (rows @ self._directions).square() @ self._discounts
-        return squares.clamp_(min=1e-30).sqrt_()[:, None]
+        return torch.sqrt(squares.clamp_(min=1e-30))[:, None]
 
 
 class CurvatureEstimate:

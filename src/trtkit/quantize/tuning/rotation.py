@@ -76,7 +76,8 @@ def _write(model: Model, file: Path) -> None:
 class _Rotation:
     def __init__(self, model: Model) -> None:
         self._model, size = model, model.manifest.spec.hidden_size
-        self._matrix = torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(0))).Q
+        generator = torch.Generator().manual_seed(0)
+        self._matrix: torch.Tensor = torch.linalg.qr(torch.randn(size, size, generator=generator)).Q
 
     def runs(self, weight: WeightInfo) -> Iterator[torch.Tensor]:
         """The new weight's rows in order. Those as many as the vocabulary come a run at a time."""
