@@ -24,6 +24,7 @@ from trtkit.quantize.tuning.rotation import rotated, should_rotate
 from trtkit.quantize.tuning.sensitivity import expected_costs, measure_curvatures
 from trtkit.quantize.tuning.sweep import Sweep
 from trtkit.quantize.tuning.tuned_weights import TunedWeights
+from trtkit.runtime.device import choose_device
 from trtkit.storage.source import locate
 
 _ABLATION_WINDOWS, _ABLATION_LENGTH = 4, 128
@@ -45,10 +46,10 @@ class WithGradients:
     def __init__(self, model: Model, recipe: Recipe, texts: Texts, kept: Path, scratch: Path) -> None:
         """What goes into the folder `kept` outlives an interruption."""
         self._recipe, self._texts, self._curvatures = recipe, texts, kept / "curvatures"
-        self._is_rotated = should_rotate(model, recipe)
+        self._is_rotated, self._device = should_rotate(model, recipe), choose_device("auto")
         self._model = rotated(model, kept / "rotated.safetensors") if self._is_rotated else model
         self._matrices = fused_matrices(self._model, recipe)
-        measure_curvatures(self._model, self._matrices, texts.windows, self._curvatures, scratch)
+        measure_curvatures(self._model, self._matrices, texts.windows, self._curvatures, scratch, self._device)
 
     def costs(self) -> Costs:
         return expected_costs(self._model, self._recipe, self._matrices, self._curvatures)
@@ -59,7 +60,7 @@ class WithGradients:
             windows = self._texts.windows[: calibration.WINDOWS]
             recipe, input_scales = calibration.calibrate(self._model, recipe, windows)
         tuned = TunedWeights(self._model, recipe, input_scales, folder)
-        kl = Sweep(self._model, tuned, self._matrices, self._curvatures).run(*self._texts)
+        kl = Sweep(self._model, tuned, self._matrices, self._curvatures, self._device).run(*self._texts)
         return Quantized(tuned.model, kl)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -23,14 +24,15 @@ _FINISHED = "finished"
 
 
 def measure_curvatures(
-    model: Model, matrices: Sequence[FusedMatrix], windows: Windows, folder: Path, scratch: Path
+    model: Model, matrices: Sequence[FusedMatrix], windows: Windows, folder: Path, scratch: Path, device: str
 ) -> None:
     """Fills `folder`. A matrix that no token reached gets no file."""
     if (folder / _FINISHED).exists():
         return
     folder.mkdir(exist_ok=True)
-    layers = Reference(model).gradients(windows, scratch)
-    for _, gemms in counted(layers, "Measuring each matrix's sensitivity", model.manifest.spec.layers):
+    layers = Reference(model, device=device).gradients(windows, scratch)
+    last = next(layers)  # after the forward pass, which shows its own progress
+    for _, gemms in counted(chain([last], layers), "Measuring each matrix's sensitivity", model.manifest.spec.layers):
         estimates = _estimates(gemms, [fused for fused in matrices if not fused.file_in(folder).exists()])
         while estimates:
             fused, estimate = estimates.popitem()

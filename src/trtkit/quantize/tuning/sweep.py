@@ -33,11 +33,14 @@ class _AllHeard(Exception):
 class Sweep:
     """Fills `tuned` with whatever it lacks. `curvatures` is the folder that `measure_curvatures` filled."""
 
-    def __init__(self, source: Model, tuned: TunedWeights, matrices: Sequence[FusedMatrix], curvatures: Path) -> None:
+    def __init__(
+        self, source: Model, tuned: TunedWeights, matrices: Sequence[FusedMatrix], curvatures: Path, device: str
+    ) -> None:
         self._source, self._tuned, self._curvatures = source, tuned, curvatures
         self._manifest = tuned.model.manifest
         self._matrices = [fused for fused in matrices if self._manifest.recipe.covers(fused.first)]
-        self._exact, self._drifted = Reference(source), Reference(tuned.model, self._manifest.recipe.kv_cache)
+        self._exact = Reference(source, device=device)
+        self._drifted = Reference(tuned.model, self._manifest.recipe.kv_cache, device)
 
     def run(self, windows: Windows, held_out: Windows) -> NDArray[Any]:
         """Returns the KL on the held-out windows, as [windows, positions]."""
