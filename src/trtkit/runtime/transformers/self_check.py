@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import product
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 
@@ -18,12 +20,14 @@ from trtkit.runtime.transformers.model_calls import CacheMaker, Convention, Mode
 from trtkit.runtime.transformers.parameters import Parameters
 
 _LENGTH = 20
-_TOLERANCE = 1e-3  # of a row's error, relative to its spread; float32 is usually a hundred times as close
+# A row's error, relative to its spread, may be so many times the model's own rounding noise, within these bounds.
+_NOISE_MARGIN, _LEAST_TOLERANCE, _MOST_TOLERANCE = 20, 1e-4, 1e-2
 # Lengths at which a model starts to behave differently. The check runs with them cut, so that it gets past them.
 _THRESHOLDS = frozenset(
     {"sliding_window", "window_size", "attention_window_size", "attention_chunk_size", "floor_scale"}
 )
 _SHORT_THRESHOLD = 8
+_MANY_INDEX_HEADS = 16  # with fewer, many of a sparse attention's scores are zero, and a short top-k is full of ties
 _MEASURED_LENGTHS = (2, 6)  # within any window
 
 # For each step, the sequences that take part in it, as (sequence, start, end).
@@ -67,21 +71,27 @@ def _abilities(check: _Check) -> Abilities:
     found = next((own for x in conventions if check.passes(own := Abilities(x), _DECODE)), None)
     if found is None:
         return Abilities()
-    cache = check.last_cache
-    if found.convention and caches.holds_only_states(cache):
+    sample = check.last_cache
+    if found.convention and caches.holds_only_states(sample):
         found = Abilities(replace(found.convention, masks_padding=False))
     found = replace(found, chunks=check.passes(found, _CHUNKS))
     if check.passes(stacking := replace(found, stacks=True), _STACKS):
         found = stacking
     padded = _PADS + _PADDED_CHUNKS if found.chunks else _PADS
-    if found.stacks and caches.can_pad(cache) and check.passes(padding := replace(found, pads=True), padded):
+    if found.stacks and caches.can_pad(sample) and check.passes(padding := replace(found, pads=True), padded):
         found = padding
-    if not caches.holds_only_tokens(cache):
+    if not caches.holds_only_tokens(sample):
         return found
     if found.pads and check.passes(padding := replace(found, pads_prompts=True), _PADS_PROMPTS):
         found = padding
-    can_rewind = found.chunks and found.stacks and caches.shortest_window(cache) is None
+    can_rewind = found.chunks and found.stacks and caches.shortest_window(sample) is None
     return replace(found, rewinds=can_rewind and check.passes(found, _REWINDS))
+
+
+class _Text(NamedTuple):
+    tokens: list[list[int]]
+    logits: list[torch.Tensor]
+    tolerance: float
 
 
 class _Check:
@@ -95,64 +105,90 @@ class _Check:
         self._calls = ModelCalls(network, parameters.outline.head, parameters.device)
         self.last_cache: Any = None
 
-        # The ends of a vocabulary have its special tokens, some of which stand for images.
-        vocabulary, generator = parameters.outline.vocab_size, random.Random(0)
-        ordinary = range(vocabulary // 8, vocabulary // 2 + 1)
-        self._tokens = [generator.choices(ordinary, k=_LENGTH) for _ in range(3)]
-        try:
-            self._expected = [self._calls.uncached(tokens, _LENGTH) for tokens in self._tokens]
-            half = self._calls.uncached(self._tokens[0][: _LENGTH // 2], _LENGTH // 2)
-        except TrtkitError:
-            raise
-        except Exception as error:  # a model's code can raise anything
-            raise TrtkitError(
-                f"transformers cannot run {parameters.name} on text alone: {type(error).__name__}: {error}"
-            ) from error
-        if not all(logits.isfinite().all() for logits in self._expected):
-            raise TrtkitError(f"The logits of {parameters.name} are not finite. Its weights may be damaged.")
-        if not _agree(half, self._expected[0][: _LENGTH // 2]):
+        self._parameters = parameters
+        # A router's near tie can send one token to another expert, which is no fault. So other text gets a second try.
+        has_experts = any(matrix.role in ("expert", "router") for matrix in parameters.outline.matrices.values())
+        self._seeds = range(2 if has_experts else 1)
+        self._text = cache(self._new_text)
+        if not any(self._is_causal(self._text(seed)) for seed in self._seeds):
             raise TrtkitError(
                 f"In transformers, later tokens change the logits that {parameters.name} gives to earlier ones. "
                 "trtkit runs only causal models."
             )
 
     def passes(self, abilities: Abilities, script: Script) -> bool:
-        states = [State() for _ in self._tokens]
+        return any(self._passes_on(self._text(seed), abilities, script) for seed in self._seeds)
+
+    def cache_bytes(self, abilities: Abilities, length: int) -> int:
+        state = State()
+        batching.run(self._calls, abilities, [Work(state, 0, self._text(0).tokens[0][:length], 1)], length)
+        return caches.cache_bytes(state.row(length).cache)
+
+    def _passes_on(self, text: _Text, abilities: Abilities, script: Script) -> bool:
+        states = [State() for _ in text.tokens]
         for step in script:
-            works = [Work(states[own], start, self._tokens[own][start:end], end - start) for own, start, end in step]
+            works = [Work(states[own], start, text.tokens[own][start:end], end - start) for own, start, end in step]
             try:
                 found = batching.run(self._calls, abilities, works, 3 * _LENGTH)
             except torch.OutOfMemoryError:
                 raise
             except Exception:  # as a model fails that is called in a way that it does not know
                 return False
-            expected = (self._expected[own][start:end] for own, start, end in step)
-            if not all(map(_agree, found, expected)):
+            expected = (text.logits[own][start:end] for own, start, end in step)
+            if not all(error <= text.tolerance for error in map(_error, found, expected)):
                 return False
         self.last_cache = states[0].batch and states[0].batch.cache
         return self.last_cache is not None
 
-    def cache_bytes(self, abilities: Abilities, length: int) -> int:
-        state = State()
-        batching.run(self._calls, abilities, [Work(state, 0, self._tokens[0][:length], 1)], length)
-        return caches.cache_bytes(state.row(length).cache)
+    def _is_causal(self, text: _Text) -> bool:
+        half = _LENGTH // 2
+        return _error(self._uncached(text.tokens[0][:half]), text.logits[0][:half]) <= text.tolerance
+
+    def _new_text(self, seed: int) -> _Text:
+        # The ends of a vocabulary have its special tokens, some of which stand for images.
+        outline, generator = self._parameters.outline, random.Random(seed)
+        ordinary = range(outline.vocab_size // 8, outline.vocab_size // 2 + 1)
+        tokens = [generator.choices(ordinary, k=_LENGTH) for _ in range(3)]
+        logits = [self._uncached(own) for own in tokens]
+        if not all(own.isfinite().any(-1).all() for own in logits):
+            raise TrtkitError(f"The logits of {self._parameters.name} are not finite. Its weights may be damaged.")
+        # With its embeddings changed in the last bit, every later operation rounds differently.
+        embedding = self._calls.network.get_submodule(outline.embedding.removesuffix(".weight"))
+        with embedding.register_forward_hook(lambda _, __, rows: torch.nextafter(rows, rows.roll(1, -1))):
+            noise = _error(self._uncached(tokens[0]), logits[0])
+        return _Text(tokens, logits, min(max(_LEAST_TOLERANCE, _NOISE_MARGIN * noise), _MOST_TOLERANCE))
+
+    def _uncached(self, tokens: list[int]) -> torch.Tensor:
+        try:
+            return self._calls.uncached(tokens, len(tokens))
+        except (TrtkitError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # a model's code can raise anything
+            raise TrtkitError(
+                f"transformers cannot run {self._parameters.name} on text alone: {type(error).__name__}: {error}"
+            ) from error
 
 
-def _agree(found: torch.Tensor, expected: torch.Tensor) -> bool:
+def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """Of the worst row, relative to its spread."""
     if found.shape != expected.shape:
-        return False
+        return math.inf
     # Some models rule tokens out with the least float, which would drown the rest.
     found, expected = (logits.where(expected > -1e30, 0) for logits in (found, expected))
-    return bool(((found - expected).std(-1) <= _TOLERANCE * expected.std(-1)).all())
+    return float(((found - expected).std(-1) / expected.std(-1).clamp(min=1e-30)).max())
 
 
 def _with_short_thresholds(fields: Mapping[str, Any]) -> dict[str, Any]:
-    scales_by_position = {"original_max_position_embeddings"} if fields.get("llama_4_scaling_beta") else set()
+    thresholds = set(_THRESHOLDS)
+    if fields.get("llama_4_scaling_beta"):
+        thresholds.add("original_max_position_embeddings")
+    if (fields.get("index_n_heads") or 0) >= _MANY_INDEX_HEADS:
+        thresholds.add("index_topk")
     short = {}
     for key, value in fields.items():
         if isinstance(value, Mapping):
             value = _with_short_thresholds(value)
-        elif key in _THRESHOLDS | scales_by_position and type(value) is int:
+        elif key in thresholds and type(value) is int:
             value = min(value, _SHORT_THRESHOLD)
         short[key] = value
     return short
