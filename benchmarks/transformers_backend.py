@@ -34,7 +34,9 @@ def with_generate(model, dtype, device):
 def with_backend(model, quant, device):
     layers = None if quant == "none" else "all"
     llm = LLM(model, backend="transformers", quant=quant, layers=layers, device=device)
-    return lambda prompts, count: llm.generate(prompts, SamplingParams(max_tokens=count, temperature=0, ignore_eos=True))
+    return lambda prompts, count: llm.generate(
+        prompts, SamplingParams(max_tokens=count, temperature=0, ignore_eos=True)
+    )
 
 
 def speed(run, lengths, arguments, generator):

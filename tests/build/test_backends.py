@@ -8,7 +8,7 @@ import pytest
 from support.tiny_models import save_tiny_model
 from trtkit import LLM, TrtkitError
 from trtkit.build import build
-from trtkit.build.backends import BACKENDS
+from trtkit.build.backends import BACKENDS, TRANSFORMERS
 from trtkit.cache import engine_for
 from trtkit.convert import convert
 from trtkit.export import export_hf, export_onnx
@@ -21,7 +21,8 @@ from trtkit.model.spec import LAYER_SETTINGS, ModelSpec
 from trtkit.runtime.loading import OPENERS
 from trtkit.storage.manifest import read_manifest, write_manifest
 
-OPTIONS = ["auto", *dict.fromkeys(backend.option for backend in BACKENDS.values() if backend.option)]
+# transformers' own code needs to be told of nothing, so `auto` ends there.
+OPTIONS = list(dict.fromkeys(x.option for x in BACKENDS.values() if x.option and x is not TRANSFORMERS))
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,10 @@ def assert_refused_everywhere(model, trtllm, output, word, **recipe):
 def test_a_new_setting_is_refused(change, word, describe_with, model, trtllm, tmp_path):
     describe_with(change)
     found = inspect(model, gpu="H100")
-    assert all(word in why for row in (found.obstacles, *found.gpu_obstacles.values()) for why in row.values())
+    assert all(word in row[option] for row in (found.obstacles, *found.gpu_obstacles.values()) for option in OPTIONS)
     assert_refused_everywhere(model, trtllm, tmp_path / "output", word)
+    planned = build(model, tmp_path / "output", dry_run=True)
+    assert planned.backend == "transformers" and word in planned.reason
 
 
 def test_a_new_setting_at_its_default_changes_nothing(describe_with, model):
@@ -96,7 +99,8 @@ def test_a_new_format_is_refused(stored, model, trtllm, tmp_path, monkeypatch):
     if stored:
         model = convert(model, tmp_path / "checkpoint")
         write_manifest(model, replace(read_manifest(model), recipe=Recipe("int8-g3")))
-    assert all("int8-g3" in why for why in inspect(model, gpu="H100").gpu_obstacles["int8-g3"].values())
+    obstacles = inspect(model, gpu="H100").gpu_obstacles["int8-g3"]
+    assert all("int8-g3" in obstacles[option] for option in OPTIONS)
     assert_refused_everywhere(model, trtllm, tmp_path / "output", "int8-g3", **({} if stored else {"quant": "int8-g3"}))
 
 

@@ -86,9 +86,7 @@ def bench(
     limits = Limits(concurrency, input_len + output_len, max(DEFAULT_NUM_TOKENS, concurrency))
     timed = _with_random_weights(config) if random_weights else _with_real_weights(config, limits)
     spec, stored = timed.spec, timed.stored
-    if not stored:  # opening an engine checks its own
-        assert isinstance(spec, ModelSpec)
-        check_limits(spec, limits)
+    check_limits(spec, limits)
 
     hardware = Hardware.of(timed.device, config.threads)
     bandwidth = hardware.bandwidth()
@@ -178,7 +176,7 @@ def _with_random_weights(config: EngineConfig) -> _TimedModel:
         usual = Recipe(DEFAULT_QUANT, DEFAULT_LAYERS)
     else:
         manifest = read_manifest(source.folder)
-        spec, usual = manifest.spec, manifest.recipe
+        spec, usual = manifest.family_spec, manifest.recipe
     asked = KvFormat(config.kv_cache)
     kv_format = asked if asked.quantized else usual.kv_cache
     recipe = Recipe(config.quant or usual.quant, config.layers or usual.layers, kv_cache=kv_format)

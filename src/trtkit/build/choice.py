@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from trtkit import machine
 from trtkit.build.backend import Backend, Feature
 from trtkit.build.backends import NATIVE, TRANSFORMERS, backend_of, backends_for
+from trtkit.build.recipes import stored_recipe
 from trtkit.errors import TrtkitError, Unsupported
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import Recipe
-from trtkit.storage.source import Source, stored_recipe
+from trtkit.storage.source import Source
 
 if TYPE_CHECKING:
     from trtkit.build.build_input import BuildInput

@@ -78,7 +78,9 @@ def fits_records(weight_format: WeightFormat) -> bool:
 
 @cache
 def layout_of(own: WeightFormat) -> GroupwiseLayout:
-    scale_dtype = _BYTE_SCALES.get(own.group_scale_type, np.dtype(np.float16 if own.bits == 4 else np.float32))
+    scale_dtype = _BYTE_SCALES.get(
+        own.group_scale_type, np.dtype(np.float16 if own.group_scale_bits == 16 else np.float32)
+    )
     # The bound leaves each pair of inputs a whole number of a record's bytes, by which kernels step along a panel.
     return GroupwiseLayout(
         own.element,

@@ -95,7 +95,7 @@ class _Opening(NamedTuple):
 def _open_native(opening: _Opening) -> BaseEngine:
     stored, config, device = opening.stored, opening.config, opening.device
     return open_engine(
-        stored.spec,
+        stored.manifest.family_spec,
         stored.mapped_weights if device == "cuda" else stored.weights,  # a GPU keeps its own copy
         opening.limits,
         device,

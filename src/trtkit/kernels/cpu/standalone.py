@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from trtkit.kernels.cpu.jit.openmp import OpenMpTeam
 from trtkit.kernels.cpu.jit.program import LateArray, Program
 from trtkit.kernels.cpu.recorder import Recorder, RowBuffer
 from trtkit.kernels.panels import pack_weight
+from trtkit.model.formats import WeightFormat
 from trtkit.model.limits import Limits
 from trtkit.model.weights import Weight, WeightInfo
 
@@ -44,11 +45,11 @@ class GemmWorkspace(Recorder):
 class StandaloneGemm:
     def __init__(self, weight: Weight, workspace: GemmWorkspace) -> None:
         self._outputs, self._inputs = weight.values.shape
-        self.packed = pack_weight(replace(weight, scales=None if weight.scales is None else weight.scales.copy()))
+        self.packed = pack_weight(_to_keep(weight))
         source, target = LateArray(), LateArray()
         workspace.record(self.packed, (self._outputs, self._inputs), source, target)
-        self._launches, self._row_count = workspace.program.launches, workspace.row_count
-        self._run = workspace.team.prepare(self._launches, workspace.program.counts)
+        self._row_count = workspace.row_count
+        self._run = workspace.team.prepare(workspace.program.launches, workspace.program.counts)
         [self._source], [self._target] = source.places, target.places
 
     def multiply(self, source: int, target: int, rows: int) -> None:
@@ -58,4 +59,19 @@ class StandaloneGemm:
             source_words[source_index] = source + first * self._inputs * _FLOAT_BYTES
             target_words[target_index] = target + first * self._outputs * _FLOAT_BYTES
             self._row_count[0] = min(MAX_ROWS, rows - first)
-            self._run(0, 0)
+            self._run()
+
+
+class _WithFloat32Scales(WeightFormat):
+    @property
+    def group_scale_bits(self) -> int:
+        return 32
+
+
+def _to_keep(weight: Weight) -> Weight:
+    """With scales that are no view of a file, and that keep all their digits, which an engine's 16 bits may not."""
+    own, of_groups = weight.format, weight.group_scales
+    with np.errstate(over="ignore"):
+        if of_groups is not None and own.group_scale_bits == 16 and (of_groups.astype(np.float16) != of_groups).any():
+            own = _WithFloat32Scales(**asdict(own))
+    return replace(weight, format=own, scales=None if weight.scales is None else weight.scales.copy())

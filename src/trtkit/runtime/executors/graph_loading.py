@@ -20,7 +20,7 @@ _FP16_BYTES = 2
 def open_graph_executor(
     stored: EngineFolder, limits: Limits, *, kv_cache_tokens: int | None = None, threads: int | None = None
 ) -> GraphExecutor:
-    spec, details = stored.spec, stored.manifest.details
+    spec, details = stored.manifest.family_spec, stored.manifest.details
     try:
         profiles, max_blocks = [Size(*size) for size in details["profiles"]], int(details["max_blocks"])
         target = PlanTarget(**details["target"]) if details["target"] else None  # a graph has none

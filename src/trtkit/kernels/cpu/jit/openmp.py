@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from trtkit.kernels.cpu.jit.worker_loop import ARGUMENTS, CODE, COUNTER, LAUNCH_
 
 # Places on the board that the threads share, in words.
 _CURRENT, _TASKS, _RUN, _NEXT_TASK, _NEXT_THREAD = 0, 1, 2, LINE, 2 * LINE
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _RUNS_PER_THREAD = 4  # long runs of tasks read long streams of weights, and short ones even out the threads
 
 
@@ -30,8 +32,8 @@ class OpenMpTeam:
         self.threads = threads if self._parallel else 1
         self._board = np.zeros(3 * LINE, np.int64)
 
-    def prepare(self, launches: Sequence[Launch], counts: NDArray[np.int64]) -> KernelCall:
-        """The call that runs them in order. The caller keeps `launches` alive."""
+    def prepare(self, launches: Sequence[Launch], counts: NDArray[np.int64]) -> Callable[[], None]:
+        """The function that runs them in order. It is bound in advance, as a small GEMM takes only microseconds."""
         table = np.zeros((len(launches), LAUNCH_WORDS), np.int64)
         member = KernelCall(_member, board=self._board, launches=table)
         lead = KernelCall(
@@ -47,7 +49,9 @@ class OpenMpTeam:
         )
         load_calls([lead, member, *(launch.call for launch in launches)])
         table[:] = [(address_of(x.call.kernel), x.call.words.ctypes.data, x.counter, x.times) for x in launches]
-        return lead
+        run = partial(_Entry(address_of(lead.kernel)), lead.words.ctypes.data, 0, 0)
+        vars(run)["keeps_alive"] = lead, launches
+        return run
 
 
 def _parallel_address() -> int:
