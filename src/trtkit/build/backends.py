@@ -160,7 +160,7 @@ class TransformersBackend(Backend):
 
     def requirements(self, stored: EngineFolder) -> list[str]:
         """A later release may name the model's tensors differently, and an earlier one may lack it."""
-        return ["torch", f"transformers=={stored.manifest.details['transformers']}"]
+        return [f"transformers=={stored.manifest.details['transformers']}"]
 
 
 NATIVE = NativeBackend()

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 from support.any_models import decoder_types, save_tiny_model
+from trtkit.convert.module_tree.skeleton import IS_TRANSFORMERS_4
 
 
 @pytest.fixture(scope="session")
@@ -13,8 +14,8 @@ def tiny(tmp_path_factory):
 
     @cache
     def saved(kind):
-        if kind not in decoder_types():
-            pytest.skip(f"this transformers has no {kind}")
+        if kind not in decoder_types() or (IS_TRANSFORMERS_4 and kind in ("mamba", "qwen2_vl")):
+            pytest.skip(f"no tiny {kind} can be made with this transformers")
         return save_tiny_model(kind, tmp_path_factory.mktemp(kind))
 
     def folder(kind, **changes):

@@ -32,7 +32,7 @@ def abilities_of(engine):
         ("gpt2", EVERYTHING),  # transposed matrices
         ("qwen2_vl", EVERYTHING),
         ("gemma2", EVERYTHING - {"rewinds"}),
-        ("lfm2", set() if IS_TRANSFORMERS_4 else {"stacks", "pads"}),
+        ("lfm2", {"stacks", "pads"}),
         ("mamba", {"stacks", "pads"}),
         ("openai-gpt", set()),  # which has no cache
     ],
@@ -108,6 +108,10 @@ def wrong_in_later_chunks(model, rows, cached):
     return rows * 1.02 if cached and rows.shape[1] > 1 else rows
 
 
+def wrong_after_a_short_prompt(model, rows, cached):
+    return rows * 1.02 if 0 < cached < 3 else rows
+
+
 def with_state_in_the_module(model, rows, cached):
     if not cached:
         model.first = rows[:, :1]
@@ -119,6 +123,7 @@ def with_state_in_the_module(model, rows, cached):
     [
         (scaled_past_a_threshold, {"chunks", "stacks", "rewinds"}),
         (wrong_in_later_chunks, {"stacks", "pads", "pads_prompts"}),
+        (wrong_after_a_short_prompt, EVERYTHING - {"rewinds"}),
         (with_state_in_the_module, set()),
     ],
 )
@@ -139,6 +144,6 @@ def test_a_model_that_looks_ahead_is_refused(tiny, monkeypatch):
 def test_longrope_is_held_to_its_original_length(tiny):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [2.0] * 16}
     fields = {"rope_scaling": rope} if IS_TRANSFORMERS_4 else {"rope_parameters": rope | {"rope_theta": 1e4}}
-    folder = tiny("olmo2", original_max_position_embeddings=64, **fields)
+    folder = tiny("arcee", original_max_position_embeddings=64, **fields)
     with pytest.raises(TrtkitError, match="--max-seq-len 64"):
         open_engine(folder, Limits(1, 65, 65))

@@ -54,7 +54,7 @@ def test_any_traffic(opened, kind, traffic):
 def test_preemption_keeps_the_caches_within_the_pool(opened, kind):
     engine, network = opened(kind)
     params, executor = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True, logprobs=1), engine.executor
-    requests = [engine.prepare(TEXTS[2][1:34] + [token], params) for token in (5, 6, 7)]  # with a block in common
+    requests = [engine.prepare([*TEXTS[2][1:34], token], params) for token in (5, 6, 7)]  # with a block in common
     for request in requests:
         engine.add(request)
     while engine.busy:
@@ -74,7 +74,7 @@ def test_requests_of_any_lengths_share_their_forward_passes(opened, passes):
 def test_a_prefix_is_copied_only_under_the_same_salt(opened, passes):
     engine, network = opened("gpt_neox")
     for salt, end, hit in [("a", 5, 0), ("a", 6, 32), ("b", 7, 0), ("b", 8, 32)]:
-        request = engine.prepare(TEXTS[0][3:40] + [end], SamplingParams(max_tokens=1, temperature=0, logprobs=1))
+        request = engine.prepare([*TEXTS[0][3:40], end], SamplingParams(max_tokens=1, temperature=0, logprobs=1))
         request.cache_salt, before = salt, len(passes())
         engine.add(request)
         engine.step()

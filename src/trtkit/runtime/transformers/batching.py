@@ -25,6 +25,7 @@ class Abilities:
     """What a model's cache is known to get right. With none of them, every step computes whole sequences."""
 
     convention: Convention | None = None  # with which it decodes from a cache
+    least_cached: int = 0  # it cannot go on from fewer tokens
     chunks: bool = False  # several tokens can follow those in the cache
     stacks: bool = False  # rows of one length can share a forward pass
     pads: bool = False  # so can rows of any lengths

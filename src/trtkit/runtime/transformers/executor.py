@@ -83,6 +83,7 @@ class TransformersExecutor:
         if self.abilities.rewinds and state.length < start:
             self._copy_prefix(chunk, cached)
         follows = start in (0, state.length) or (self.abilities.rewinds and start < state.length)
+        follows &= not 0 < start < self.abilities.least_cached
         if follows and (self.abilities.chunks or (start and len(chunk.tokens) == 1)):
             return Work(state, start, chunk.tokens, wanted)
         return Work(state, 0, chunk.owner.tokens[:start] + chunk.tokens, wanted) if wanted else None

@@ -54,7 +54,7 @@ class ModelCalls:
         count, is_padded = ids.shape[1], convention.masks_padding and min(starts) < cached
         arguments: dict[str, Any] = {"input_ids": ids, "use_cache": True}
         first = torch.tensor(starts, device=self.device)[:, None]
-        if convention.positions:
+        if convention.positions and "deprecated_arguments" not in self._arguments:  # BLOOM would warn of them
             arguments["position_ids"] = (first + torch.arange(count, device=self.device)).clamp_(min=0)
         if convention.mask or is_padded:
             arguments["attention_mask"] = (torch.arange(cached + count, device=self.device) >= cached - first).long()

@@ -68,12 +68,13 @@ def _abilities(check: _Check) -> Abilities:
         Convention(positions, mask, maker)
         for maker, mask, positions in product(get_args(CacheMaker), (False, True), (True, False))
     )
-    found = next((own for x in conventions if check.passes(own := Abilities(x), _DECODE)), None)
+    candidates = (Abilities(convention, least) for convention in conventions for least in (0, _SHORT_THRESHOLD))
+    found = next((own for own in candidates if check.passes(own, _DECODE)), None)
     if found is None:
         return Abilities()
     sample = check.last_cache
     if found.convention and caches.holds_only_states(sample):
-        found = Abilities(replace(found.convention, masks_padding=False))
+        found = replace(found, convention=replace(found.convention, masks_padding=False))
     found = replace(found, chunks=check.passes(found, _CHUNKS))
     if check.passes(stacking := replace(found, stacks=True), _STACKS):
         found = stacking
@@ -84,7 +85,7 @@ def _abilities(check: _Check) -> Abilities:
         return found
     if found.pads and check.passes(padding := replace(found, pads_prompts=True), _PADS_PROMPTS):
         found = padding
-    can_rewind = found.chunks and found.stacks and caches.shortest_window(sample) is None
+    can_rewind = found.chunks and found.stacks and not found.least_cached and caches.shortest_window(sample) is None
     return replace(found, rewinds=can_rewind and check.passes(found, _REWINDS))
 
 
@@ -127,7 +128,10 @@ class _Check:
     def _passes_on(self, text: _Text, abilities: Abilities, script: Script) -> bool:
         states = [State() for _ in text.tokens]
         for step in script:
-            works = [Work(states[own], start, text.tokens[own][start:end], end - start) for own, start, end in step]
+            works = []
+            for own, start, end in step:
+                kept = start if start >= abilities.least_cached else 0
+                works.append(Work(states[own], kept, text.tokens[own][kept:end], end - start))
             try:
                 found = batching.run(self._calls, abilities, works, 3 * _LENGTH)
             except torch.OutOfMemoryError:
