@@ -11,7 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+from support import quantized_sources
+from trtkit.convert.model import open_model
+from trtkit.convert.module_tree.paged import PagedNetwork
+from trtkit.storage.source import locate
 from support.checkpoints import whole_weight
 from support.plain_ops import plain_logits
 from trtkit import LLM
@@ -95,6 +100,15 @@ def test_a_tuned_checkpoint_with_calibrated_scales(tmp_path):
     # The kernels' own rounding tips a few activations to the next 8-bit code. Quantizing moves every row by over 0.02.
     found = errors(logits_of(engine, device="cpu"), name)
     assert found.max() < 0.015 and np.count_nonzero(found > 1e-3) <= 6
+
+
+def test_a_checkpoint_without_a_family():
+    """It holds the codes of a file of ModelOpt's, and so has that file's logits."""
+    expected = quantized_sources.expected("modelopt_nvfp4_stacks")["logits"].squeeze()
+    network = PagedNetwork(open_model(locate(DATA / "tree_checkpoint_format_3")).tree_weights()).network
+    with torch.no_grad():
+        logits = network(input_ids=torch.tensor([quantized_sources.TOKENS])).logits[0]
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=0.02 * expected.std())
 
 
 def test_an_export_for_the_pytorch_backend(trtllm, monkeypatch):

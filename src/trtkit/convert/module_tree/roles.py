@@ -25,7 +25,7 @@ _Sublayer = Literal["ffn", "attention", "recurrent", "other"]
 
 # Matched against a module's class name, in this order.
 _SUBLAYER_CLASSES: dict[_Sublayer, re.Pattern[str]] = {
-    "other": re.compile(r"CrossAttention$|Norm$|Indexer$"),
+    "other": re.compile(r"CrossAttention$|(?<!Attention)Norm$|Indexer$"),
     "ffn": re.compile(r"(MLP|Mlp|FeedForward|FFN|Mo[eE]|Experts?|GLU)(Block|Layer|Network)?$"),
     "recurrent": re.compile(
         r"(Mixer|MambaLayer|DeltaNet|ShortConv|RecurrentBlock|mLSTMLayer|(Lightning|Delta|RwkvSelf)Attention)$"
