@@ -14,18 +14,18 @@ import pytest
 import torch
 
 from support import quantized_sources
-from trtkit.convert.model import open_model
-from trtkit.convert.module_tree.paged import PagedNetwork
-from trtkit.storage.source import locate
 from support.checkpoints import whole_weight
 from support.plain_ops import plain_logits
 from trtkit import LLM
 from trtkit.build import build
+from trtkit.convert.model import open_model
+from trtkit.convert.module_tree.paged import PagedNetwork
 from trtkit.errors import TrtkitError
 from trtkit.model.families import describe
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.manifest import FORMAT_VERSION, read_fields, read_manifest
 from trtkit.storage.output import check_output
+from trtkit.storage.source import locate
 from trtkit.storage.stored_files import files_in, has_changed, has_checksum, is_binary
 
 DATA = Path(__file__).parent / "data"

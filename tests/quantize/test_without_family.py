@@ -110,6 +110,7 @@ def test_the_checkpoint_equals_modelopts_export(kind, quant, saved, tmp_path, mo
     blocks = [read(folder, "hf_quant_config.json")["quantization"] for folder in folders]
     patterns = [block.pop("exclude_modules") for block in blocks]
     own, theirs = ({x for x in modules if any(fnmatchcase(x, one) for one in listed)} for listed in patterns)
+    blocks[1]["quant_algo"] = blocks[1]["quant_algo"].replace("W8A8_SQ_PER_CHANNEL", "W8A16")  # 0.37 mislabels it
     assert blocks[0] == blocks[1]
     floats = {x for x in modules if x == "lm_head" or ours[f"{x}.weight"].element_size() > 1}
     assert theirs <= own == floats
@@ -141,6 +142,7 @@ def test_shards_open_again_with_their_codes(kind, quant, error, saved, tmp_path,
     assert all(same_bytes(again[name], tensor) for name, tensor in tensors_in(folder).items())
 
 
+@current
 def test_towers_and_draft_heads_are_carried_over_and_no_code_is(copied, tmp_path):
     source, foreign_code = copied("qwen3_vl_moe"), {"auto_map": {"AutoProcessor": "someone/else--code.Processor"}}
     (source / "preprocessor_config.json").write_text(json.dumps({"patch_size": 16} | foreign_code))

@@ -25,9 +25,13 @@ def report(
     windows: Annotated[int, count("Windows of text to measure on.")] = 8,
     window_len: Annotated[int | None, count("Tokens in each: 512, unless the model takes fewer.")] = None,
     max_kl: Annotated[float | None, Option(metavar="X", help="Exit with 1 if a mean KL is above this.")] = None,
-    reference: Annotated[str | None, Option(metavar="MODEL", help="The source model, if it has moved.")] = None,
+    reference: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="The source model: needed if it has moved, or if another tool quantized MODEL."),
+    ] = None,
     quant: Annotated[
-        list[str] | None, Option(metavar="Q", help="Of a Hugging Face model: int8 and fp8 by default. Repeatable.")
+        list[str] | None,
+        Option(metavar="Q", help="Of a Hugging Face model: int8 and fp8 by default. Repeatable, and takes none."),
     ] = None,
     layers: Layers = None,
     kv_cache: KvCache = "auto",

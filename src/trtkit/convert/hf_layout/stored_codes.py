@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Protocol
 
@@ -13,7 +13,7 @@ from trtkit.errors import TrtkitError
 from trtkit.model.formats import INT8, MXFP4, WeightFormat
 from trtkit.model.weights import Weight, join_rows
 from trtkit.storage.manifest import MANIFEST, Manifest
-from trtkit.storage.modelopt_layout import hf_tensors
+from trtkit.storage.modelopt_layout import DEEPSEEK_NAMING, hf_tensors
 from trtkit.storage.quantized_tensors import QuantizedTensors
 from trtkit.storage.tensorfile import TensorFile
 
@@ -67,7 +67,9 @@ def fold_own(tensors: Mapping[str, SourceTensor], manifest: Manifest) -> dict[st
     formats = list(dict.fromkeys([*formats, *(own.weight_only for own in formats)]))
     folded: dict[str, SourceTensor | Codes] = dict(tensors)
     batched = manifest.details.get(BATCHED_STACKS, [])
-    singles = [name.removesuffix("_scale") for name in tensors if name.endswith(".weight_scale")]
+    singles = [
+        name.rpartition("_scale")[0] for name in tensors if name.endswith((".weight_scale", ".weight_scale_inv"))
+    ]
     for name in (*singles, *batched):
         fitting = _fitting(name, tensors, formats, manifest.dtype, is_batched=name in batched)
         # One format's tensors may be some of another's.
@@ -116,6 +118,8 @@ def _fitting(
             continue
         for row_parallel in (False, True):
             upright = hf_tensors(name, own, shape, dtype, row_parallel=row_parallel)
+            if f"{name}_scale_inv" in tensors:
+                upright = replace(upright, naming=DEEPSEEK_NAMING)
             stack = BatchedStack(name, own, upright.tensors) if is_batched else None
             expected = (stack or upright).tensors
             if all(file.tensors.get(tensor) == info for tensor, info in expected.items()):
