@@ -1,12 +1,16 @@
 """Real TensorRT-LLM against the native backend and transformers, on one GPU and, where there are more, on two."""
 
+import json
+
 import numpy as np
 import pytest
 
+from support import any_models
 from support.tiny_models import TOKENS, assert_close, reference_logits, reference_model, save_tiny_model
 from trtkit import LLM, SamplingParams, machine
 from trtkit.build.trtllm.checks import machine_obstacle
 from trtkit.convert import convert
+from trtkit.export import export_hf
 from trtkit.model.recipe import Recipe
 from trtkit.quantize import quantize
 
@@ -40,7 +44,9 @@ def stored(model, folder, quant, **options):
     return convert(model, folder, **options) if quant == "none" else quantize(model, folder, quant=quant, **options)
 
 
-@pytest.mark.parametrize(("quant", "pp"), [("none", 1), ("int8", 1), ("fp8", 1), ("fp8-w8a8", 1), ("int8", 2)])
+@pytest.mark.parametrize(
+    ("quant", "pp"), [*((quant, 1) for quant in ("none", "int8", "fp8", "fp8-w8a8", "int4", "nvfp4")), ("int8", 2)]
+)
 def test_an_engine_agrees_with_the_native_backend(quant, pp, tmp_path):
     skip_unless_it_runs(quant, pp)
     checkpoint = stored(MODEL, tmp_path / "checkpoint", quant, pp=pp)
@@ -85,3 +91,22 @@ def test_windows_scalings_and_odd_sizes_agree_with_transformers(name, settings, 
     assert_close(found, expected[: len(prompt)], 0.05)
     chosen = log_softmax(expected[-8:])[range(8), reply.token_ids]
     assert np.abs([x.chosen for x in reply.logprobs] - chosen).max() < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("kind", ["seed_oss", "exaone4", "glm4_moe", "qwen3_next", "gpt_oss"])
+def test_a_model_without_a_family_passes_the_check_at_its_start(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRTKIT_HOME", str(tmp_path / "home"))
+    skip_unless_it_runs("none", 1)
+    with LLM(any_models.save_tiny_model(kind, tmp_path / "model"), backend="trtllm", quant="none") as llm:
+        assert llm.backend == "trtllm-pytorch" and list((tmp_path / "home/checked").iterdir())
+
+
+@pytest.mark.parametrize("options", [{}, {"prompt_lookup": True}, {"draft": MODEL}, {"kv_cache": "fp8"}])
+def test_the_pytorch_backend_follows_a_schema_beside_each_option(options, tmp_path):
+    skip_unless_it_runs("fp8-w8a8" if "kv_cache" in options else "none", 1)
+    schema = {"type": "object", "properties": {"wet": {"type": "boolean"}}, "required": ["wet"]}
+    params = SamplingParams(temperature=0, max_tokens=32, json_schema=schema | {"additionalProperties": False})
+    with LLM(export_hf(MODEL, tmp_path / "exported", quant="none"), max_seq_len=256, **options) as llm:
+        assert list(json.loads(llm.generate(TEXT, params)[0].outputs[0].text)) == ["wet"]
+        reply = llm.generate("1, 2, 3, 4,", SamplingParams(temperature=0, max_tokens=12))[0].outputs[0]
+        assert reply.text.startswith(" 5, 6, 7")

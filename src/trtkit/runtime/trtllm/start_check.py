@@ -33,7 +33,8 @@ Generate = Callable[[list[int], int], tuple[list[int], "Tensor"]]
 
 _REPLY_TOKENS = 8
 # Of the logits' error over their spread, in the median step. The reference rounds neither activations nor the cache.
-_BOUND_IN_16_BITS, _BOUND_WITH_FP8, _BOUND_WITH_FP4 = 0.15, 0.35, 0.7
+# They leave room: simulated on SmolLM2-135M, rounding gives 0.01, 0.04 and 0.15.
+_BOUND_IN_16_BITS, _BOUND_WITH_FP8, _BOUND_WITH_FP4 = 0.08, 0.2, 0.45
 _TEXT = (
     "The harbour lies where the river meets the sea, and for three hundred years its ships carried timber, wool and "
     "salted fish to the cities of the south. When the railway came in 1874, most of that trade moved inland. Today the "
