@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import ANY
 
 import pytest
 
@@ -67,7 +66,7 @@ def chat_reply(llm, *turns, params=GREEDY):
 def test_the_stages_one_by_one(model, tmp_path):
     floats = json.loads(succeeded("convert", model, "-o", tmp_path / "floats", "--tp", 2, "--json"))
     codes = json.loads(succeeded("quantize", floats["folder"], "-o", tmp_path / "codes", "--json"))
-    assert codes["recipe"] == {"quant": "int8", "layers": "ffn", "tuned": False, "kept": [], "kv_cache": ANY}
+    assert codes["recipe"].items() >= {"quant": "int8", "layers": "ffn", "tuned": False, "kept": []}.items()
     assert codes["bytes"] < floats["bytes"]
     assert "QKV" in succeeded("build", codes["folder"], "-o", tmp_path / "engine", "--dry-run")
     assert not (tmp_path / "engine").exists()

@@ -11,7 +11,7 @@ from trtkit.errors import TrtkitError
 from trtkit.model.formats import FLOAT_FORMATS
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
-from trtkit.model.tree_spec import TreeSpec, needs_family, spec_from_dict
+from trtkit.model.tree_spec import AnySpec, TreeSpec, needs_family, spec_from_dict
 from trtkit.storage.checksums import json_checksum
 from trtkit.storage.files import read_json, write_json
 from trtkit.storage.format_versions import FORMAT_VERSION, arithmetic_checksum, upgraded
@@ -34,9 +34,7 @@ class Manifest:
     kind: Kind
     source: str  # the hub id or folder of the Hugging Face model
     revision: str | None  # its commit, if it came from the hub
-    # TRANSITIONAL: begin
-    spec: ModelSpec | Any  # an AnySpec
-    # TRANSITIONAL: end
+    spec: AnySpec
     dtype: str  # of the weights that are not quantized
     recipe: Recipe
     details: dict[str, Any] = field(default_factory=dict)  # the JSON fields that only this kind has

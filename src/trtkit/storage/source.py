@@ -5,12 +5,11 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from trtkit.errors import TrtkitError
-from trtkit.model.recipe import DEFAULT_LAYERS, DEFAULT_QUANT, Recipe
 from trtkit.progress import note
 from trtkit.storage.files import read_json, unreadable
 from trtkit.storage.hub import Repository
@@ -84,31 +83,6 @@ def may_be_quantized(folder: Path) -> bool:
     holders = (holder for holder in (config, config.get("text_config")) if isinstance(holder, dict))
     in_config = any(holder.get(key) for holder in holders for key in ("quantization_config", "compression_config"))
     return in_config or any((folder / name).is_file() for name in _QUANT_CONFIGS)
-
-
-# TRANSITIONAL: begin
-def stored_recipe(source: Source) -> Recipe | None:
-    return None if source.kind == "huggingface" else read_manifest(source.folder).recipe
-
-
-def chosen_recipe(source: Source, quant: str | None, layers: str | None) -> Recipe:
-    """A Hugging Face model defaults to INT8 in its FFN, and a checkpoint or engine keeps the format that it has."""
-    stored = stored_recipe(source)
-    default = stored or Recipe(DEFAULT_QUANT, DEFAULT_LAYERS)
-    wanted = replace(default, quant=quant or default.quant, layers=layers or default.layers)
-    if wanted.format is None:
-        if layers == "all":
-            raise TrtkitError("--layers all has nothing to apply to without a format. Add --quant int8 or fp8.")
-        wanted = Recipe()
-    if stored and wanted != stored and (source.kind == "engine" or stored.format):
-        raise TrtkitError(
-            f"{source.name} keeps the format that it has ({stored}). Leave out --quant and --layers, "
-            "or start from the Hugging Face model."
-        )
-    return wanted
-
-
-# TRANSITIONAL: end
 
 
 def _fetch_model(repository: Repository, folder: Path) -> None:
