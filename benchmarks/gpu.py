@@ -28,8 +28,10 @@ PARTS = {
     "kernel-tests": [*PYTEST, "tests/kernels/cuda", "--ignore", FAMILIES],
     "runtime-tests": [*PYTEST, FAMILIES, "tests/runtime/test_cuda_executor.py", "tests/runtime/test_cuda_check.py"],
     "peer": ["benchmarks/gpu_peer.py", "Llama-3.1-8B"],
-    "gemm": ["benchmarks/gpu_gemm.py"],
+    "gemm": ["benchmarks/gpu_gemm.py", "int8", "none", "fp8-w8a8"],
     "formats": ["benchmarks/gpu_engine.py", "formats"],
+    "4-bit": ["benchmarks/gpu_engine.py", "4-bit"],
+    "4-bit-gemm": ["benchmarks/gpu_gemm.py", "int4", "nvfp4"],
     "models": ["benchmarks/gpu_engine.py", "models"],
     "small-peer": ["benchmarks/gpu_peer.py", "Llama-3.2-1B"],
 }

@@ -32,6 +32,10 @@ RUNS = {
     "formats": [
         ("Llama-3.1-8B", recipe, USUAL) for recipe in (Recipe("fp8-w8a8", "all"), Recipe("int8", "all"), Recipe("fp8"))
     ],
+    "4-bit": [
+        *(("Llama-3.1-8B", Recipe(quant, "all"), USUAL) for quant in ("int4", "nvfp4", "nvfp4-w4a4")),
+        ("Qwen1.5-MoE-A2.7B", Recipe("int4"), USUAL),
+    ],
     "models": [("Qwen1.5-MoE-A2.7B", Recipe("int8"), USUAL), ("Llama-3.2-1B", Recipe("int8"), USUAL + HARDER)],
 }
 

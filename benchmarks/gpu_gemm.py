@@ -1,9 +1,10 @@
 """Times each way to multiply by Llama-3.1-8B's FFN matrices, and the tilings next to the chosen one. Run by gpu.py.
 
-It shows where cuBLAS should take over, and which tiles to change.
+It shows where cuBLAS should take over, and which tiles to change. Its arguments are formats, as --quant spells them.
 """
 
 import json
+import sys
 from dataclasses import asdict, replace
 from functools import partial
 from unittest.mock import patch
@@ -16,7 +17,8 @@ from trtkit.kernels.cuda.gemm import gemv
 from trtkit.kernels.cuda.gemm import kernel as gemm_kernel
 from trtkit.kernels.cuda.gemm.cublas import cublas_gemm
 from trtkit.kernels.cuda.gemm.matrix import Matrix
-from trtkit.model.formats import BF16, FP8_W8A8, INT8
+from trtkit.kernels.cuda.gemm.nibbles import Groups
+from trtkit.model.formats import BF16, FORMATS, FP8_W8A8, INT8
 
 SHAPES = {"gate_up": (28672, 4096), "down": (4096, 14336)}
 TOKENS = [1, 256, 2048, 16, 64, 1024, 8192]
@@ -28,6 +30,12 @@ def random_matrix(name, quant):
     if quant == "none":
         return Matrix((values / 64).bfloat16(), BF16, **kind)
     values, scales = (30 * values).clamp(-127, 127), values.new_full((len(values),), 1 / 2000)
+    if (own := FORMATS[quant]).bits == 4:
+        rows, inputs = values.shape
+        codes = torch.randint(-(2**15), 2**15, (rows, inputs // 4), dtype=torch.int16, device="cuda")
+        group_scales = 1 + torch.rand((rows, own.groups(inputs)), device="cuda").half() / 2
+        group_scales = group_scales if own.is_integer else (256 * group_scales).to(torch.float8_e4m3fn).view(torch.int8)
+        return Matrix(codes, own, scales, groups=Groups(inputs, own.group_size, group_scales, None), **kind)
     if quant == "int8":
         return Matrix(values.to(torch.int8), INT8, scales, **kind)
     return Matrix(values.to(torch.float8_e4m3fn).view(torch.uint8), FP8_W8A8, scales, input_scale=0.02, **kind)
@@ -36,6 +44,7 @@ def random_matrix(name, quant):
 def neighbours(tiling, matrix):
     """With one size halved or doubled."""
     least = {"tokens": 16, "rows": 2, "inputs": 64, "warps": 1, "stages": 2, "prefetch": 16}
+    least |= {"rows": 16 if matrix.gated else 8} if matrix.pack > 1 else {}
     least |= {} if matrix.activation else {"splits": 1}
     for field, size in asdict(tiling).items():
         for other in (size // 2, 2 * size):
@@ -69,8 +78,7 @@ def compare(name, quant, tokens):
 
 
 if __name__ == "__main__":
-    for quants in (("int8", "none"), ("fp8-w8a8",)):
-        for tokens in TOKENS:
-            for name in SHAPES:
-                for quant in quants:
-                    print(json.dumps(compare(name, quant, tokens)))
+    for tokens in TOKENS:
+        for name in SHAPES:
+            for quant in sys.argv[1:]:
+                print(json.dumps(compare(name, quant, tokens)))

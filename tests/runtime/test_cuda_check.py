@@ -65,6 +65,16 @@ def test_rounding_under_huge_attention_biases_is_not_taken_for_a_fault(monkeypat
     assert "logits differ" in first_fault(spec, weights)
 
 
+def test_4_bit_activations_are_checked_apart_from_the_weights(monkeypatch):
+    monkeypatch.setattr(cuda_check, "_TOLERANCE", TOLERANCE["float16"])
+    monkeypatch.setattr(cuda_check, "_sampler_faults", lambda *_: [])
+    spec = replace(BASE, layers=1, vocab_size=16, hidden_size=32, heads=2, kv_heads=1, ffn_width=32)
+    assert first_fault(spec, stored(spec, "nvfp4-w4a4")) is None
+    monkeypatch.setattr(cuda_check, "_step_faults", lambda *_: [])
+    monkeypatch.setattr(cuda_check, "round_to_nvfp4", lambda values, scale: values)
+    assert "other NVFP4 values" in first_fault(spec, stored(spec, "nvfp4-w4a4"))
+
+
 def test_one_wrong_row_of_an_expert_model_is_found(monkeypatch):
     def negate_first_token(result):
         result[:, 0] *= -3

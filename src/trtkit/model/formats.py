@@ -101,6 +101,13 @@ class WeightFormat:
         return self.element in ("int8", "int4")
 
     @property
+    def is_block_fp8(self) -> bool:
+        """Weight-only, with blocks of any size."""
+        return self.group_rows > 1 and self == replace(
+            FP8_BLOCK, group_size=self.group_size, group_rows=self.group_rows
+        )
+
+    @property
     def quantized(self) -> bool:
         return self.granularity != "none" or self.group_size > 0
 

@@ -19,10 +19,14 @@ from triton.backends.compiler import GPUTarget
 from support.sass import early_writes
 from trtkit.kernels.cuda.decoder import CudaDecoder
 from trtkit.kernels.cuda.gemm import kernel as gemm_kernel
+from trtkit.kernels.cuda.gemm.cublas import cublas_gemm
+from trtkit.kernels.cuda.gemm.gemv import gemv
+from trtkit.kernels.cuda.gemm.nibbles import read_records
 from trtkit.kernels.cuda.penalties import penalize
 from trtkit.kernels.cuda.sampling import sample
 from trtkit.kernels.cuda.state import DeviceState
 from trtkit.kernels.cuda.weights import Fetched, arrange
+from trtkit.kernels.panels import stored_as
 from trtkit.model.formats import BF16, FORMATS
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import LayerCache
@@ -57,6 +61,13 @@ CASES = [
     (DEEPSEEK_V3, "fp8", AUTO_KV, [(1, 1), (16, 1), (1, 4096)]),
     (FALCON_7B, "fp8", AUTO_KV, [(32, 1), (1, 32)]),
 ]
+# The FFN's first matrix in 4 bits: its format, how it is multiplied, and by how many tokens.
+NIBBLE_CASES = [
+    ("int4", gemm_kernel.gemm, 16),
+    ("nvfp4-w4a4", gemm_kernel.gemm, 256),
+    ("int4", cublas_gemm, 4096),
+    ("nvfp4", gemv, 1),
+]
 
 
 def compile_instead_of_launching(sm, shared_bytes):
@@ -79,9 +90,12 @@ def decoder_for(spec, quant, kv_format=AUTO_KV, roles=("ffn",)):
     def fetch(info):
         if quant == "none" or info.role not in roles:
             return Fetched(torch.empty(info.shape, dtype=torch.bfloat16, device="meta"), BF16)
+        own, scales, groups = FORMATS.get(quant, quant), torch.empty(info.shape[:-1], device="meta"), None
         codes = torch.empty(info.shape, dtype=torch.int8 if quant == "int8" else torch.uint8, device="meta")
-        scales = torch.empty(info.shape[:-1], device="meta")
-        return Fetched(codes, FORMATS[quant], scales, 0.1 if FORMATS[quant].quantizes_activations else None)
+        if own.bits == 4:
+            records = codes.new_empty(stored_as(own, info.shape)[0])
+            codes, scales, groups = read_records(records, scales, own, info.shape[-1])
+        return Fetched(codes, own, scales, 0.1 if own.quantizes_activations else None, groups)
 
     smoothing = (
         np.ones((spec.caches[0].heads, spec.caches[0].key_size), np.float32) if kv_format.dtype == "int8" else None
@@ -104,18 +118,32 @@ def describe(kernel):
         listing = subprocess.check_output(command, text=True) if "wgmma" in kernel.asm["ptx"] else ""
     # A loop waits for all but so many of its copies to shared memory. The wait after a loop is for all.
     in_flight = re.findall(r"async_wait.*num = (\d+)", kernel.asm["ttgir"])
+    loops = "".join(re.findall(r"scf\.for.*?scf\.yield", kernel.asm["ttgir"], re.DOTALL))
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "early_writes": early_writes(listing),
         "copies_in_flight": max(map(int, in_flight), default=0),
+        # Loads that a loop waits for at once, and tiles that it passes through shared memory.
+        "detours": re.findall(r"tt\.load|ttg\.local_alloc", loops),
         "fp8_mma": bool(re.search(r"mma.*(e4m3|f8f6f4)", kernel.asm["ptx"])),
     }
+
+
+def multiply_up(quant, multiply, tokens):
+    matrix = decoder_for(LLAMA_8B, quant)._state.weights.matrices["layers.0.ffn.up"]
+    multiply(torch.empty((tokens, matrix.inputs), dtype=torch.bfloat16, device="meta"), matrix, torch.bfloat16)
 
 
 def real_shapes(kernels):
     """Each case's new kernels."""
     seen, described = set(), []
+
+    def describe_new(quant):
+        new = {kernel.hash: kernel for kernel in kernels if kernel.hash not in seen}
+        described.extend(describe(kernel) | {"quant": quant} for kernel in new.values())
+        seen.update(new)
+
     for spec, quant, kv_format, steps in CASES:
         decoder = decoder_for(spec, quant, kv_format)
         for requests, tokens in steps:
@@ -123,9 +151,10 @@ def real_shapes(kernels):
         sampled = logits.new_empty(1, dtype=torch.int32)
         penalize(logits, sampled, logits.new_empty((1, 5)))
         sample(logits, logits.new_empty((1, 6)), sampled)
-        new = {kernel.hash: kernel for kernel in kernels if kernel.hash not in seen}
-        described += [describe(kernel) | {"quant": quant} for kernel in new.values()]
-        seen |= new.keys()
+        describe_new(quant)
+    for quant, multiply, tokens in NIBBLE_CASES:
+        multiply_up(quant, multiply, tokens)
+        describe_new(quant)
     return described
 
 
@@ -136,8 +165,7 @@ def _no_wait(sums, SM: triton.language.constexpr):
 
 def without_the_wait(kernels):
     gemm_kernel._await_wgmma = _no_wait
-    matrix = decoder_for(LLAMA_8B, "int8")._state.weights.matrices["layers.0.ffn.up"]
-    gemm_kernel.gemm(torch.empty((256, 4096), dtype=torch.bfloat16, device="meta"), matrix, torch.bfloat16)
+    multiply_up("int8", gemm_kernel.gemm, 256)
     return describe(kernels[0])
 
 
@@ -149,7 +177,7 @@ def missed_by_warm_up(_):
     small_experts = replace(
         LLAMA_8B, vocab_size=1000, hidden_size=1024, experts=Experts(512, 10, 512, shared_width=512)
     )
-    for spec, quant in [(LLAMA_8B, "int8"), (small_experts, "fp8-w8a8"), (DEEPSEEK_V3, "fp8")]:
+    for spec, quant in [(LLAMA_8B, "int8"), (small_experts, "fp8-w8a8"), (DEEPSEEK_V3, "nvfp4-w4a4")]:
         decoder = decoder_for(spec, quant, roles=("ffn", "attention"))
         decoder.warm_up(512, lambda _: None)
         warmed = asked.copy()

@@ -8,7 +8,7 @@ from support.gpu import DEVICE, INTERPRETED, on_device, relative_error, run_step
 from support.plain_ops import plain_logits
 from support.specs import SPECS, random_weights
 from trtkit.kernels.cuda.decoder import CudaDecoder
-from trtkit.kernels.cuda.gemm.float8_inputs import round_to_float8
+from trtkit.kernels.cuda.gemm.input_rounding import round_to_float8
 from trtkit.kernels.cuda.gemm.kernel import gemm
 from trtkit.kernels.cuda.gemm.matrix import Matrix
 from trtkit.kernels.cuda.launch import Card

@@ -7,11 +7,11 @@ from dataclasses import dataclass, fields, replace
 import pytest
 
 from support.gpu import on_device
-from support.specs import BASE, UNEVEN, random_weights
+from support.specs import BASE, UNEVEN, coded, random_weights
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cuda import weights as device_weights
 from trtkit.kernels.cuda.state import DeviceState, block_bytes
-from trtkit.model.formats import INT8
+from trtkit.model.formats import INT4
 from trtkit.model.kv_plan import LayerCache
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
@@ -51,8 +51,10 @@ def test_unknown_formats_are_refused():
     weights = random_weights(BASE, "float32", "int8")
     with pytest.raises(TrtkitError, match="KV cache in int4"):
         DeviceState(BASE, on_device(BASE, weights), LIMITS, 1, [LayerCache("auto"), LayerCache("int4")])
-    weights["layers.1.ffn.down"] = replace(weights["layers.1.ffn.down"], format=replace(INT8, name="nibbles"))
-    with pytest.raises(TrtkitError, match="nibbles weights"):
+    weights["layers.1.ffn.down"] = coded(
+        weights["layers.1.ffn.down"].dequantized(), replace(INT4, has_group_index=True)
+    )
+    with pytest.raises(TrtkitError, match="int4-actorder weights"):
         on_device(BASE, weights)
 
 

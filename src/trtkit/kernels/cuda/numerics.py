@@ -80,6 +80,14 @@ def nearest_float8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nearest_float4(x: tl.tensor) -> tl.tensor:
+    """The nearest e2m1 number, found as `nearest_float8` does."""
+    x = tl.clamp(x, -6.0, 6.0)
+    large = tl.maximum((x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 1.0) * (1.5 * 2**22)
+    return x + large - large
+
+
+@triton.jit
 def quantize(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """The nearest 8-bit codes, for values that are already divided by their scale."""
     tl.static_assert(ELEMENT == "int8" or ELEMENT == "e4m3")

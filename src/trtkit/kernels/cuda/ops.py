@@ -149,8 +149,8 @@ class CudaOps:
         return _PendingGemm(self._operand(rows, matrix), matrix, dtype, routing_weights)
 
     def _operand(self, rows: Rows, matrix: Matrix) -> torch.Tensor | _PendingNorm:
-        """A norm stays pending only where its result need not be rounded to FP8."""
-        return self._run(rows) if matrix.path.fp8_inputs or isinstance(rows, _PendingGemm) else rows
+        """A norm stays pending only where its result need not be quantized."""
+        return self._run(rows) if matrix.format.quantizes_activations or isinstance(rows, _PendingGemm) else rows
 
     def _run(self, rows: Rows) -> torch.Tensor:
         """Launches whatever is pending."""

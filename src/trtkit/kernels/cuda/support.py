@@ -37,10 +37,19 @@ CUDA_SETTINGS: AllowList = also_by_layer(
     *("qk_norm", "qkv_bias", "out_bias", "mla", "rope"),
     *("activation", "ffn_width", "gated", "ffn_bias", "experts"),
 )
-CUDA_WEIGHT_FORMATS = GEMM_PATHS.keys()
 # By `KvFormat.dtype`, with a scale for each token or a calibrated one.
 KV_ELEMENTS: dict[str, Element] = {"auto": "float", "int8": "int8", "fp8": "e4m3"}
 CUDA_KV_FORMATS = KV_ELEMENTS.keys()
+
+
+class _WeightFormats:
+    """Those that a kernel reads, and block FP8, which becomes floats as it is uploaded."""
+
+    def __contains__(self, held: object) -> bool:
+        return held in GEMM_PATHS or (isinstance(held, WeightFormat) and held.is_block_fp8)
+
+
+CUDA_WEIGHT_FORMATS = _WeightFormats()
 
 
 def check_cuda_support(

@@ -1,5 +1,6 @@
 """An engine's weights on the device, laid out for the GPU's kernels."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 
-from trtkit.convert.values import to_torch
+from trtkit.convert.values import cast, to_torch
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cuda.gemm.matrix import Matrix
+from trtkit.kernels.cuda.gemm.nibbles import Groups, read_records
 from trtkit.kernels.cuda.gemm.paths import GEMM_PATHS
 from trtkit.kernels.cuda.support import check_cuda_support
-from trtkit.kernels.panels import check_packed, unpack
+from trtkit.kernels.panels import check_packed, unpack, unpack_weight
 from trtkit.model.formats import WeightFormat
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, WeightInfo, inventory
@@ -28,12 +30,13 @@ _GATE_KINDS = ("ffn.gate", "shared.gate", "experts.gate")
 
 
 class Fetched(NamedTuple):
-    """A `Weight` on the device, unpacked."""
+    """A `Weight` on the device, row by row."""
 
     values: torch.Tensor
     format: WeightFormat
     scales: torch.Tensor | None = None
     input_scale: float | None = None
+    groups: Groups | None = None  # of 4-bit codes, which stay packed
 
 
 @dataclass(frozen=True)
@@ -62,15 +65,33 @@ def upload(
 
     def fetch(info: WeightInfo) -> Fetched:
         weight = stored[info.name]
-        values = _tensor(weight.values)
-        if GEMM_PATHS[weight.format].element == "e4m3":
-            values = values.view(torch.uint8)
-        values = unpack(values.to(device), info.shape).contiguous()
-        scales = None if weight.scales is None else _tensor(weight.scales).to(device)
+        if weight.format.is_block_fp8:
+            fetched = _as_floats(weight, info.shape, stored["embedding"].format, device)
+        else:
+            fetched = fetch_weight(weight, info.shape, device)
         advance(weight.values.nbytes)
-        return Fetched(values, weight.format, scales, weight.input_scale)
+        return fetched
 
     return arrange(spec, fetch, tied_head=stored["head"] is stored["embedding"])
+
+
+def fetch_weight(packed: Weight, shape: Sequence[int], device: str | torch.device) -> Fetched:
+    """Copies an engine's weight as it lies, and reorders it on the device."""
+    own, values = packed.format, _tensor(packed.values)
+    if GEMM_PATHS[own].element == "e4m3":
+        values = values.view(torch.uint8)
+    values, scales = values.to(device), None if packed.scales is None else _tensor(packed.scales).to(device)
+    if own.bits > 4:
+        return Fetched(unpack(values, shape).contiguous(), own, scales, packed.input_scale)
+    assert scales is not None
+    codes, scales, groups = read_records(values, scales, own, shape[-1])
+    return Fetched(codes, own, scales, packed.input_scale, groups)
+
+
+def _as_floats(packed: Weight, shape: Sequence[int], floats: WeightFormat, device: str) -> Fetched:
+    matrices = (unpack_weight(packed, shape, matrix=index) for index in range(math.prod(shape[:-2])))
+    on_device = [_tensor(cast(matrix.dequantized(), floats.dtype)).to(device) for matrix in matrices]
+    return Fetched(torch.stack(on_device).view(*shape), floats)
 
 
 def arrange(spec: ModelSpec, fetch: Callable[[WeightInfo], Fetched], tied_head: bool) -> DeviceWeights:
@@ -126,12 +147,25 @@ def _fused(
         raise TrtkitError(f"The GPU's kernels need {info.name} in the same format as its gate. Try --device cpu.")
     [weight_format] = formats
 
-    values = torch.cat([part.values for part in parts], -2)
     bias = torch.cat([part.to(dtype) for part in biases]) if biases else None
     if not weight_format.quantized:
+        values = torch.cat([part.values for part in parts], -2)
         return Matrix(values.to(dtype), weight_format, None, bias, activation, gated)
+    return quantized_matrix(parts, bias, activation)
+
+
+def quantized_matrix(parts: Sequence[Fetched], bias: torch.Tensor | None = None, activation: str = "") -> Matrix:
+    """From one weight, or from a gate and its up projection in one format."""
+    first, values = parts[0], torch.cat([part.values for part in parts], -2)
     scales = torch.cat([part.scales for part in parts if part.scales is not None], -1)
-    return Matrix(values, weight_format, scales, bias, activation, gated, parts[0].input_scale)
+    if groups := first.groups:
+        each = [part.groups for part in parts if part.groups]
+        zero_points = [own.zero_points for own in each if own.zero_points is not None]
+        groups = groups._replace(
+            scales=torch.cat([own.scales for own in each], -2),
+            zero_points=torch.cat(zero_points, -2) if zero_points else None,
+        )
+    return Matrix(values, first.format, scales, bias, activation, len(parts) > 1, first.input_scale, groups)
 
 
 def _tensor(array: NDArray[Any]) -> torch.Tensor:

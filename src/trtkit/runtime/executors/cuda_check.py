@@ -15,15 +15,17 @@ import numpy as np
 import torch
 import triton
 
-from trtkit.convert.values import cast
+from trtkit.convert.values import cast, to_torch
 from trtkit.errors import TrtkitError
 from trtkit.home import home
 from trtkit.kernels import cuda
 from trtkit.kernels.batch import Batch
 from trtkit.kernels.cuda.decoder import CudaDecoder
+from trtkit.kernels.cuda.gemm.input_rounding import round_to_nvfp4
 from trtkit.kernels.cuda.launch import card
 from trtkit.kernels.cuda.state import DeviceState, plan_pages
 from trtkit.kernels.cuda.weights import upload
+from trtkit.kernels.input_rounding import nearest_nvfp4
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
@@ -94,6 +96,8 @@ def faults(spec: ModelSpec, weights: Mapping[str, Weight], device: str, kv_forma
         its_kv_format = replace(kv_format, scales=kv_format.scales[layer : layer + 1])
         for fault in _step_faults(alone, its_weights, device, its_kv_format):
             yield f"with layer {layer}, {fault}"
+    if any(weight.format.activations == "nvfp4" for weight in weights.values()):
+        yield from _nvfp4_faults(device, to_torch(weights["final_norm"].values.copy()).dtype)
     yield from _sampler_faults(spec.vocab_size, device)
 
 
@@ -109,7 +113,12 @@ def _one_layer_model(spec: ModelSpec, weights: Mapping[str, Weight], layer: int)
 
 
 def _tamed(info: WeightInfo, weight: Weight) -> Weight:
-    """Huge biases or gains, as in Qwen2, make attention scores so large that rounding alone changes the result."""
+    """Huge biases or gains, as in Qwen2, make attention scores so large that rounding alone changes the result.
+
+    So do 4-bit activations, whose rounding is checked apart.
+    """
+    if weight.format.activations == "nvfp4":
+        return replace(weight, format=weight.format.weight_only, input_scale=None)
     if info.kind not in ("qkv.bias", "query_norm", "key_norm"):
         return weight
     return Weight.floats(cast(weight.dequantized().clip(-2, 2), weight.values.dtype))
@@ -157,6 +166,17 @@ def _batches(spec: ModelSpec, limits: Limits) -> Iterator[Batch]:
         batch = pack(chunks)
         spread = batch.logit_rows[:: len(batch.tokens) // _ROWS_COMPARED + 1]
         yield replace(batch, logit_rows=np.union1d(spread, batch.query_starts[1:] - 1))
+
+
+def _nvfp4_faults(device: str, dtype: torch.dtype) -> Iterator[str]:
+    """On groups of every size, from those that vanish to those that are clipped."""
+    rng, scale = np.random.default_rng(0), 0.01
+    values = torch.tensor(rng.standard_normal((99, 64)) * np.geomspace(1e-5, 100, 99)[:, None]).to(dtype)
+    expected = nearest_nvfp4(values.float() / scale) * scale
+    found = round_to_nvfp4(values.to(device), scale).cpu().float()
+    # A few values lie on the border between two codes, and the devices divide differently.
+    if torch.isclose(found, expected, rtol=0.01, atol=1e-7).float().mean() < 0.98:
+        yield "it rounds activations to other NVFP4 values"
 
 
 def _sampler_faults(vocab_size: int, device: str) -> Iterator[str]:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 
-from trtkit.convert.values import cast, to_torch
+from trtkit.convert.values import cast
 from trtkit.kernels.cuda.gemm.cublas import cublas_gemm, suits_cublas
 from trtkit.kernels.cuda.gemm.gemv import gemv
 from trtkit.kernels.cuda.gemm.kernel import gemm
-from trtkit.kernels.cuda.gemm.matrix import Matrix
-from trtkit.model.formats import FLOAT_FORMATS, FP8, FP8_CHANNEL, INT8
+from trtkit.kernels.cuda.gemm.paths import GEMM_PATHS
+from trtkit.kernels.cuda.weights import fetch_weight, quantized_matrix
+from trtkit.kernels.panels import pack_weight
+from trtkit.model.formats import FLOAT_FORMATS
 from trtkit.model.weights import Weight
 from trtkit.runtime.transformers.gemms import Gemm, TiledGemm
 
-# For each format that `CudaGemm` takes, the one that the kernels know it as. They read a scale for every row.
-_KERNEL_FORMATS = {INT8: INT8, FP8: FP8, FP8_CHANNEL: FP8}
+_KERNEL_FORMATS = {own for own in GEMM_PATHS if own.quantized and not own.quantizes_activations}
 
 
 def cuda_gemm(weight: Weight, device: torch.device, dtype: torch.dtype) -> Gemm:
@@ -29,10 +29,8 @@ def cuda_gemm(weight: Weight, device: torch.device, dtype: torch.dtype) -> Gemm:
 class CudaGemm(Gemm):
     def __init__(self, weight: Weight, device: torch.device) -> None:
         super().__init__(weight)
-        codes = to_torch(np.array(weight.values)).to(device)
-        scales = torch.from_numpy(np.array(weight.scales)).to(device)
-        codes = codes if weight.format.is_integer else codes.view(torch.uint8)
-        self._matrix = Matrix(codes, _KERNEL_FORMATS[weight.format], scales)
+        fetched = fetch_weight(pack_weight(weight.select()), weight.values.shape, device)
+        self._matrix = quantized_matrix([fetched])
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         rows, shape = x.reshape(-1, self.inputs).contiguous(), (*x.shape[:-1], self.outputs)

@@ -4,12 +4,15 @@ import torch
 import triton
 import triton.language as tl
 
-from trtkit.kernels.cuda.gemm.float8_inputs import on_float8_cores, rounded_inputs
-from trtkit.kernels.cuda.gemm.matrix import Matrix, unshuffle
+from trtkit.kernels.cuda.gemm.float8_inputs import on_float8_cores
+from trtkit.kernels.cuda.gemm.input_rounding import rounded_inputs
+from trtkit.kernels.cuda.gemm.matrix import Matrix, matrix_rows, unshuffle
+from trtkit.kernels.cuda.gemm.nibbles import PANEL_ROWS, dequantized_tile, matrix_panel
 from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch
 from trtkit.kernels.cuda.numerics import activate, dequantize
 
 _BLOCK = 2048
+_NIBBLE_ROWS, _NIBBLE_INPUTS = 16, 256
 
 
 def suits_cublas(matrix: Matrix, tokens: int) -> bool:
@@ -24,7 +27,9 @@ def cublas_gemm(
 ) -> torch.Tensor:
     """[1, tokens, outputs]: `routing_weights * matrix(x)`."""
     x = rounded_inputs(x, matrix)
-    values = _dequantized(matrix, x.dtype) if matrix.format.quantized else matrix.values
+    values = matrix.values
+    if matrix.format.quantized:
+        values = (_dequantized if matrix.pack == 1 else _dequantized_nibbles)(matrix, x.dtype)
     if dtype == x.dtype:
         out = torch.nn.functional.linear(x, values, matrix.bias)
     elif x.is_cuda:  # routers and the head, which have no bias
@@ -50,6 +55,26 @@ def _dequantized(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
         INPUTS=matrix.inputs,
         WIDTH=matrix.width,
         BLOCK=_BLOCK,
+    )
+    return out
+
+
+def _dequantized_nibbles(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+    out = matrix.values.new_empty((matrix.rows, matrix.inputs), dtype=dtype)
+    launch(
+        _dequantize_nibbles,
+        (ceil_div(matrix.rows, _NIBBLE_ROWS), ceil_div(matrix.inputs, _NIBBLE_INPUTS)),
+        values=matrix.values,
+        scales=matrix.scales,
+        out=out,
+        **matrix.group_arguments,
+        ELEMENT=matrix.path.element,
+        INPUTS=matrix.inputs,
+        WIDTH=matrix.width,
+        OUTPUTS=matrix.outputs,
+        GATED=matrix.gated,
+        ROWS=_NIBBLE_ROWS,
+        STEP=_NIBBLE_INPUTS,
     )
     return out
 
@@ -88,6 +113,43 @@ def _dequantize_matrix(
     values = unshuffle(values.to(out.dtype.element_ty))
     await_inputs(SM)
     tl.store(out + row * INPUTS + columns, values, columns < INPUTS)
+
+
+@triton.jit
+def _dequantize_nibbles(
+    values: tl.tensor,  # [rows, WIDTH]
+    scales: tl.tensor,  # [rows]
+    group_scales: tl.tensor,  # in panels
+    zero_points: tl.tensor,  # likewise, or None
+    out: tl.tensor,  # [rows, INPUTS]
+    ELEMENT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Grid: (tiles of `ROWS` rows, runs of `STEP` inputs). As `_dequantize_matrix`, for 4-bit codes."""
+    HALVES: tl.constexpr = 2 if GATED else 1
+    first, start, index = tl.program_id(0) * (ROWS // HALVES), tl.program_id(1) * STEP, tl.arange(0, ROWS)
+    rows = matrix_rows(first, OUTPUTS, GATED, ROWS, PANEL_ROWS)
+    panels = matrix_panel(first, tl.arange(0, ROWS // PANEL_ROWS), 0, OUTPUTS, GATED)
+    tile = dequantized_tile(
+        values, group_scales, zero_points, rows, panels, start,
+        ELEMENT, WIDTH, GROUP, GROUPS, STEP, INPUTS % STEP == 0, out.dtype.element_ty, SM,
+    )  # fmt: skip
+    tile = tile.to(tl.float32) * tl.load(scales + rows)[:, None]
+    # Past the last output its row repeats, but not its group scales.
+    outputs = first + index // (HALVES * PANEL_ROWS) * PANEL_ROWS + index % PANEL_ROWS
+    columns = start + tl.arange(0, STEP)[None, :]
+    await_inputs(SM)
+    tl.store(
+        out + rows.to(tl.int64)[:, None] * INPUTS + columns, tile, (outputs < OUTPUTS)[:, None] & (columns < INPUTS)
+    )
 
 
 @triton.jit

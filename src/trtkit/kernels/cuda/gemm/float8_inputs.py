@@ -1,4 +1,4 @@
-"""The FP8 activations of a W8A8 model: as codes for FP8 tensor cores, or rounded in their own type for the rest."""
+"""The FP8 activations of a W8A8 model, as codes for FP8 tensor cores."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 
 from trtkit.kernels.cuda.gemm.matrix import Matrix, shuffle
 from trtkit.kernels.cuda.launch import await_inputs, card, ceil_div, launch
-from trtkit.kernels.cuda.numerics import nearest_float8, quantize
+from trtkit.kernels.cuda.numerics import quantize
 
 _BLOCK = 1024
 
@@ -48,27 +48,3 @@ def _quantize_inputs(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     scaled = tl.load(x + row * INPUTS + columns, columns < INPUTS, other=0.0).to(tl.float32) / scale
     tl.store(codes + row * WIDTH + columns, shuffle(quantize(scaled, "e4m3")), columns < WIDTH)
-
-
-def rounded_inputs(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-    """What the matrix multiplies where FP8 tensor cores are not used."""
-    return round_to_float8(x, matrix.input_scale) if matrix.path.fp8_inputs else x
-
-
-def round_to_float8(values: torch.Tensor, scale: float | None) -> torch.Tensor:
-    """Each value becomes the nearest e4m3 number times `scale`, in its own type."""
-    assert scale is not None
-    out, count = torch.empty_like(values), values.numel()
-    launch(_round_to_float8, (ceil_div(count, _BLOCK),), values, out, scale, count, BLOCK=_BLOCK)
-    return out
-
-
-@triton.jit(do_not_specialize=["count"])
-def _round_to_float8(
-    values: tl.tensor, out: tl.tensor, scale: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, SM: tl.constexpr
-) -> None:
-    """Grid: runs of `BLOCK` values of a flat tensor. Quantizes and dequantizes in one pass."""
-    await_inputs(SM)
-    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    scaled = tl.load(values + offsets, offsets < count).to(tl.float32) / scale
-    tl.store(out + offsets, nearest_float8(scaled) * scale, offsets < count)

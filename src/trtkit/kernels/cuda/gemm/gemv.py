@@ -6,8 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from trtkit.kernels.cuda.gemm.float8_inputs import rounded_inputs
+from trtkit.kernels.cuda.gemm.input_rounding import rounded_inputs
 from trtkit.kernels.cuda.gemm.matrix import SHUFFLE_GROUP, Matrix, epilogue, matrix_rows
+from trtkit.kernels.cuda.gemm.nibble_gemv import nibble_sums
+from trtkit.kernels.cuda.gemm.nibbles import PANEL_ROWS
 from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch, padded, prefetch_rows
 from trtkit.kernels.cuda.numerics import dequantize
 
@@ -22,9 +24,11 @@ class GemvTiling:
 
 def choose_tiling(matrix: Matrix) -> GemvTiling:
     """Each thread loads 16 bytes of every row at once."""
-    warp_inputs = 32 * 16 // matrix.values.element_size()
+    warp_inputs = 32 * 16 * matrix.pack // matrix.values.element_size()
     warps = min(padded(ceil_div(matrix.inputs, warp_inputs)), 4)
-    return GemvTiling(rows=8, inputs=warps * warp_inputs, warps=warps, prefetch=2048)
+    # 4-bit rows come in whole panels. More of them share the work on the inputs, if they still fill the card.
+    rows = 16 if matrix.pack > 1 and (matrix.gated or matrix.rows > 4096) else 8
+    return GemvTiling(rows=rows, inputs=warps * warp_inputs, warps=warps, prefetch=2048)
 
 
 def gemv(
@@ -58,6 +62,7 @@ def gemv(
         residual=residual,
         experts=experts,
         out=out,
+        **matrix.group_arguments,
         ELEMENT=matrix.path.element,
         INPUTS=matrix.inputs,
         WIDTH=matrix.width,
@@ -80,6 +85,8 @@ def _gemv(
     vector: tl.tensor,  # [1 or parts, INPUTS]
     values: tl.tensor,  # [rows, WIDTH], for each expert if there are any
     scales: tl.tensor,  # [rows], or None
+    group_scales: tl.tensor,  # in panels, for 4-bit codes; else None
+    zero_points: tl.tensor,  # likewise, or None
     bias: tl.tensor,  # [rows], or None
     norm: tl.tensor,  # [INPUTS]: the RMS norm's gains, or None
     routing_weights: tl.tensor,  # [parts], or None
@@ -92,6 +99,8 @@ def _gemv(
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    GROUP: tl.constexpr,  # inputs that share a group scale
+    GROUPS: tl.constexpr,  # in a row
     EPS: tl.constexpr,
     RESIDUAL_SCALE: tl.constexpr,
     VECTOR_STRIDE: tl.constexpr,
@@ -102,15 +111,15 @@ def _gemv(
 ) -> None:
     """Grid: (tiles of `ROWS` rows, parts). No tensor cores.
 
-    A tile is [threads, ROWS, LANE]: each thread loads 16 bytes of every row, dequantizes them in registers and keeps
-    its own sum for each row. Threads exchange nothing until the loop has ended.
+    Each thread loads 16 bytes of every row, dequantizes them in registers and keeps its own sum for each row. Threads
+    exchange nothing until the loop has ended.
     """
     ITEM: tl.constexpr = values.dtype.element_ty.primitive_bitwidth // 8
-    LANE: tl.constexpr = 16 // ITEM  # the weights of a row that a thread loads at once
+    RUN: tl.constexpr = 1 if group_scales is None else PANEL_ROWS
     HALVES: tl.constexpr = 2 if GATED else 1
     part = tl.program_id(1)
     first = tl.program_id(0) * (ROWS // HALVES)
-    rows = matrix_rows(first, OUTPUTS, GATED, ROWS, 1)
+    rows = matrix_rows(first, OUTPUTS, GATED, ROWS, RUN)
 
     # An expert's weights cannot be prefetched, because the router may not have chosen it yet.
     if experts is None:
@@ -118,9 +127,47 @@ def _gemv(
             start = values + (first + half * OUTPUTS).to(tl.int64) * WIDTH
             prefetch_rows(start, tl.minimum(ROWS // HALVES, OUTPUTS - first), WIDTH * ITEM, PREFETCH, SM)
     await_inputs(SM)
+    expert = 0
     if experts is not None:
-        rows += tl.load(experts + part) * (HALVES * OUTPUTS)
+        expert = tl.load(experts + part)
+        rows += expert * (HALVES * OUTPUTS)
 
+    vector += part * VECTOR_STRIDE
+    if group_scales is None:
+        totals, squares = _row_sums(vector, norm, values, rows, ELEMENT, INPUTS, WIDTH, STEP, SM)
+    else:
+        totals, squares = nibble_sums(
+            vector, norm, values, group_scales, zero_points, rows, first, expert,
+            ELEMENT, INPUTS, WIDTH, OUTPUTS, GATED, GROUP, GROUPS, STEP,
+        )  # fmt: skip
+
+    totals = totals[:, None]
+    if norm is not None:
+        # The norm's factor is the same for every input, so it can come last.
+        totals *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)
+    result = epilogue(totals, rows, scales, bias, True, ACTIVATION, GATED, RUN)
+    outputs = first + tl.arange(0, ROWS // HALVES)[:, None]
+    if routing_weights is not None:
+        result *= tl.load(routing_weights + part)
+    if residual is not None:
+        result = tl.load(residual + outputs, outputs < OUTPUTS) + RESIDUAL_SCALE * result
+    tl.store(out + part * OUTPUTS + outputs, result, outputs < OUTPUTS)
+
+
+@triton.jit
+def _row_sums(
+    vector: tl.tensor,
+    norm: tl.tensor,
+    values: tl.tensor,
+    rows: tl.tensor,
+    ELEMENT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    SM: tl.constexpr,
+) -> tl.tensor:
+    """As `nibble_sums`, for floats and 8-bit codes. A tile is [threads, rows, LANE]."""
+    LANE: tl.constexpr = 128 // values.dtype.element_ty.primitive_bitwidth  # the weights that a thread loads at once
     # A thread's weights meet pairs of inputs, `SPACING` apart from `first_inputs` on. Floats are stored in the inputs'
     # order. Codes are shuffled, so that four threads take a group's pairs in turn.
     threads = tl.arange(0, STEP // LANE)[:, None, None]
@@ -129,28 +176,17 @@ def _gemv(
     first_inputs = threads * LANE if ELEMENT == "float" else threads // 4 * SHUFFLE_GROUP + threads % 4 * 2
 
     weights = values + rows.to(tl.int64)[None, :, None] * WIDTH
-    sums = tl.zeros((STEP // LANE, ROWS), tl.float32)
+    sums = tl.zeros((STEP // LANE, rows.shape[0]), tl.float32)
     squares = tl.zeros((STEP // LANE, 1), tl.float32)
     for offset in range(0, INPUTS, STEP):
         inside = (offset + lanes < WIDTH) | (WIDTH % STEP == 0)
         tile = tl.load(weights + offset + lanes, inside, other=0, eviction_policy="evict_first")
-        x = _load_pairs(vector + part * VECTOR_STRIDE, offset + first_inputs, INPUTS, STEP, LANE // 2, SPACING)
+        x = _load_pairs(vector, offset + first_inputs, INPUTS, STEP, LANE // 2, SPACING)
         if norm is not None:
             squares += tl.sum(x * x, 2)
             x *= _load_pairs(norm, offset + first_inputs, INPUTS, STEP, LANE // 2, SPACING)
         sums += tl.sum(dequantize(tile, ELEMENT, tl.float32, SM) * x, 2)
-
-    totals = tl.sum(sums, 0)[:, None]
-    if norm is not None:
-        # The norm's factor is the same for every input, so it can come last.
-        totals *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)
-    result = epilogue(totals, rows, scales, bias, True, ACTIVATION, GATED, 1)
-    outputs = first + tl.arange(0, ROWS // HALVES)[:, None]
-    if routing_weights is not None:
-        result *= tl.load(routing_weights + part)
-    if residual is not None:
-        result = tl.load(residual + outputs, outputs < OUTPUTS) + RESIDUAL_SCALE * result
-    tl.store(out + part * OUTPUTS + outputs, result, outputs < OUTPUTS)
+    return tl.sum(sums, 0), squares
 
 
 @triton.jit

@@ -6,8 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from trtkit.kernels.cuda.gemm.float8_inputs import on_float8_cores, quantize_inputs, rounded_inputs
+from trtkit.kernels.cuda.gemm.float8_inputs import on_float8_cores, quantize_inputs
+from trtkit.kernels.cuda.gemm.input_rounding import rounded_inputs
 from trtkit.kernels.cuda.gemm.matrix import Matrix, epilogue, matrix_rows, unshuffle
+from trtkit.kernels.cuda.gemm.nibbles import PACK, dequantized_tile, matrix_panel
 from trtkit.kernels.cuda.launch import await_inputs, card, ceil_div, launch, padded, prefetch_rows
 from trtkit.kernels.cuda.numerics import dequantize
 from trtkit.kernels.cuda.routing import Routes
@@ -30,7 +32,7 @@ def choose_tiling(tokens: int, matrix: Matrix, input_bytes: int) -> GemmTiling:
     few = tile_tokens <= 64
     rows, inputs = (64, 256 // input_bytes) if few else (128, max(128 // input_bytes, 64))
 
-    stage_bytes = inputs * (rows * matrix.values.element_size() + tile_tokens * input_bytes)
+    stage_bytes = rows * matrix.row_bytes(inputs) + inputs * tile_tokens * input_bytes
     stages = max(2, min(4, card().shared_bytes // stage_bytes))
 
     # An activation needs the whole sum. Long prompts are not split either, so that all lengths use one kernel.
@@ -72,7 +74,7 @@ def gemm(
 
     out = x.new_empty((parts, tokens, matrix.outputs), dtype=dtype)
     split_inputs = ceil_div(x.shape[1], splits * tiling.inputs) * tiling.inputs
-    last_split_bytes = max(matrix.width - (splits - 1) * split_inputs, 0) * matrix.values.element_size()
+    last_split_bytes = matrix.row_bytes(max(matrix.width * matrix.pack - (splits - 1) * split_inputs, 0))
     launch(
         _gemm,
         (token_tiles * ceil_div(matrix.rows, tiling.rows), splits),
@@ -88,6 +90,7 @@ def gemm(
         tokens=tokens,
         x_rows=len(x),
         token_tiles=token_tiles,
+        **matrix.group_arguments,
         ELEMENT=matrix.path.element,
         INPUTS=x.shape[1],
         WIDTH=matrix.width,
@@ -113,6 +116,8 @@ def _gemm(
     x: tl.tensor,  # [x_rows, INPUTS]
     values: tl.tensor,  # [rows, WIDTH], for each expert if there are any
     scales: tl.tensor,  # [rows], or None
+    group_scales: tl.tensor,  # in panels, for 4-bit codes; else None
+    zero_points: tl.tensor,  # likewise, or None
     bias: tl.tensor,  # [rows], or None
     routing_weights: tl.tensor,  # one for each token or each choice, or None
     counts: tl.tensor,  # this and `members` are those of `Routes`, or None
@@ -128,6 +133,8 @@ def _gemm(
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    GROUP: tl.constexpr,  # inputs that share a group scale
+    GROUPS: tl.constexpr,  # in a row
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -174,8 +181,10 @@ def _gemm(
         sources = targets % x_rows
         rows += expert * (HALVES * OUTPUTS)
     else:
+        expert = 0
+        SPLIT_WIDTH: tl.constexpr = SPLIT_INPUTS if group_scales is None else SPLIT_INPUTS // PACK
         for half in tl.static_range(HALVES):
-            start = values + (first + half * OUTPUTS).to(tl.int64) * WIDTH + split * SPLIT_INPUTS
+            start = values + (first + half * OUTPUTS).to(tl.int64) * WIDTH + split * SPLIT_WIDTH
             prefetch_rows(start, tl.minimum(ROWS // HALVES, OUTPUTS - first), WIDTH * ITEM, PREFETCH, SM)
         await_inputs(SM)
         targets = token_tile * TOKENS + tl.arange(0, TOKENS)
@@ -187,9 +196,17 @@ def _gemm(
     inputs = x + sources.to(tl.int64)[:, None] * INPUTS + columns
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for offset in range(0, SPLIT_INPUTS, STEP):
-        tile = tl.load(weights + offset, (columns + offset < WIDTH) | EVEN, other=0.0)
+        if group_scales is None:
+            tile = tl.load(weights + offset, (columns + offset < WIDTH) | EVEN, other=0.0)
         x_tile = tl.load(inputs + offset, ((columns + offset < INPUTS) | EVEN) & live[:, None], other=0.0)
-        if ELEMENT != "float" and input_scale is None:
+        if group_scales is not None:
+            panels = matrix_panel(first, tl.arange(0, ROWS // RUN), expert, OUTPUTS, GATED)
+            tile = dequantized_tile(
+                values, group_scales, zero_points, rows, panels, split * SPLIT_INPUTS + offset,
+                ELEMENT, WIDTH, GROUP, GROUPS, STEP, EVEN, x.dtype.element_ty, SM,
+            )  # fmt: skip
+            sums = _await_wgmma(tl.dot(tile, x_tile.T, sums), SM)
+        elif ELEMENT != "float" and input_scale is None:
             tile = unshuffle(dequantize(tile, ELEMENT, x.dtype.element_ty, SM))
             sums = _await_wgmma(tl.dot(tile, x_tile.T, sums), SM)
         else:

@@ -1,9 +1,12 @@
 """A matrix on the device, and the steps that the GEMM and GEMV kernels share."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
+from trtkit.kernels.cuda.gemm.nibbles import PACK, Groups, in_panels
 from trtkit.kernels.cuda.gemm.paths import GEMM_PATHS
 from trtkit.kernels.cuda.numerics import activate
 from trtkit.model.formats import WeightFormat
@@ -26,19 +29,36 @@ class Matrix:
         activation: str = "",
         gated: bool = False,
         input_scale: float | None = None,
+        groups: Groups | None = None,
     ) -> None:
-        """`values` are [rows, inputs] or [experts, rows, inputs], and `scales` have one for each row."""
+        """`values` are [rows, inputs] or [experts, rows, inputs], and `scales` have one for each row.
+
+        4-bit codes come with `groups`, as `nibbles.read_records` gives them.
+        """
+        assert (groups is not None) == (weight_format.bits == 4)
         self.format, self.path = weight_format, GEMM_PATHS[weight_format]
-        self.rows, self.inputs = values.shape[-2:]
+        self.rows, self.inputs = values.shape[-2], groups.inputs if groups else values.shape[-1]
         self.outputs = self.rows // 2 if gated else self.rows
-        self.values = _shuffled(values) if weight_format.quantized else values
+        self.values = _shuffled(values) if weight_format.bits == 8 else values
         self.scales, self.bias, self.activation, self.gated = scales, bias, activation, gated
         self.input_scale = input_scale  # where the format quantizes activations
+        self.pack = PACK.value if groups else 1  # weights in each element of `values`
+        # What every kernel takes beside 4-bit codes.
+        self.group_arguments: dict[str, Any] = {
+            "group_scales": in_panels(groups.scales, gated) if groups else None,
+            "zero_points": in_panels(groups.zero_points, gated) if groups and groups.zero_points is not None else None,
+            "GROUP": groups.size if groups else 0,
+            "GROUPS": groups.scales.shape[-1] if groups else 0,
+        }
 
     @property
     def width(self) -> int:
-        """Of a stored row, with its padding."""
+        """The elements of a stored row, with its padding."""
         return self.values.shape[-1]
+
+    def row_bytes(self, inputs: int) -> int:
+        """Of the values for that many inputs."""
+        return inputs * self.values.element_size() // self.pack
 
 
 def _shuffled(codes: torch.Tensor) -> torch.Tensor:

@@ -3,14 +3,27 @@
 One token goes to the GEMV kernel, more to the GEMM kernel, and many to cuBLAS. This module imports no GPU library.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from trtkit.model.formats import BF16, FP8, FP8_W8A8, FP16, FP32, INT8, WeightFormat
+from trtkit.model.formats import (
+    BF16,
+    FP8,
+    FP8_CHANNEL,
+    FP8_W8A8,
+    FP16,
+    FP32,
+    INT4,
+    INT8,
+    MXFP4,
+    NVFP4,
+    NVFP4_W4A4,
+    WeightFormat,
+)
 
 # What the stored elements of a matrix or a KV cache mean. Kernels are told this, as a tensor's dtype cannot say it:
-# FP8 codes are held as bytes, because Triton has no e4m3 type before SM89.
-Element = Literal["float", "int8", "e4m3"]
+# FP8 codes are held as bytes, because Triton has no e4m3 type before SM89. 4-bit codes lie four to an int16.
+Element = Literal["float", "int8", "e4m3", "int4", "e2m1"]
 
 
 @dataclass(frozen=True)
@@ -21,15 +34,27 @@ class GemmPath:
 
 
 _FLOATS = GemmPath("float", cublas_tokens=65)
-# cuBLAS needs 8-bit weights dequantized first. That moves three bytes for each, and takes as long as a GEMM of about
-# 400 tokens.
-_CUBLAS_TOKENS_8_BIT = 1024
+# cuBLAS needs quantized weights dequantized first. That moves up to three bytes for each, and takes as long as a GEMM
+# of about 400 tokens.
+_CUBLAS_TOKENS_QUANTIZED = 1024
+_INT8, _FP8, _INT4, _FP4 = (GemmPath(element, _CUBLAS_TOKENS_QUANTIZED) for element in ("int8", "e4m3", "int4", "e2m1"))
+# Other tools choose other groups, and may add zero points.
+_INT4_FORMATS = [
+    replace(INT4, group_size=size, has_zero_points=asymmetric)
+    for size in (32, 64, 128, 256)
+    for asymmetric in (False, True)
+]
 
 GEMM_PATHS: dict[WeightFormat, GemmPath] = {
     BF16: _FLOATS,
     FP16: _FLOATS,
     FP32: _FLOATS,
-    INT8: GemmPath("int8", _CUBLAS_TOKENS_8_BIT),
-    FP8: GemmPath("e4m3", _CUBLAS_TOKENS_8_BIT),
-    FP8_W8A8: GemmPath("e4m3", _CUBLAS_TOKENS_8_BIT, fp8_inputs=True),
+    INT8: _INT8,
+    FP8: _FP8,
+    FP8_CHANNEL: _FP8,
+    FP8_W8A8: replace(_FP8, fp8_inputs=True),
+    **dict.fromkeys([*_INT4_FORMATS, WeightFormat("int4", "channel")], _INT4),
+    **dict.fromkeys([NVFP4, NVFP4_W4A4, MXFP4], _FP4),
+    # Where another tool gave the parts of a fused matrix different tensor scales.
+    **{replace(own, granularity="channel"): _FP4 for own in (NVFP4, NVFP4_W4A4)},
 }
