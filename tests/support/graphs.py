@@ -47,7 +47,7 @@ def assert_fused(result, checkpoint):
     quantized = sum(map(checkpoint.manifest.recipe.covers, checkpoint.inventory.values()))
     dequantizing = [line for line in lines if "/DequantizeLinear" in line]
     assert len(dequantizing) == quantized * profiles
-    assert all("/MatMul" in line and re.search("Datatype: (Int8|FP8)", line) for line in dequantizing)
+    assert all("/MatMul" in line and re.search("Datatype: (Int8|FP8|Int4)", line) for line in dequantizing)
     assert sum(bool(re.match(r"Name: _gem[mv]_mha", line)) for line in lines) == checkpoint.spec.layers * profiles
     assert not re.search(r"Constants: \[ { [^}]*Dimensions: \[\d\d+,\d\d+\][^}]*Datatype: Float", "\n".join(lines))
     assert {"QKV as one GEMM", "dequantize + GEMM", "attention as one kernel"} <= set(result.fusions)

@@ -11,7 +11,7 @@ from packaging.version import Version
 from trtkit import machine
 from trtkit.build.fit import find_gpu
 from trtkit.errors import TrtkitError, Unsupported, install_extra
-from trtkit.model.formats import FP8, WeightFormat
+from trtkit.model.formats import FP8, FP8_CHANNEL
 from trtkit.model.recipe import Recipe
 
 RTX, STANDARD = "tensorrt_rtx", "tensorrt"  # the modules
@@ -19,7 +19,6 @@ _TITLES = {RTX: "TensorRT-RTX", STANDARD: "TensorRT"}
 _EXTRAS = {RTX: "tensorrt-rtx", STANDARD: "tensorrt"}
 _OLDEST = {RTX: "1.7", STANDARD: "10.15"}
 _RTX_TARGETS = (80, 86, 89, 120, 121)
-_NEEDS_NEWER_SM: dict[WeightFormat | None, int] = {FP8: machine.OLDEST_FP8_SM}  # of the graph's formats
 
 
 @dataclass(frozen=True)
@@ -67,10 +66,10 @@ def age_obstacle(sm: int) -> Unsupported | None:
 
 
 def format_obstacle(sm: int, recipe: Recipe) -> Unsupported | None:
-    if sm >= (oldest := _NEEDS_NEWER_SM.get(recipe.format, 0)):
+    if sm >= machine.OLDEST_FP8_SM or {FP8, FP8_CHANNEL}.isdisjoint(recipe.formats):
         return None
     return Unsupported(
-        f"TensorRT takes {recipe.quant.upper()} weights from SM{oldest} on, not on SM{sm}",
+        f"TensorRT takes FP8 weights from SM{machine.OLDEST_FP8_SM} on, not on SM{sm}",
         "quantize with --quant int8, or use --backend native",
     )
 

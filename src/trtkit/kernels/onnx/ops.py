@@ -21,7 +21,7 @@ from trtkit.kernels.onnx.support import check_graph_support
 from trtkit.kernels.onnx.weights import GraphWeights
 from trtkit.model.decoder import forward
 from trtkit.model.layers import Activation
-from trtkit.model.weights import weight_name
+from trtkit.model.weights import WeightInfo, weight_name
 from trtkit.progress import progress
 from trtkit.storage.checkpoint import Checkpoint
 
@@ -88,11 +88,14 @@ class GraphOps:
         return GraphValue(self.graph.op("RMSNormalization", self._single(rows), gain, epsilon=eps), is_half=False)
 
     def linear(self, rows: GraphValue, matrix: str) -> GraphValue:
-        graph, source = self.graph, self._half(rows)
+        graph, source, info = self.graph, self._half(rows), self._inventory[matrix]
         graph.scope = matrix
-        weight = graph.op("Transpose", self.weights.matrix(matrix), perm=[1, 0])
-        # TensorRT reads these three casts as a request to sum in FP32, and keeps the operands as they are.
-        result = graph.half(graph.op("MatMul", graph.single(source), graph.single(weight)))
+        result = self._product(source, self.weights.matrix(matrix))
+        if offsets := self.weights.group_offsets.get(matrix):
+            # Added in FP16, or TensorRT would fuse this with the GEMM instead of the dequantization.
+            result = graph.op(
+                "Add", result, self._product(self._group_means(source, info, offsets.groups), offsets.matrix)
+            )
         bias = self.weights.bias_of(matrix, TensorProto.FLOAT16)
         return GraphValue(graph.op("Add", result, bias) if bias else result, is_half=True)
 
@@ -138,6 +141,17 @@ class GraphOps:
         if spec.logit_softcap:
             logits = self._scaled(graph.op("Tanh", self._scaled(logits, 1 / spec.logit_softcap)), spec.logit_softcap)
         return GraphValue(logits, is_half=False)
+
+    def _product(self, source: str, matrix: str) -> str:
+        graph = self.graph
+        weight = graph.op("Transpose", matrix, perm=[1, 0])
+        # TensorRT reads these three casts as a request to sum in FP32, and keeps the operands as they are.
+        return graph.half(graph.op("MatMul", graph.single(source), graph.single(weight)))
+
+    def _group_means(self, source: str, matrix: WeightInfo, groups: int) -> str:
+        graph, leading = self.graph, (0,) if matrix.role == "head" else (0, 0)  # the head's rows are in no rectangle
+        grouped = graph.reshape(graph.single(source), *leading, groups, matrix.shape[1] // groups)
+        return graph.half(graph.op("ReduceMean", grouped, graph.constant([-1], np.int64), keepdims=0))
 
     def _normed_heads(self, heads: str, norm: str) -> str:
         return self._half(self.norm(GraphValue(heads, is_half=True), norm, self.spec.norm_eps))

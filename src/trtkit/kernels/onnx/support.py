@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from trtkit.errors import TrtkitError, Unsupported
-from trtkit.kernels.onnx.formats import GRAPH_WEIGHT_FORMATS
+from trtkit.kernels.onnx.formats import nodes_for
 from trtkit.model.recipe import Recipe
 from trtkit.model.settings import AllowList, also_by_layer, any_value, unlisted_setting
 from trtkit.model.spec import ModelSpec
@@ -69,9 +69,7 @@ def _known_gaps(spec: ModelSpec) -> list[str]:
 
 
 def _unlisted_formats(recipe: Recipe) -> list[str]:
-    lacking = []
-    if recipe.format and recipe.format not in GRAPH_WEIGHT_FORMATS:
-        lacking.append(f"{recipe.format} GEMM")
+    lacking = [f"{own} GEMM" for own in recipe.formats if nodes_for(own) is None]
     if recipe.kv_cache.quantized:
         lacking.append("8-bit KV cache")
     return lacking
