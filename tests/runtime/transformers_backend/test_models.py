@@ -101,7 +101,8 @@ def with_forward(monkeypatch, change):
 
 def scaled_past_a_threshold(model, rows, cached):
     """By the place in the cache, which padding moves."""
-    return rows * (1 + 0.05 * (cached + torch.arange(rows.shape[1]) >= model.config.floor_scale))[:, None]
+    threshold = getattr(model.config, "floor_scale", 28)  # some releases drop a setting that the class lacks
+    return rows * (1 + 0.05 * (cached + torch.arange(rows.shape[1]) >= threshold))[:, None]
 
 
 def wrong_in_later_chunks(model, rows, cached):
