@@ -95,13 +95,13 @@ def test_a_new_setting_at_its_default_changes_nothing(describe_with, model):
 
 @pytest.mark.parametrize("stored", [False, True])
 def test_a_new_format_is_refused(stored, model, trtllm, tmp_path, monkeypatch):
-    monkeypatch.setitem(FORMATS, "int8-g3", WeightFormat("int8", group_size=3))
+    monkeypatch.setitem(FORMATS, "int8-g4", WeightFormat("int8", group_size=4))
     if stored:
         model = convert(model, tmp_path / "checkpoint")
-        write_manifest(model, replace(read_manifest(model), recipe=Recipe("int8-g3")))
-    obstacles = inspect(model, gpu="H100").gpu_obstacles["int8-g3"]
-    assert all("int8-g3" in obstacles[option] for option in OPTIONS)
-    assert_refused_everywhere(model, trtllm, tmp_path / "output", "int8-g3", **({} if stored else {"quant": "int8-g3"}))
+        write_manifest(model, replace(read_manifest(model), recipe=Recipe("int8-g4")))
+    obstacles = inspect(model, gpu="H100").gpu_obstacles["int8-g4"]
+    assert all("int8-g4" in obstacles[option] for option in OPTIONS)
+    assert_refused_everywhere(model, trtllm, tmp_path / "output", "int8-g4", **({} if stored else {"quant": "int8-g4"}))
 
 
 def test_every_backend_can_be_opened():
