@@ -34,8 +34,11 @@ def random_matrix(name, quant):
         rows, inputs = values.shape
         codes = torch.randint(-(2**15), 2**15, (rows, inputs // 4), dtype=torch.int16, device="cuda")
         group_scales = 1 + torch.rand((rows, own.groups(inputs)), device="cuda").half() / 2
-        group_scales = group_scales if own.is_integer else (256 * group_scales).to(torch.float8_e4m3fn).view(torch.int8)
-        return Matrix(codes, own, scales, groups=Groups(inputs, own.group_size, group_scales, None), **kind)
+        group_scales = (
+            group_scales if own.is_integer else (256 * group_scales).to(torch.float8_e4m3fn).view(torch.int16)
+        )
+        groups = Groups(inputs, inputs // group_scales.shape[1], group_scales, None)
+        return Matrix(codes, own, scales, groups=groups, **kind)
     if quant == "int8":
         return Matrix(values.to(torch.int8), INT8, scales, **kind)
     return Matrix(values.to(torch.float8_e4m3fn).view(torch.uint8), FP8_W8A8, scales, input_scale=0.02, **kind)

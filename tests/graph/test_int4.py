@@ -6,22 +6,22 @@ import numpy as np
 import onnx
 import pytest
 
+from support import quantized_sources
 from support.checkpoints import whole_weights
 from support.graphs import LIMITS, assert_fused
 from support.plain_ops import plain_logits
-from support.quantized_sources import FOLDER, TOKENS
+from support.quantized_sources import TOKENS
 from support.specs import coded
 from support.tiny_models import save_tiny_model
 from trtkit import LLM
 from trtkit.build import build
 from trtkit.build.tensorrt.target import format_obstacle
-from trtkit.convert import convert
 from trtkit.convert.model import open_model
 from trtkit.convert.write import write_checkpoint
 from trtkit.export import export_onnx
 from trtkit.kernels.onnx.int4 import with_positive_scales
 from trtkit.kernels.onnx.support import graph_obstacle
-from trtkit.model.formats import INT4, INT4_G64, INTEGER4, NVFP4, unpack_nibbles
+from trtkit.model.formats import FP8, FP8_BLOCK, INT4, INT4_G64, INTEGER4, NVFP4, unpack_nibbles
 from trtkit.model.recipe import Recipe
 from trtkit.model.weights import Weight
 from trtkit.quantize import quantize
@@ -106,11 +106,18 @@ def test_tensorrt_fuses_dequantizing_with_every_gemm(name, gpu, request, tmp_pat
     assert_fused(build(checkpoint, tmp_path / "engine", backend="tensorrt", gpu=gpu, **LIMITS), checkpoint)
 
 
-def test_block_fp8_becomes_floats_and_builds_for_any_card(tmp_path):
-    checkpoint = convert(FOLDER / "block_fp8", tmp_path / "checkpoint")
-    recipe = Checkpoint(checkpoint).manifest.recipe
-    assert recipe.format.is_block_fp8 and format_obstacle(80, recipe) is None
-    assert exported(checkpoint, tmp_path / "graph")["layers.0.ffn.up"].data_type == onnx.TensorProto.FLOAT16
+@pytest.mark.parametrize(("name", "held_as"), [("autoawq", "INT4"), ("block_fp8", "FLOAT16")])
+def test_another_tools_file_gives_that_tools_logits(name, held_as, tmp_path):
+    with LLM(export_onnx(quantized_sources.FOLDER / name, tmp_path / "graph", **LIMITS), threads=1) as llm:
+        logits, expected = llm.logits(TOKENS), quantized_sources.expected(name)["logits"]
+    assert (logits - expected).std() < 0.005 * expected.std()
+    [up] = (x for x in onnx.load(llm.folder / "model.onnx").graph.initializer if x.name == "stored.layers.0.ffn.up")
+    assert up.data_type == getattr(onnx.TensorProto, held_as)
+
+
+def test_only_fp8_that_stays_fp8_needs_a_newer_card():
+    assert format_obstacle(80, Recipe(FP8_BLOCK.name, imported_format=FP8_BLOCK)) is None
+    assert "SM89" in format_obstacle(80, Recipe("int4", exceptions={"layers.0.ffn.down": FP8})).cause
 
 
 def test_a_part_in_a_format_that_the_graph_lacks_is_refused(plain):

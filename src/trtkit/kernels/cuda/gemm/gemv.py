@@ -99,7 +99,7 @@ def _gemv(
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    GROUP: tl.constexpr,  # inputs that share a group scale
+    GROUP: tl.constexpr,  # inputs to an element of `group_scales`
     GROUPS: tl.constexpr,  # in a row
     EPS: tl.constexpr,
     RESIDUAL_SCALE: tl.constexpr,

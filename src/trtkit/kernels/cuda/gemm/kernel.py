@@ -133,7 +133,7 @@ def _gemm(
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    GROUP: tl.constexpr,  # inputs that share a group scale
+    GROUP: tl.constexpr,  # inputs to an element of `group_scales`
     GROUPS: tl.constexpr,  # in a row
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,

@@ -39,7 +39,7 @@ def nibble_sums(
     tl.static_assert(ELEMENT == "int4" or ELEMENT == "e2m1")
     ROWS: tl.constexpr = rows.shape[0]
     THREADS: tl.constexpr = STEP // BLOCK
-    BLOCK_GROUPS: tl.constexpr = (BLOCK + GROUP - 1) // GROUP
+    BLOCK_GROUPS: tl.constexpr = 2 if group_scales.dtype.element_ty == tl.int16 else 1
     UNIT: tl.constexpr = 2.0 ** (_LIFT - (149 if ELEMENT == "int4" else 126))  # of the products
     EVEN: tl.constexpr = INPUTS % STEP == 0
 
@@ -62,14 +62,14 @@ def nibble_sums(
                 input_sums += tl.sum(x, 2)
                 products = _add_products(products, tile, x, nibble, ELEMENT)
 
-            group_sums, groups = tl.sum(products, 2), starts // GROUP + group
+            group_sums, groups = tl.sum(products, 2), starts // GROUP
             if zero_points is not None:
                 zeros = _load_panels(zero_points, groups, first, expert, 0, ROWS, OUTPUTS, GATED, GROUPS, EVEN)
                 group_sums -= zeros.to(tl.float32) * (input_sums * UNIT)
             elif ELEMENT == "int4":
                 group_sums -= input_sums * (OFFSET * UNIT)
             scales = _load_panels(group_scales, groups, first, expert, 0, ROWS, OUTPUTS, GATED, GROUPS, EVEN)
-            sums += group_sums * scale_values(scales)
+            sums += group_sums * scale_values(scales, group)
     return tl.sum(sums, 1) * (1 / UNIT), squares
 
 

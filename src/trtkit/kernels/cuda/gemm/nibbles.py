@@ -5,7 +5,8 @@ four threads take a row's inputs two at a time in turn, so each finds its share 
 GEMV a thread loads a whole block. INT4 codes are stored plus 8.
 
 Group scales and zero points lie in panels of eight rows, [panels, groups, 8], so that both kernels load them whole.
-Every group scale is read as less than 2, and the row's float32 scale has the rest.
+Every group scale is read as less than 2, and the row's float32 scale has the rest. All is held in 16-bit elements:
+before Hopper, a load of bytes makes Triton deal an operand out to the threads in another way.
 """
 
 from typing import NamedTuple
@@ -26,9 +27,9 @@ OFFSET = tl.constexpr(INT4_OFFSET)
 
 class Groups(NamedTuple):
     inputs: int  # of a row, without its padding
-    size: int
-    scales: torch.Tensor  # [..., rows, groups]: float16, or e4m3 as int8, which is read as 1/256 of its value
-    zero_points: torch.Tensor | None  # int8, plus 8 as the codes are
+    size: int  # inputs to each of `scales`
+    scales: torch.Tensor  # [..., rows, groups]: float16, or a block's two e4m3 in an int16, read as 1/256 of each
+    zero_points: torch.Tensor | None  # float16, plus 8 as the codes are
 
 
 def read_records(
@@ -42,8 +43,11 @@ def read_records(
         panels = stored.view(*records.shape[:-2], -1, PANEL)
         return panels.mT.flatten(-3, -2)[..., : scales.shape[-1], :]
 
+    size = layout.group_size
     if weight_format.group_scale_type == "e4m3":
-        group_scales, scales = by_row("scales", torch.int8), scales * 256
+        halves = by_row("scales", torch.int8)
+        pairs = torch.nn.functional.pad(halves, (0, halves.shape[-1] % 2)).contiguous()
+        group_scales, scales, size = pairs.view(torch.int16), scales * 256, 2 * size
     else:
         if weight_format.group_scale_type == "e8m0":
             floats = (by_row("scales", torch.uint8).int() << 23).view(torch.float32)
@@ -54,8 +58,8 @@ def read_records(
         group_scales, scales = (floats / powers[..., None]).half(), scales * powers
     zero_points = None
     if weight_format.has_zero_points:
-        zero_points = (by_row("zero_points", torch.int16) + INT4_OFFSET).to(torch.int8)
-    groups = Groups(inputs, layout.group_size, group_scales, zero_points)
+        zero_points = (by_row("zero_points", torch.int16) + INT4_OFFSET).half()
+    groups = Groups(inputs, size, group_scales, zero_points)
     return _in_blocks(by_row("codes", torch.int32)), scales, groups
 
 
@@ -87,10 +91,10 @@ def matrix_panel(
 
 
 @triton.jit
-def scale_values(stored: tl.tensor) -> tl.tensor:
-    """Stored group scales in float32."""
-    if stored.dtype == tl.int8:  # e4m3's bits move into float16's fields
-        stored = ((stored.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True)
+def scale_values(stored: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """In float32, the group scales for a block's first or second half."""
+    if stored.dtype == tl.int16:  # e4m3's bits move into float16's fields
+        stored = ((stored << 8 * (1 - HALF) >> 1) & -0x4080).to(tl.float16, bitcast=True)
     return stored.to(tl.float32)
 
 
@@ -149,11 +153,8 @@ def dequantized_tile(
     codes = tl.load(values + rows.to(tl.int64)[:, None] * WIDTH + columns, (columns < WIDTH) | EVEN, other=0)
     codes = codes.reshape(ROWS, STEP // BLOCK, BLOCK // PACK)
 
-    scales = scale_values(_load_groups(group_scales, panels, start, GROUP, GROUPS, STEP, EVEN))
-    if GROUP < BLOCK:
-        scales, late_scales = scales.reshape(ROWS, STEP // BLOCK, 1, 2).split()
-    else:
-        late_scales = scales
+    stored = _load_groups(group_scales, panels, start, GROUP, GROUPS, STEP, EVEN)
+    scales, late_scales = scale_values(stored, 0), scale_values(stored, 1)
     zeros = tl.full(scales.shape, OFFSET, tl.float32)
     if zero_points is not None:
         zeros = _load_groups(zero_points, panels, start, GROUP, GROUPS, STEP, EVEN).to(tl.float32)
@@ -179,15 +180,14 @@ def _load_groups(
     STEP: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, blocks, 1]: what each block's group has. Groups of half a block give [rows, half blocks, 1].
+    """[rows, blocks, 1]: what each block's group has.
 
     Triton loads ahead of the loop's turn only what gives each thread four bytes, and a row has two threads. So a small
     load is repeated, and its copies are dropped.
     """
     COUNT: tl.constexpr = (STEP + GROUP - 1) // GROUP
     ROWS: tl.constexpr = panels.shape[0] * PANEL_ROWS
-    ROW_BYTES: tl.constexpr = COUNT * stored.dtype.element_ty.primitive_bitwidth // 8
-    COPIES: tl.constexpr = (8 + ROW_BYTES - 1) // ROW_BYTES
+    COPIES: tl.constexpr = (4 + COUNT - 1) // COUNT
     index = tl.arange(0, COUNT * COPIES * PANEL_ROWS)[None, :]
     groups = start // GROUP + index // (COPIES * PANEL_ROWS)
     pointers = stored + (panels[:, None] * GROUPS + groups) * PANEL_ROWS + index % PANEL_ROWS
