@@ -35,7 +35,7 @@ class Parameters:
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, threads: int) -> None:
         self.device = device
         self._model, self._tree = model, model.tree_weights()
-        self.config, self.name, self.outline = self._tree.config, self._tree.name, self._tree.outline
+        self.config, self.name, self.outline = self._tree.config, model.manifest.source, self._tree.outline
         self._skeleton = build_skeleton(self.config, self.name)
         self._make_gemm: Callable[[Weight], Gemm] = gemm_maker(device, dtype, threads)
         self._packed: dict[str, PackedParameter] = {}
