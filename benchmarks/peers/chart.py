@@ -1,7 +1,7 @@
-"""Draws the target rows as bars. Its colours read on a light page and on a dark one, so it has no background."""
+"""Draws results as bars. Its colours read on a light page and on a dark one, so it has no background."""
 
 from html import escape
-from statistics import median
+from statistics import geometric_mean, median
 
 from peers.rows import OURS, TARGETS
 from peers.tables import number, rates
@@ -40,17 +40,38 @@ def panel(row, result):
         yield text(LABEL_WIDTH + width + 6, top + 12, label, **style)
 
 
-def chart(results):
-    keys = [key for key in CHARTED if key in results]
-    threads = " or ".join(sorted({str(results[key]["threads"]) for key in keys}))
-    title = f"Tokens a second on SmolLM2-360M, {threads} CPU threads. Weights are 8-bit; transformers' are 16-bit."
-    width, height = COLUMNS * PANEL_WIDTH, TOP + -(-len(keys) // COLUMNS) * PANEL_HEIGHT - 14
-    lines = [
+def opening(width, height, title):
+    return [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
         f'font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{INK}" role="img">',
         f"<title>{escape(title)}</title>",
         text(4, 16, title),
     ]
+
+
+def accuracy_chart(rows, model, ours):
+    means = {title: geometric_mean(row["kl"].values()) for title, row in rows.items()}
+    left, longest = 340, 400
+    title = f"KL divergence from {model}, as a geometric mean over the kinds of text. Less is better."
+    lines = opening(COLUMNS * PANEL_WIDTH, TOP + len(rows) * LINE, title)
+    for place, (name, kl) in enumerate(sorted(means.items(), key=lambda item: item[1])):
+        top, width = TOP + place * LINE, longest * kl / max(means.values())
+        style = {"fill": GREEN, "font_weight": "bold"} if name == ours else {}
+        box = f'x="{left}" y="{top}" width="{width:.1f}" height="{BAR_HEIGHT}"'
+        lines += [
+            text(left - 8, top + 12, f"{name}: {rows[name]['bits']:.2f} bits", text_anchor="end", **style),
+            f'<rect {box} rx="2" fill="{style.get("fill", GREY)}"/>',
+            text(left + width + 6, top + 12, f"{kl:.3f}", **style),
+        ]
+    return "\n".join([*lines, "</svg>", ""])
+
+
+def chart(results):
+    keys = [key for key in CHARTED if key in results]
+    threads = " or ".join(sorted({str(results[key]["threads"]) for key in keys}))
+    title = f"Tokens a second on SmolLM2-360M, {threads} CPU threads. Weights are 8-bit; transformers' are 16-bit."
+    width, height = COLUMNS * PANEL_WIDTH, TOP + -(-len(keys) // COLUMNS) * PANEL_HEIGHT - 14
+    lines = opening(width, height, title)
     for place, key in enumerate(keys):
         x, y = 4 + place % COLUMNS * PANEL_WIDTH, TOP + place // COLUMNS * PANEL_HEIGHT
         lines += [f'<g transform="translate({x} {y})">', *panel(TARGETS[key], results[key]), "</g>"]

@@ -71,16 +71,24 @@ class Installation:
 
     def prepare(self, model):
         self.folder.mkdir(parents=True, exist_ok=True)
-        if self.name not in PACKAGES:
-            return
-        for step, folder in [
-            (self._install, self.folder / "env"),
-            *([(self._compile, self.folder / "build")] if self.name == "llama.cpp" else []),
-            (lambda folder: self._convert(model, folder), self.files_of(model)),
-        ]:
-            with once(folder) as missing:
-                if missing:
-                    step(folder)
+        if self.name in PACKAGES:
+            self._set_up()
+            self._once(self.files_of(model), lambda folder: self._convert(model, folder))
+
+    def built_libraries(self):
+        """The folder of llama.cpp's."""
+        self._set_up()
+        return self.folder / "build/bin"
+
+    def _set_up(self):
+        self._once(self.folder / "env", self._install)
+        if self.name == "llama.cpp":
+            self._once(self.folder / "build", self._compile)
+
+    def _once(self, folder, step):
+        with once(folder) as missing:
+            if missing:
+                step(folder)
 
     def _install(self, folder):
         """The environment sees this one's packages behind its own, so that torch is not installed again."""
