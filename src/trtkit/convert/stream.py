@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
@@ -24,6 +24,7 @@ from trtkit.model.weights import Weight, WeightInfo
 from trtkit.progress import progress
 
 _MAX_THREADS = 8  # more would only queue for the disk
+_MANY_WEIGHTS = 20_000  # their descriptions then take the memory of several threads
 
 
 class Quantizer(Protocol):
@@ -54,15 +55,25 @@ class Stream:
 
     def run(self, description: str) -> None:
         total = sum(math.prod(weight.shape) for weight in self._model.weights.values())
-        with progress(description, total) as advance, ThreadPoolExecutor(_threads()) as pool:
+        threads = min(_threads(), _MAX_THREADS // 2) if len(self._model.weights) > _MANY_WEIGHTS else _threads()
+        with progress(description, total) as advance, ThreadPoolExecutor(threads) as pool:
             try:
-                jobs = [pool.submit(self._move, *job, advance) for job in self._jobs()]
-                for job in as_completed(jobs):
+                # Each thread takes the next job itself: a future for each of 50,000 experts would take 100 MB.
+                waiting = deque(self._jobs())
+                for job in as_completed([pool.submit(self._work, waiting, advance) for _ in range(threads)]):
                     job.result()
             finally:
                 # After an error or Ctrl-C, no thread may still be writing when the folder is removed.
                 self._stopped.set()
                 pool.shutdown(cancel_futures=True)
+
+    def _work(self, waiting: deque[tuple[list[WeightInfo], range]], advance: Callable[[float], None]) -> None:
+        while not self._stopped.is_set():
+            try:
+                group, matrices = waiting.popleft()
+            except IndexError:
+                return
+            self._move(group, matrices, advance)
 
     def _jobs(self) -> Iterator[tuple[list[WeightInfo], range]]:
         """Matrices that multiply one input go together: they are fused at run time, and share a per-tensor scale."""
