@@ -4,6 +4,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import transformers
 from transformers import DynamicCache
 
 from support import any_models
@@ -143,6 +144,7 @@ def test_without_a_family_scales_span_what_transformers_multiplies(quant, larges
         assert (shared == scales["model.layers.2.mlp.shared_experts.up_proj.input_scale"]) == (matrix != "down")
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="the tiny Mllama is made for transformers 5")
 def test_a_layer_that_text_skips_stays_in_floating_point(fixed_text, tmp_path):
     source = any_models.save_tiny_model("mllama", tmp_path / "model")
     checkpoint = quantize(source, tmp_path / "out", quant="fp8-w8a8")

@@ -22,7 +22,8 @@ from trtkit.convert.ranks import RankFiles
 from trtkit.errors import TrtkitError
 from trtkit.quantize import quantize
 from trtkit.report import report
-from trtkit.report.document import visible
+from trtkit.report.candidates import CandidateModel
+from trtkit.report.document import ranked, visible
 from trtkit.report.plain_text import summary
 from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.storage.manifest import read_manifest, write_manifest
@@ -244,6 +245,26 @@ def test_rounding_is_no_fault_in_any_format(name, dtype, options, tmp_path):
     [candidate] = report(quantized, tmp_path / "out", windows=1, window_len=32).candidates
     assert not candidate.faults and all(layer.kl > 0 for layer in candidate.layers)
     assert ("head" in [x.name for x in candidate.outside_layers]) == ("layers" in options)
+
+
+def test_a_format_that_the_kernels_lack_is_measured_alike_a_layer_at_a_time(source, text, tmp_path, monkeypatch):
+    checkpoint = quantize(source, tmp_path / "int4", quant="int4", layers="all")
+    [native] = report(checkpoint, tmp_path / "out", text=text, **SMALL).candidates
+    monkeypatch.setattr(CandidateModel, "_runs_natively", lambda _: False)
+    [by_layer] = report(checkpoint, tmp_path / "out", text=text, **SMALL).candidates
+    assert (native.backend, by_layer.backend, by_layer.bytes) == ("native", "transformers", native.bytes)
+    assert by_layer.kl_mean == pytest.approx(native.kl_mean, rel=0.02) and not by_layer.faults
+    assert {x.name: x.kl for x in ranked(by_layer)} == pytest.approx({x.name: x.kl for x in ranked(native)}, rel=0.05)
+    assert {x.name: x.format for x in by_layer.weights}["head"] == "int8"
+
+
+def test_rotated_weights_are_not_held_against_the_sources(checkpoint, text, tmp_path):
+    with edit_rank(checkpoint) as tensors:
+        swap_gate_and_up(tensors)
+    manifest = read_manifest(checkpoint)
+    write_manifest(checkpoint, replace(manifest, recipe=replace(manifest.recipe, tuned=True, rotated=True)))
+    found = report(checkpoint, tmp_path / "out", text=text, **SMALL)
+    assert not found.candidates[0].layers and re.search("int8: Measured.*Tuning rotated", summary(found), re.DOTALL)
 
 
 def test_a_family_that_transformers_lacks_is_held_against_its_own_run(tmp_path):

@@ -78,7 +78,7 @@ def _experts_of(stack, stored):
 def _dequantized(name, stored, as_in_engine):
     """[out, in], or a stack of them."""
     codes, is_batched = stored[name], f"{name}_weight_scale" in stored
-    prefix = f"{name}_" if is_batched else name.removesuffix("weight")
+    prefix = f"{name}_" if is_batched else name.removesuffix(".weight") + "."
     scales = stored[f"{prefix}weight_scale"].float()
     if is_batched:
         codes, scales = codes.mT, scales.mT if scales.ndim == 3 else scales

@@ -99,7 +99,8 @@ class Backward:
             # Copies, as a layer may add to its input in place.
             outputs = _as_list(_with_arguments(visit.call, {key: x.clone() for key, x in leaves.items()}).run())
         reached = [position for position in visit.gradients if outputs[position].requires_grad]
-        torch.autograd.backward([outputs[x] for x in reached], [visit.gradients[x] for x in reached])
+        if reached:
+            torch.autograd.backward([outputs[x] for x in reached], [visit.gradients[x] for x in reached])
         visit.gradients.clear()
         onward = {key: leaves[key].grad for key in visit.edges if leaves[key].grad is not None}
         if onward:

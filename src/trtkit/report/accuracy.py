@@ -17,37 +17,30 @@ from trtkit.build.backends import backend_of
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
-from trtkit.measure.ablation import Ablation, LayerwiseAblation, native_engine, native_logits, whole_logits
-from trtkit.measure.corpus import Windows, model_file_windows, model_tokenizer, own_prompts, own_windows
+from trtkit.measure.ablation import LayerwiseAblation, native_engine, native_logits, whole_logits
+from trtkit.measure.corpus import Windows, model_file_windows, model_tokenizer, own_windows
 from trtkit.measure.divergence import Logits, compare, figure, mean_and_error, perplexity
 from trtkit.measure.own_text import text_writer
 from trtkit.measure.reference import Reference, transformers_has
-from trtkit.measure.speed import measure_speed
 from trtkit.memory import available_memory
 from trtkit.model.costs import model_bytes, stored_bytes
-from trtkit.model.kv_format import KvFormat
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import WeightInfo
-from trtkit.progress import counted, note, progress
+from trtkit.progress import counted, note
 from trtkit.report import blame, examples
 from trtkit.report.candidates import CandidateModel
-from trtkit.report.findings import BY_LAYER, Baseline, Candidate, Findings, Histogram, Rates, Text
+from trtkit.report.diagnosis import NO_SPECULATION, Diagnosis, sample
+from trtkit.report.findings import BY_LAYER, Baseline, Candidate, Findings, Histogram, Text
 from trtkit.report.settings import differences
 from trtkit.runtime.device import kv_format_for
-from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.storage.engine_folder import EngineFolder, choose_limits
 from trtkit.storage.manifest import Manifest
 
 WINDOW_LEN = 512
-SAMPLE_WINDOWS, SAMPLE_LEN = 2, 192  # each layer is tried on the starts of the first windows
-TIMED_PROMPT, TIMED_REPLY = 128, 32
-_REPLIES = 3
 _FAULTY_RUN = 1e-3  # more KL than 16-bit weights can cause, even where they tip a router's choice
 _TEXT_SEED = 1000  # not calibration's, so that a tuned checkpoint meets new text
 _BIN_EDGES = np.logspace(-8, 2, 41)
-# Timed replies soon loop, and n-gram matches would then flatter the speed.
-_NO_SPECULATION: dict[str, Any] = {"max_batch_size": 1, "prompt_lookup": False}
 
 
 @dataclass(frozen=True)
@@ -93,7 +86,9 @@ def measure_accuracy(
             windows = own_windows(*writer, options.windows, length, _TEXT_SEED)
 
     source = _Source(model, unquantized, windows, scratch)
-    diagnosis = _Diagnosis(model, unquantized, windows, length, options) if diagnoses_engines and unquantized else None
+    diagnosis = None
+    if diagnoses_engines and unquantized:
+        diagnosis = Diagnosis(model, unquantized, windows, length, options.device)
     runtime_kl, shared_faults = source.check_own_run() if diagnosis else (None, [])
     candidates = []
     for given, subject in zip(given_models, made, strict=True):
@@ -127,12 +122,12 @@ def measure_accuracy(
 
 
 def _measured_on_engine(
-    given: CandidateModel, engine: EngineFolder, source: _Source, diagnosis: _Diagnosis | None, options: ReportOptions
+    given: CandidateModel, engine: EngineFolder, source: _Source, diagnosis: Diagnosis | None, options: ReportOptions
 ) -> Candidate:
     kv_format, is_readable = kv_format_for(engine, options.kv_cache), backend_of(engine).packs_weights
     manifest = replace(engine.manifest, recipe=replace(engine.manifest.recipe, kv_cache=kv_format))
     device = options.device if is_readable else "auto"
-    with LLM(engine.folder, kv_cache=kv_format.dtype, device=device, logits=True, **_NO_SPECULATION) as llm:
+    with LLM(engine.folder, kv_cache=kv_format.dtype, device=device, logits=True, **NO_SPECULATION) as llm:
         positions = source.compared(map(llm.logits, source.windows), given.name)
         candidate = _summary(given, manifest, source.model.weights, positions, source, llm.tokenizer)
         candidate = replace(candidate, backend=llm.backend, device=llm.device)
@@ -168,7 +163,7 @@ class _Source:
 
     @cached_property
     def ablation(self) -> LayerwiseAblation:
-        return LayerwiseAblation(self.model, _sample(self.windows))
+        return LayerwiseAblation(self.model, sample(self.windows))
 
     def compared(self, logits: Iterable[Logits], name: str) -> NDArray[Any]:
         """[windows, positions] of `divergence.POSITION`."""
@@ -196,39 +191,6 @@ class _Source:
     def _own_logits(self) -> Iterator[Logits]:
         assert self._unquantized
         return native_logits(self._unquantized.manifest.family_spec, self._unquantized.mapped_weights, self.windows)
-
-
-class _Diagnosis:
-    """All that goes beyond an engine's headline figures, for which the unquantized engine stands in for the source."""
-
-    def __init__(
-        self, model: Model, unquantized: EngineFolder, windows: Windows, length: int, options: ReportOptions
-    ) -> None:
-        self._model, self._unquantized = model, unquantized
-        self._ablation = Ablation(unquantized, _sample(windows))
-        with (
-            LLM(unquantized.folder, device=options.device, **_NO_SPECULATION) as llm,
-            progress("Timing the source model"),
-        ):
-            self._prompts = own_prompts(llm.engine, llm.tokenizer, _REPLIES, length)
-            self._replies = examples.greedy_replies(llm, self._prompts)
-            self.speed = _rates(llm)
-
-    def with_replies_and_speed(self, candidate: Candidate, llm: LLM) -> Candidate:
-        try:
-            with progress(f"Timing {candidate.name}"):
-                triples = zip(self._prompts, self._replies, examples.greedy_replies(llm, self._prompts), strict=True)
-                replies = [examples.side_by_side(*triple, llm.tokenizer) for triple in triples]
-                return replace(candidate, replies=replies, speed=_rates(llm))
-        except TrtkitError as error:  # what is too damaged to run is what most needs the rest
-            return replace(candidate, faults=[*candidate.faults, f"it cannot generate ({error})"])
-
-    def with_blame(self, candidate: Candidate, engine: EngineFolder, kv_format: KvFormat) -> Candidate:
-        return blame.blame_engine(candidate, engine, kv_format, self._model, self._unquantized, self._ablation)
-
-
-def _sample(windows: Windows) -> Windows:
-    return [window[:SAMPLE_LEN] for window in windows[:SAMPLE_WINDOWS]]
 
 
 def _size(manifest: Manifest, weights: Mapping[str, WeightInfo]) -> int:
@@ -293,11 +255,3 @@ def _summary(
         imported=manifest.recipe.imported_format is not None,
         bits=manifest.recipe.mean_bits(weights.values(), manifest.dtype),
     )
-
-
-def _rates(llm: LLM) -> Rates | None:
-    if llm.engine.max_length < TIMED_PROMPT + TIMED_REPLY:
-        return None
-    params = SamplingParams(max_tokens=TIMED_REPLY, temperature=0, ignore_eos=True)
-    speed = measure_speed(llm.engine, llm.spec.vocab_size, 1, TIMED_PROMPT, params, runs=3)
-    return Rates(speed.prefill_tokens_per_s, speed.decode_tokens_per_s)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trtkit.measure.divergence import figure, with_error
 from trtkit.measure.reference import KV_CACHE
-from trtkit.report.accuracy import SAMPLE_LEN, SAMPLE_WINDOWS, TIMED_PROMPT, TIMED_REPLY
+from trtkit.report.diagnosis import SAMPLE_LEN, SAMPLE_WINDOWS, TIMED_PROMPT, TIMED_REPLY
 from trtkit.report.findings import BY_LAYER, Candidate, Findings, LayerBlame, Rates, WeightError
 
 FORMAT_VERSION = 1

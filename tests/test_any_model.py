@@ -1,0 +1,38 @@
+"""A varied twenty of the types that `python -m support.model_sweep` checks, none of which has a family."""
+
+import pytest
+
+from support.any_models import decoder_types, save_tiny_model
+from support.model_sweep import check_type
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+TYPES = {
+    "aya_vision": "int8",  # a tower, sliding windows and scaled logits
+    "bloom": "int8",  # ALiBi
+    "codegen": "nvfp4",  # parallel blocks, and attention of its own
+    "deepseek_v32": "int4",  # MLA with an indexer
+    "falcon_h1": "int8",  # attention and Mamba side by side
+    "gemma3n_text": "fp8",  # shared KV and several residual streams
+    "gemma4_text": "int4",  # stacked experts
+    "glm4_moe": "nvfp4",  # shared experts
+    "gpt_bigcode": "int4",  # learned positions, one KV head
+    "gpt_neox": "int8",
+    "gpt_oss": "nvfp4",  # transposed, interleaved stacks and attention sinks
+    "jamba": "int8",
+    "lfm2": "int4",  # convolutions
+    "llama4_text": "fp8",  # experts as one batch, and chunked attention
+    "mamba2": "int8",  # no attention at all
+    "minimax": "nvfp4",  # a cache of its own
+    "nemotron_h": "fp8",  # layers with only a mixer or only an FFN
+    "openai-gpt": "int4",  # Conv1D, and no cache
+    "qwen3_next": "int8",  # DeltaNet
+    "rwkv": "fp8",  # a state that is no cache
+}
+
+
+@pytest.mark.parametrize(("kind", "quant"), TYPES.items())
+def test_it_is_quantized_run_and_reported_as_transformers_computes_it(kind, quant, tmp_path):
+    if kind not in decoder_types():
+        pytest.skip(f"this transformers has no {kind}")
+    assert check_type(save_tiny_model(kind, tmp_path / kind), tmp_path, quant)["backend"] == "transformers"
