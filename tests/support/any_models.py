@@ -29,7 +29,7 @@ _SIZES = {
     r"(moe|\w*expert\w*|shared)_(intermediate|ffn_hidden|hidden)_size|share_expert_dim": 192,
     r"\w*intermediate_size\w*|\w*ffn_dim|ffn_hidden_size|dff|dim_ff|d_inner|mlp_dim": 256,
     "(swa_)?num_key_value_heads|num_kv_heads|kv_n_heads|num_query_groups|linear_num_key_heads": 2,
-    "index_n_heads": 32,  # with few, the scores of many keys are zero, and the choice among them is arbitrary
+    "index(er)?_(n|num)_heads": 32,  # with few, many keys score zero, and the choice among them is arbitrary
     r"mamba_n_heads|mamba_num_heads|n_mamba_heads": 8,
     r"\w*(attention|num|n)_heads|n_head": 4,
     "qk_rope_head_dim|qk_nope_head_dim|rotary_dim": 16,

@@ -25,7 +25,7 @@ import torch
 import transformers
 
 from support.any_model_checks import logits_of
-from support.any_models import decoder_types, from_pretrained, save_tiny_model
+from support.any_models import VOCABULARY, decoder_types, from_pretrained, save_tiny_model
 from support.rounded_twins import int8_ffn, rounded_tensors, save_twin
 from trtkit import LLM, SamplingParams
 from trtkit.convert.fallback import has_family
@@ -58,15 +58,18 @@ def check_type(source, scratch, quant=None):
     unquantized, expected = _loaded(source), logits_of(twin, windows)
     errors = {"kl": _check_report(checkpoint, scratch, logits_of(unquantized, windows), expected)}
 
-    if quant == "int4":
-        twin = _loaded(save_twin(source, rounded_tensors(source, checkpoint, as_in_engine=True), scratch / "engine"))
-        expected = logits_of(twin, windows[:1])
     with LLM(checkpoint, device="cpu", max_seq_len=2 * LENGTH, max_batch_size=2, prompt_lookup=False) as llm:
         params = SamplingParams(max_tokens=LENGTH - PROMPT, seed=0, ignore_eos=True, logprobs=20)
         [reply] = llm.generate([tokens[:PROMPT]], params)[0].outputs
         prefill, backend = llm.logits(tokens[:LENGTH]), llm.backend
         abilities = getattr(llm.engine.executor, "abilities", None)
-    errors |= {"prefill": _error(prefill - expected[0], expected), "decode": _decode_error(twin, tokens, reply)}
+    errors["prefill"] = _error(prefill - expected[0], expected)
+    assert len(reply.token_ids) == LENGTH - PROMPT, f"its reply ended with {reply.finish_reason}"
+    whole = torch.tensor([tokens[:PROMPT] + reply.token_ids])
+    errors["decode"] = _decode_error(reply, logits_of(twin, whole)[0, PROMPT - 1 : -1])
+    if errors["decode"] > TOLERANCE:
+        # transformers itself may decode otherwise than it prefills: at a near tie, or if only replies have a window.
+        errors |= {"decode_from_prefill": errors["decode"], "decode": _decode_error(reply, _generated(twin, whole))}
 
     fault = _error(_with_a_wrong_tensor(twin, unquantized, windows[:1])[0] - expected[0], expected)
     bound = min(TOLERANCE, fault / 4)
@@ -87,12 +90,23 @@ def _error(differences, expected):
     return float(np.abs(differences).max() / expected[expected > -1e4].std())  # some models rule tokens out
 
 
-def _decode_error(twin, tokens, reply):
-    assert len(reply.token_ids) == LENGTH - PROMPT, f"its reply ended with {reply.finish_reason}"
-    [logits] = logits_of(twin, torch.tensor([tokens[:PROMPT] + reply.token_ids]))
-    expected = torch.tensor(logits[PROMPT - 1 : -1]).log_softmax(1).numpy()
-    steps = zip(expected, reply.logprobs, strict=True)
+def _decode_error(reply, logits):
+    steps = zip(torch.tensor(logits).log_softmax(1).numpy(), reply.logprobs, strict=True)
     return _error(np.array([row[token] - found for row, step in steps for token, found in step.top.items()]), logits)
+
+
+def _generated(twin, whole):
+    """The logits that `generate` meets when it is made to give this reply."""
+    output = twin.generate(
+        input_ids=whole[:, :PROMPT],
+        max_new_tokens=LENGTH - PROMPT,
+        eos_token_id=[VOCABULARY],
+        do_sample=False,
+        prefix_allowed_tokens_fn=lambda _, tokens: [int(whole[0, len(tokens)])],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.cat(output.logits).numpy()
 
 
 def _check_report(checkpoint, scratch, unquantized, rounded):

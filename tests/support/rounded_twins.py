@@ -41,11 +41,8 @@ def int8_ffn(source):
     return rounded
 
 
-def rounded_tensors(source, checkpoint, as_in_engine=False):
-    """The quantized ones, as the source names and shapes them. All others must be the source's, bit for bit.
-
-    An engine holds the group scales of INT4 with the 11 bits of float16, which is enough to tip a router.
-    """
+def rounded_tensors(source, checkpoint):
+    """The quantized ones, as the source names and shapes them. All others must be the source's, bit for bit."""
     stored, rounded = stored_tensors(checkpoint), {}
     for name, original in stored_tensors(source).items():
         if name in stored and stored[name].dtype == original.dtype:
@@ -53,7 +50,7 @@ def rounded_tensors(source, checkpoint, as_in_engine=False):
             continue
         names = [name] if name in stored else _experts_of(name, stored)
         assert names, f"{name} is missing"
-        values = torch.cat([_dequantized(x, stored, as_in_engine) for x in names])
+        values = torch.cat([_dequantized(x, stored) for x in names])
         if name not in stored:
             values = values.view(len(original), -1, values.shape[-1])
         errors = {
@@ -75,7 +72,7 @@ def _experts_of(stack, stored):
     return [x[0] for x in sorted(matches, key=lambda x: (int(x[1]), x[0]))]
 
 
-def _dequantized(name, stored, as_in_engine):
+def _dequantized(name, stored):
     """[out, in], or a stack of them."""
     codes, is_batched = stored[name], f"{name}_weight_scale" in stored
     prefix = f"{name}_" if is_batched else name.removesuffix(".weight") + "."
@@ -87,8 +84,6 @@ def _dequantized(name, stored, as_in_engine):
     low, high = (codes & 15).long(), (codes >> 4).long()
     if (outer := stored.get(f"{prefix}weight_scale_2")) is None:  # INT4 pairs rows, in two's complement
         values = (torch.stack([low, high], -2).flatten(-3, -2) + 8) % 16 - 8
-        fractions, exponents = scales.frexp()
-        scales = fractions.half().float().ldexp(exponents) if as_in_engine else scales
     else:  # NVFP4 pairs columns, and a code's top bit is its sign
         values, scales = torch.cat([_FP4, -_FP4])[torch.stack([low, high], -1).flatten(-2)], scales * outer
     return values * scales.repeat_interleave(values.shape[-1] // scales.shape[-1], -1)

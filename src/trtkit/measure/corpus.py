@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import TextIO
 
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
-from trtkit.progress import counted
+from trtkit.progress import progress
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.text.prompts import Prompt, token_ids
@@ -98,14 +99,21 @@ def own_windows(
             seed=seed * count + index,
         )
         requests.append(engine.prepare(prompt, params))
-    for request in requests:
-        engine.add(request)
-    for request in counted(requests, "Letting the model write its own text", count):
-        while request.finish_reason is None:
-            engine.step()
-        if request.error:
-            raise TrtkitError(f"The model cannot write its own text. {request.error}")
+    with progress("Letting the model write its own text", sum(length - len(x.tokens) for x in requests)) as advance:
+        for request in requests:
+            request.listener = partial(_count_token, advance)
+            engine.add(request)
+        for request in requests:
+            while request.finish_reason is None:
+                engine.step()
+            if request.error:
+                raise TrtkitError(f"The model cannot write its own text. {request.error}")
     return [list(request.tokens) for request in requests]
+
+
+def _count_token(advance: Callable[[float], None], *_: object) -> bool:
+    advance(1)
+    return False
 
 
 def model_tokenizer(model: Model, scratch: Path) -> Tokenizer | None:

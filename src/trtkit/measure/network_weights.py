@@ -89,9 +89,11 @@ def _of_tree(model: Model, block: Block) -> tuple[TreeWeights, list[_Holding]]:
     read_own = tree.read
 
     def read(name: str) -> torch.Tensor:
-        if name in model.weights or name not in weights:
-            return read_own(name)
-        return torch.from_numpy(block(name, range(*weights[name].shape), 0).values).view(tree.weights[name].shape)
+        own = read_own(name)
+        # Integers, such as the factors of a hash, may not fit a float.
+        if name in model.weights or name not in weights or not own.is_floating_point():
+            return own
+        return torch.from_numpy(block(name, range(own.numel()), 0).values).view(own.shape)
 
     tree.read = read
     stacks = (x for x in model.weights.values() if len(x.shape) > 1)

@@ -152,17 +152,6 @@ class Reference:
                 for _ in gemms:  # the layers before it need every window's gradient
                     pass
 
-    # TRANSITIONAL: begin
-    def start(self, windows: Sequence[Sequence[int]]) -> None:
-        self._started = self.layers(windows)
-        next(self._started)
-
-    def run_layer(self, layer: int, observer: Observer | None = None) -> None:
-        self._observer = observer
-        next(self._started, None)
-
-    # TRANSITIONAL: end
-
     def _block(self, name: str, rows: range, matrix: int) -> Weight:
         own = MatrixId(name, matrix)
         weight = self._substitutes.get(own, self._own_block)(name, rows, matrix)

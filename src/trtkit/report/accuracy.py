@@ -20,8 +20,9 @@ from trtkit.llm import LLM
 from trtkit.measure.ablation import LayerwiseAblation, native_engine, native_logits, whole_logits
 from trtkit.measure.corpus import Windows, model_file_windows, model_tokenizer, own_windows
 from trtkit.measure.divergence import Logits, compare, figure, mean_and_error, perplexity
+from trtkit.measure.network_weights import transformers_has
 from trtkit.measure.own_text import text_writer
-from trtkit.measure.reference import Reference, transformers_has
+from trtkit.measure.reference import Reference
 from trtkit.memory import available_memory
 from trtkit.model.costs import model_bytes, stored_bytes
 from trtkit.model.spec import ModelSpec
