@@ -20,7 +20,10 @@ _ENGINE = re.compile(r"(?P<name>[\w.-]+-[0-9a-f]{12}-[0-9a-f]{16})(?P<unfinished
 _OTHERS = {
     "kernels": ("CPU kernels", r"[0-9a-f]{16,}"),
     "triton": ("Triton server", r"[0-9a-f]{12}"),
-    "checked": ("GPU check", r"[0-9a-f]{16}"),
+    "checked": ("GPU check", r"[0-9a-f]{16,32}"),
+    "checks": ("check of a transformers model", r"[0-9a-f]{32}\.json"),
+    "checked-configs": ("check of a config", r"[0-9a-f]{32}"),
+    "recipes": ("formats of a quantized model", r"[0-9a-f]{16}-.+\.json"),
     "rtx": ("TensorRT-RTX kernels", r"[0-9a-f]{16}(\.\d+)?"),
     "tokenizers": ("tokenizer of a format 1 folder", r"[0-9a-f]{32}"),
     "logs": ("build log", r".+-\d{8}-\d{6}\.log"),

@@ -35,7 +35,7 @@ class Codes(Protocol):
 
 
 @dataclass(frozen=True)
-class _Matrix:
+class _StoredMatrix:
     shape: tuple[int, ...]
     format: WeightFormat
     tensors: QuantizedTensors
@@ -100,7 +100,7 @@ def restack(tensors: dict[str, SourceTensor | Codes], stack: str) -> None:
 
 def _fitting(
     name: str, tensors: Mapping[str, SourceTensor], formats: Sequence[WeightFormat], dtype: str, *, is_batched: bool
-) -> Iterator[tuple[_Matrix, list[str]]]:
+) -> Iterator[tuple[_StoredMatrix, list[str]]]:
     """The matrix in each format that the files agree with, and the tensors that it then takes up."""
     for own in formats:
         is_blocks = is_batched and own == MXFP4
@@ -123,7 +123,10 @@ def _fitting(
             stack = BatchedStack(name, own, upright.tensors) if is_batched else None
             expected = (stack or upright).tensors
             if all(file.tensors.get(tensor) == info for tensor, info in expected.items()):
-                yield _Matrix(shape, own, upright, BatchedStackFile(stack, file) if stack else file), list(expected)
+                yield (
+                    _StoredMatrix(shape, own, upright, BatchedStackFile(stack, file) if stack else file),
+                    list(expected),
+                )
 
 
 def _mismatch(name: str) -> TrtkitError:

@@ -21,7 +21,7 @@ _PROMPT_PADDING_FACTOR, _PROMPT_PADDING_SLACK = 1.15, 8  # the same for new prom
 
 
 @dataclass(frozen=True)
-class Abilities:
+class CacheAbilities:
     """What a model's cache is known to get right. With none of them, every step computes whole sequences."""
 
     convention: Convention | None = None  # with which it decodes from a cache
@@ -68,7 +68,7 @@ class Work(NamedTuple):
         return self.start + len(self.tokens)
 
 
-def run(calls: ModelCalls, abilities: Abilities, works: Sequence[Work], max_tokens: int) -> list[torch.Tensor]:
+def run(calls: ModelCalls, abilities: CacheAbilities, works: Sequence[Work], max_tokens: int) -> list[torch.Tensor]:
     """[last, vocabulary] for each work. Padding fills no forward pass beyond `max_tokens`."""
     if abilities.convention is None:
         return [_last(calls.uncached(work.tokens, work.last or 1), work.last) for work in works]
@@ -103,7 +103,7 @@ def _last(logits: torch.Tensor, count: int) -> torch.Tensor:
     return logits[len(logits) - count :]
 
 
-def _groups(works: Sequence[Work], abilities: Abilities, max_tokens: int) -> Iterator[list[Work]]:
+def _groups(works: Sequence[Work], abilities: CacheAbilities, max_tokens: int) -> Iterator[list[Work]]:
     alike: dict[Hashable, list[Work]] = defaultdict(list)
     for work in works:
         if not abilities.stacks:

@@ -13,12 +13,12 @@ from trtkit.kernels.cuda.weights import fetch_weight, quantized_matrix
 from trtkit.kernels.panels import pack_weight
 from trtkit.model.formats import FLOAT_FORMATS
 from trtkit.model.weights import Weight
-from trtkit.runtime.transformers.gemms import Gemm, TiledGemm
+from trtkit.runtime.transformers.gemms import PackedGemm, TiledGemm
 
 _KERNEL_FORMATS = {own for own in GEMM_PATHS if own.quantized and not own.quantizes_activations}
 
 
-def cuda_gemm(weight: Weight, device: torch.device, dtype: torch.dtype) -> Gemm:
+def cuda_gemm(weight: Weight, device: torch.device, dtype: torch.dtype) -> PackedGemm:
     if weight.format in _KERNEL_FORMATS:
         return CudaGemm(weight, device)
     if not weight.format.quantized:
@@ -26,7 +26,7 @@ def cuda_gemm(weight: Weight, device: torch.device, dtype: torch.dtype) -> Gemm:
     return TiledGemm(weight, device)
 
 
-class CudaGemm(Gemm):
+class CudaGemm(PackedGemm):
     def __init__(self, weight: Weight, device: torch.device) -> None:
         super().__init__(weight)
         fetched = fetch_weight(pack_weight(weight.select()), weight.values.shape, device)

@@ -16,7 +16,7 @@ from trtkit.runtime.kv_cache.config import PoolConfig
 from trtkit.runtime.request import NO_SLOT
 from trtkit.runtime.step import Chunk, ChunkOwner, StepOutput
 from trtkit.runtime.transformers import batching
-from trtkit.runtime.transformers.batching import Abilities, State, Work
+from trtkit.runtime.transformers.batching import CacheAbilities, State, Work
 from trtkit.runtime.transformers.model_calls import ModelCalls
 
 
@@ -39,7 +39,7 @@ class TransformersExecutor:
     overlaps = False
 
     def __init__(
-        self, calls: ModelCalls, abilities: Abilities, pool: PoolConfig, max_tokens: int, threads: int
+        self, calls: ModelCalls, abilities: CacheAbilities, pool: PoolConfig, max_tokens: int, threads: int
     ) -> None:
         self.pools, self.abilities = [pool], abilities
         self._calls, self._max_tokens, self._threads = calls, max_tokens, threads

@@ -24,7 +24,7 @@ from trtkit.model.weights import Weight
 _CPU_TILE, _GPU_TILE = 1 << 18, 1 << 25
 
 
-class Gemm(ABC):
+class PackedGemm(ABC):
     """Of a `Weight` that does nothing to its input: it has neither an input scale nor input factors."""
 
     def __init__(self, weight: Weight) -> None:
@@ -39,7 +39,7 @@ class Gemm(ABC):
         return self(torch.eye(self.inputs, device=indices.device)).T[indices]
 
 
-def gemm_maker(device: torch.device, dtype: torch.dtype, threads: int) -> Callable[[Weight], Gemm]:
+def gemm_maker(device: torch.device, dtype: torch.dtype, threads: int) -> Callable[[Weight], PackedGemm]:
     """Our kernels where they have the format. `dtype` is that of the activations, which on a CPU is float32."""
     if device.type == "cuda":
         from trtkit.runtime.transformers.cuda_gemm import cuda_gemm
@@ -54,7 +54,7 @@ def _has_cpu_kernel(weight: Weight) -> bool:
     return computes(weight.format) and (index is None or has_equal_groups(index, weight.format.group_size))
 
 
-class CpuGemm(Gemm):
+class CpuGemm(PackedGemm):
     def __init__(self, weight: Weight, workspace: GemmWorkspace) -> None:
         super().__init__(weight)
         self._kernel = StandaloneGemm(weight, workspace)
@@ -76,7 +76,7 @@ class CpuGemm(Gemm):
         return self._panels[indices // PANEL, :, indices % PANEL].flatten(-2)[..., : self.inputs]
 
 
-class TiledGemm(Gemm):
+class TiledGemm(PackedGemm):
     """Any format on any device, with torch's GEMM on a tile of dequantized rows at a time."""
 
     def __init__(self, weight: Weight, device: torch.device) -> None:

@@ -18,12 +18,12 @@ from trtkit.progress import note
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.executors.cpu import MAX_STEP_TOKENS
 from trtkit.runtime.kv_cache.config import PoolConfig
-from trtkit.runtime.transformers.batching import PADDING_FACTOR, PADDING_SLACK, Abilities
+from trtkit.runtime.transformers.batching import PADDING_FACTOR, PADDING_SLACK, CacheAbilities
 from trtkit.runtime.transformers.executor import TransformersExecutor, running_torch
 from trtkit.runtime.transformers.findings import findings_for
 from trtkit.runtime.transformers.model_calls import ModelCalls
 from trtkit.runtime.transformers.parameters import Parameters
-from trtkit.runtime.transformers.self_check import Findings
+from trtkit.runtime.transformers.self_check import CacheFindings
 from trtkit.storage.engine_folder import EngineFolder
 from trtkit.storage.source import locate
 
@@ -68,7 +68,7 @@ def open_transformers_engine(
     return Engine(executor, limits, vocab_size=parameters.outline.vocab_size, end_tokens=end_tokens)
 
 
-def _drawback(abilities: Abilities) -> str:
+def _drawback(abilities: CacheAbilities) -> str:
     if abilities.convention is None:
         return " This model's cache does not give the right logits, so every token computes its whole sequence again."
     if not abilities.pads:
@@ -107,7 +107,7 @@ def _check_room(model: Model, device: torch.device) -> None:
 
 
 def _sized(
-    limits: Limits, findings: Findings, device: torch.device, dtype: torch.dtype, tokens: int | None
+    limits: Limits, findings: CacheFindings, device: torch.device, dtype: torch.dtype, tokens: int | None
 ) -> tuple[Limits, PoolConfig]:
     """Fewer slots where each one's state is large, and as many blocks as then fit."""
     free = _free_bytes(device)

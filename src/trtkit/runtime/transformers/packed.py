@@ -10,13 +10,13 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from trtkit.errors import TrtkitError
-from trtkit.runtime.transformers.gemms import Gemm
+from trtkit.runtime.transformers.gemms import PackedGemm
 
 
 class Part(NamedTuple):
     """Rows of a matrix that one stored tensor holds."""
 
-    gemm: Gemm
+    gemm: PackedGemm
     input_factors: torch.Tensor | None = None
     round_inputs: Callable[[torch.Tensor], torch.Tensor] | None = None
 

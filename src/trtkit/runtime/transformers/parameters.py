@@ -21,7 +21,7 @@ from trtkit.errors import TrtkitError
 from trtkit.kernels.input_rounding import Rounding
 from trtkit.model.weights import Weight
 from trtkit.progress import progress
-from trtkit.runtime.transformers.gemms import Gemm, gemm_maker, without_input_side
+from trtkit.runtime.transformers.gemms import PackedGemm, gemm_maker, without_input_side
 from trtkit.runtime.transformers.packed import PackedMatrix, PackedParameter, PackedTensor, Part
 
 # A stored row is traced through transformers' conversions as its matrix's number, its own number, and these.
@@ -37,7 +37,7 @@ class Parameters:
         self._model, self._tree = model, model.tree_weights()
         self.config, self.name, self.outline = self._tree.config, model.manifest.source, self._tree.outline
         self._skeleton = build_skeleton(self.config, self.name)
-        self._make_gemm: Callable[[Weight], Gemm] = gemm_maker(device, dtype, threads)
+        self._make_gemm: Callable[[Weight], PackedGemm] = gemm_maker(device, dtype, threads)
         self._packed: dict[str, PackedParameter] = {}
 
         sources: dict[str, list[StoredWeight]] = {}

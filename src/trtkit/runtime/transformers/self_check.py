@@ -15,7 +15,7 @@ import torch
 
 from trtkit.errors import TrtkitError
 from trtkit.runtime.transformers import batching, caches
-from trtkit.runtime.transformers.batching import Abilities, State, Work
+from trtkit.runtime.transformers.batching import CacheAbilities, State, Work
 from trtkit.runtime.transformers.model_calls import CacheMaker, Convention, ModelCalls
 from trtkit.runtime.transformers.parameters import Parameters
 
@@ -46,32 +46,32 @@ _REWINDS: Script = [[(0, 0, 14)], [(0, 5, 7)], [(0, 6, 7)]]
 
 
 @dataclass(frozen=True)
-class Findings:
-    abilities: Abilities
+class CacheFindings:
+    abilities: CacheAbilities
     token_bytes: int = 0  # by which a request's cache grows, in float32
     state_bytes: int = 0  # that it has at any length
 
 
-def check_model(parameters: Parameters) -> Findings:
+def check_model(parameters: Parameters) -> CacheFindings:
     """Raises a TrtkitError for a model that cannot even be run without a cache."""
     check = _Check(parameters)
     abilities = _abilities(check)
     if abilities.convention is None:
-        return Findings(abilities)
+        return CacheFindings(abilities)
     short, long = (check.cache_bytes(abilities, length) for length in _MEASURED_LENGTHS)
     token_bytes = max(0, long - short) // (_MEASURED_LENGTHS[1] - _MEASURED_LENGTHS[0])
-    return Findings(abilities, token_bytes, short - _MEASURED_LENGTHS[0] * token_bytes)
+    return CacheFindings(abilities, token_bytes, short - _MEASURED_LENGTHS[0] * token_bytes)
 
 
-def _abilities(check: _Check) -> Abilities:
+def _abilities(check: _Check) -> CacheAbilities:
     conventions = (
         Convention(positions, mask, maker)
         for maker, mask, positions in product(get_args(CacheMaker), (False, True), (True, False))
     )
-    candidates = (Abilities(convention, least) for convention in conventions for least in (0, _SHORT_THRESHOLD))
+    candidates = (CacheAbilities(convention, least) for convention in conventions for least in (0, _SHORT_THRESHOLD))
     found = next((own for own in candidates if check.passes(own, _DECODE)), None)
     if found is None:
-        return Abilities()
+        return CacheAbilities()
     sample = check.last_cache
     if found.convention and caches.holds_only_states(sample):
         found = replace(found, convention=replace(found.convention, masks_padding=False))
@@ -117,15 +117,15 @@ class _Check:
                 "trtkit runs only causal models."
             )
 
-    def passes(self, abilities: Abilities, script: Script) -> bool:
+    def passes(self, abilities: CacheAbilities, script: Script) -> bool:
         return any(self._passes_on(self._text(seed), abilities, script) for seed in self._seeds)
 
-    def cache_bytes(self, abilities: Abilities, length: int) -> int:
+    def cache_bytes(self, abilities: CacheAbilities, length: int) -> int:
         state = State()
         batching.run(self._calls, abilities, [Work(state, 0, self._text(0).tokens[0][:length], 1)], length)
         return caches.cache_bytes(state.row(length).cache)
 
-    def _passes_on(self, text: _Text, abilities: Abilities, script: Script) -> bool:
+    def _passes_on(self, text: _Text, abilities: CacheAbilities, script: Script) -> bool:
         states = [State() for _ in text.tokens]
         for step in script:
             works = []
