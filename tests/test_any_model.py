@@ -12,11 +12,11 @@ TYPES = {
     "bloom": "int8",  # ALiBi
     "codegen": "nvfp4",  # parallel blocks, and attention of its own
     "deepseek_v32": "int4",  # MLA with an indexer
+    "ergo": "int8",  # matrices that are no module's weight
     "falcon_h1": "int8",  # attention and Mamba side by side
     "gemma3n_text": "fp8",  # shared KV and several residual streams
     "gemma4_text": "int4",  # stacked experts
     "glm4_moe": "nvfp4",  # shared experts
-    "gpt_bigcode": "int4",  # learned positions, one KV head
     "gpt_neox": "int8",
     "gpt_oss": "nvfp4",  # transposed, interleaved stacks and attention sinks
     "jamba": "int8",

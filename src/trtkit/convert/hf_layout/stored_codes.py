@@ -70,6 +70,8 @@ def fold_own(tensors: Mapping[str, SourceTensor], manifest: Manifest) -> dict[st
     singles = [
         name.rpartition("_scale")[0] for name in tensors if name.endswith((".weight_scale", ".weight_scale_inv"))
     ]
+    # A matrix that is no module's weight, such as Ergo's shared expert, has its scales under its whole name.
+    singles = [bare if (bare := name.removesuffix(".weight")) in tensors else name for name in singles]
     for name in (*singles, *batched):
         fitting = _fitting(name, tensors, formats, manifest.dtype, is_batched=name in batched)
         # One format's tensors may be some of another's.
