@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trtkit.model.formats import BF16, BFLOAT16, FLOAT4, FLOAT8, FP8, INT4_G64, INT8, NVFP4
+from trtkit.model.formats import BF16, BFLOAT16, FLOAT4, FLOAT8, FP8, FP8_W8A8, INT4_G64, INT8, NVFP4
 from trtkit.model.recipe import Recipe
 from trtkit.model.weights import WeightInfo
 from trtkit.quantize.tuning.allocation import ranked_upgrades, upgraded, within_budget
@@ -79,6 +79,12 @@ def test_drift_is_undone_where_the_input_predicts_it_and_chance_is_left_alone():
     drifted = exact + exact @ fault
     assert (drifted + drifted @ predictable.correction().T - exact).norm() < 0.15 * (drifted - exact).norm()
     assert chance.correction().norm() < 0.25 * 0.1 * 32 / 4000**0.5  # of what plain least squares would give
+
+
+@pytest.mark.parametrize(("routed", "formats"), [(False, {FP8_W8A8, BF16}), (True, {BF16})])
+def test_experts_with_fp4_inputs_mix_only_with_floats(routed, formats):
+    weights = [WeightInfo("up", (2, 32, 32), "ffn", layer, routed=routed) for layer in range(2)]
+    assert {x.format for x in ranked_upgrades(Recipe("nvfp4-w4a4"), weights, "bfloat16", {})} == formats
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.floats(0, 1)), min_size=1, max_size=12), st.floats(4.25, 15.9))

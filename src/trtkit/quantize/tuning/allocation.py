@@ -41,10 +41,12 @@ def ranked_upgrades(recipe: Recipe, weights: Iterable[WeightInfo], dtype: str, c
     for weight in weights:
         if recipe.covers(weight) and weight.role != "head":
             parts[weight.part_name].append(weight)
+    # Where experts have FP4 inputs, TensorRT-LLM's PyTorch backend takes no second quantized format.
+    rungs = 1 if recipe.scales_inputs and any(members[0].routed for members in parts.values()) else None
     ranked: list[tuple[float, Upgrade]] = []
     for name, members in parts.items():
         worth = math.inf
-        for narrow, wide in pairwise([*ladder(recipe, members[0]), FLOAT_FORMATS[dtype]]):
+        for narrow, wide in pairwise([*ladder(recipe, members[0])[:rungs], FLOAT_FORMATS[dtype]]):
             extra_bytes = sum(wide.nbytes(weight.shape) - narrow.nbytes(weight.shape) for weight in members)
             saved_kl = costs.get((name, narrow), 0) - costs.get((name, wide), 0)
             worth = min(worth, saved_kl / max(extra_bytes, 1))
