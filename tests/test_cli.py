@@ -148,7 +148,7 @@ def test_heavy_libraries_are_imported_only_where_needed(llm, runs):
         (["run", "./model", "Hi", "--input", "prompts.txt"], "not both"),
         (["run", "./model", "--input", "no-such-file.txt"], "no-such-file.txt"),
         (["run", "./model"], "no prompt"),
-        (["quantize", "./model", "-o", "out", "--quant", "int4"], "int4"),
+        (["quantize", "./model", "-o", "out", "--quant", "int3"], "int3"),
     ],
 )
 def test_bad_arguments(arguments, message):

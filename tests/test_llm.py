@@ -191,7 +191,7 @@ def test_a_model_without_a_tokenizer_works_with_token_ids(tmp_path):
         ({"max_seq_len": 513}, "max_seq_len of 512, and 513"),
         ({"max_batch_size": 0}, "max_batch_size must be"),
         ({"quant": "fp8"}, "keeps the format"),
-        ({"quant": "int4"}, "Unknown format"),
+        ({"quant": "int3"}, "Unknown format"),
         ({"kv_cache": "int4"}, "Unknown KV cache format"),
         ({"draft": "no such folder"}, "There is no folder"),
         ({"device": "tpu"}, "Unknown device"),

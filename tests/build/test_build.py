@@ -126,7 +126,7 @@ def test_an_interrupted_build_leaves_nothing(llama, tmp_path, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(native, "pack", interrupt)
+    monkeypatch.setattr(native, "pack_weight", interrupt)
     with pytest.raises(KeyboardInterrupt):
         build(llama, tmp_path / "engine")
     assert not list(tmp_path.iterdir())

@@ -71,6 +71,7 @@ def test_a_weight_that_no_node_reads_is_an_error(tmp_path):
 
 def test_a_format_with_known_bytes_and_another_meaning_is_refused(tmp_path):
     weights = random_weights(BASE, "float16", "int8")
-    weights["layers.0.ffn.up"] = replace(weights["layers.0.ffn.up"], format=replace(INT8, name="nibbles"))
-    with pytest.raises(TrtkitError, match="nibbles weights"):
+    smoothed, factors = replace(INT8, has_input_factors=True), np.full(BASE.hidden_size, 2, np.float32)
+    weights["layers.0.ffn.up"] = replace(weights["layers.0.ffn.up"], format=smoothed, input_factors=factors)
+    with pytest.raises(TrtkitError, match="int8-awq"):
         write_graph(in_memory_checkpoint(BASE, weights), tmp_path, 64)
