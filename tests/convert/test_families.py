@@ -18,6 +18,7 @@ from support.tiny_models import (
     reference_logits,
     reference_model,
     save_tiny_model,
+    skip_if_transformers_fails,
     stored_weights,
     tiny_model,
 )
@@ -37,6 +38,7 @@ def native_logits(checkpoint, tokens=TOKENS, step=None):
 
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_float_model_matches_transformers(name, tmp_path):
+    skip_if_transformers_fails(name)
     source = save_tiny_model(name, tmp_path / "model")
     expected = reference_logits(reference_model(source), TOKENS)
 
@@ -51,6 +53,7 @@ def test_float_model_matches_transformers(name, tmp_path):
 @pytest.mark.parametrize("name", TINY_MODELS)
 @pytest.mark.parametrize(("quant", "layers", "tp", "step"), [("int8", "ffn", 1, 1), ("fp8", "all", 2, None)])
 def test_quantized_model_matches_transformers_holding_its_weights(name, quant, layers, tp, step, tmp_path):
+    skip_if_transformers_fails(name)
     source = save_tiny_model(name, tmp_path / "model")
 
     checkpoint = quantize(source, tmp_path / "checkpoint", quant=quant, layers=layers, tp=tp)

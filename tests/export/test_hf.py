@@ -8,7 +8,7 @@ import transformers
 from modelopt.torch.export import export_hf_checkpoint
 from safetensors.torch import load_file
 
-from support.stock_modelopt import stock_quantized
+from support.stock_modelopt import OLD_MODELOPT, skip_unexportable_experts, stock_quantized
 from support.tiny_models import (
     TOKENS,
     WINDOW,
@@ -47,6 +47,7 @@ def read(folder, name):
 @pytest.mark.parametrize("quant", ["int8", "fp8-w8a8"])
 @pytest.mark.parametrize("name", ["llama", "llama3", "mixtral", "qwen3_moe"])
 def test_the_export_equals_modelopts_own(name, quant, tmp_path):
+    skip_unexportable_experts(name)
     unpadded = {"moe_intermediate_size": 128} if name == "qwen3_moe" else {}
     source, generator = saved(name, tmp_path, **unpadded), torch.Generator().manual_seed(0)
     with edit_tensors(source) as tensors:
@@ -62,6 +63,8 @@ def test_the_export_equals_modelopts_own(name, quant, tmp_path):
         assert [key for key in ours if not torch.equal(ours[key], stock[key])] == []
 
     modules = ["lm_head", *(key.removesuffix(".weight") for key, x in ours.items() if x.ndim == 2)]
+    if OLD_MODELOPT:  # which lists only linear layers
+        modules.remove("model.embed_tokens")
     meanings = []
     for folder in folders:
         block, config = read(folder, "hf_quant_config.json")["quantization"], read(folder, "config.json")

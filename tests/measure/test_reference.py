@@ -16,6 +16,7 @@ from support.tiny_models import (
     reference_logits,
     reference_model,
     save_tiny_model,
+    skip_if_transformers_fails,
 )
 from trtkit.convert import convert
 from trtkit.convert.model import open_model
@@ -30,6 +31,7 @@ WINDOWS = [TOKENS[:35], TOKENS[35:]]
 
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_a_layer_at_a_time_equals_the_whole_model_and_shows_every_gemm(name, tmp_path, monkeypatch):
+    skip_if_transformers_fails(name)
     source = save_tiny_model(name, tmp_path / "model")
     reference = Reference(open_model(locate(source)))
     for layer in reference.layers(WINDOWS):

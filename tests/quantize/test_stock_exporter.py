@@ -2,14 +2,13 @@
 
 import json
 
-import modelopt
 import pytest
 import torch
 import transformers
 from modelopt.torch.export import export_hf_checkpoint, export_tensorrt_llm_checkpoint
 from safetensors.torch import load_file
 
-from support.stock_modelopt import stock_quantized
+from support.stock_modelopt import OLD_MODELOPT, skip_unexportable_experts, stock_quantized
 from support.tiny_models import TOKENS, edit_tensors, save_tiny_model
 from trtkit.convert.model import open_model
 from trtkit.convert.restore import restored_spans
@@ -25,7 +24,6 @@ from trtkit.storage.tensorfile import TensorWriter
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 EIGHT_BITS = ["int8", "fp8"]
-OLD_MODELOPT = modelopt.__version__.startswith("0.37")
 
 
 @pytest.fixture(autouse=True)
@@ -98,7 +96,7 @@ def test_llama(quant, dtype, layers, tp, tmp_path):
 @pytest.mark.parametrize(
     ("quant", "dtype", "layers", "tp"),
     [
-        ("int4", torch.bfloat16 if OLD_MODELOPT else torch.float16, "ffn", 1),  # 0.37 floors a tiny float16 amax
+        ("int4", torch.bfloat16 if OLD_MODELOPT else torch.float16, "ffn", 1),  # which floors a tiny float16 amax
         ("int4-g64", torch.bfloat16, "all", 2),
         ("nvfp4-w4a4", torch.float32, "ffn", 1),
         ("nvfp4-w4a4", torch.bfloat16, "all", 2),
@@ -143,6 +141,7 @@ def in_hf_layout(checkpoint, path):
     [("llama", "int4"), ("llama", "nvfp4"), ("llama", "nvfp4-w4a4"), ("qwen3_moe", "int4"), ("qwen3_moe", "nvfp4")],
 )
 def test_hugging_face_layout(name, quant, tmp_path):
+    skip_unexportable_experts(name)
     if OLD_MODELOPT and (name, quant) == ("llama", "int4"):
         pytest.skip("this ModelOpt cannot export a dense INT4 model without AWQ's input factors")
     settings = {"moe_intermediate_size": 128} if name == "qwen3_moe" else {}
@@ -172,7 +171,7 @@ def assert_same_configs(configs, stock):
     assert groups(configs[1].get("config_groups", {})) == groups(in_config.get("config_groups", {}))
 
 
-@pytest.mark.skipif(OLD_MODELOPT, reason="this ModelOpt labels INT8 weight-only as W8A8")
+@pytest.mark.skipif(OLD_MODELOPT, reason="this ModelOpt cannot export a dense INT4 model without AWQ's input factors")
 def test_a_mix_in_both_layouts(tmp_path):
     source = save_rough_model("llama", tmp_path / "model", torch.bfloat16)
     others = {"*layers.0.mlp.down_proj*": "int8", "*layers.1.mlp.down_proj*": "int4-g64"}

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 from transformers import AutoTokenizer
 
 from support.tiny_chat import save_chat_model
@@ -98,6 +99,8 @@ def test_ids_are_those_of_transformers_which_also_reads_the_copy(name, source):
     edit(target / "config.json", {"architecture": "LlamaForCausalLM"})  # as in a checkpoint, without a model type
 
     assert ids(Tokenizer(target)) == expected
+    if config.get("add_eos_token") and name.startswith("tokenizer.model") and transformers.__version__[:4] == "5.5.":
+        pytest.xfail("this transformers leaves out the end token when it reads the copy")
     assert ids(AutoTokenizer.from_pretrained(target)) == expected
 
 

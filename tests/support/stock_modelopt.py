@@ -1,9 +1,15 @@
 """ModelOpt's own route: load the whole model, and quantize its FFN in place."""
 
+import modelopt
 import modelopt.torch.quantization as mtq
+import pytest
 import torch
 import transformers
 from modelopt.torch.quantization.qtensor import nvfp4_tensor
+from packaging.version import Version
+
+# Those that TensorRT-LLM pins: 0.37 and 0.42.
+OLD_MODELOPT = Version(modelopt.__version__) < Version("0.43")
 
 # ModelOpt 0.37 asks for the GPU's generation before it packs NVFP4, even where there is none.
 nvfp4_tensor.fp4_compatible = lambda: False
@@ -20,6 +26,11 @@ QUANTIZERS = {
     "nvfp4": {"weight": _NVFP4},
     "nvfp4-w4a4": {"weight": _NVFP4, "input": _NVFP4},
 }
+
+
+def skip_unexportable_experts(name):
+    if name in ("mixtral", "qwen3_moe") and OLD_MODELOPT and not transformers.__version__.startswith("4."):
+        pytest.skip("this ModelOpt cannot export transformers 5's stacked experts")
 
 
 def stock_quantized(source, quant, windows=(), dtype="auto", others=None):

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.tiny_models import edit_config, edit_tensors, save_tiny_model
+from support.tiny_models import edit_config, edit_tensors, save_tiny_model, skip_if_transformers_fails
 from trtkit import machine
 from trtkit.build import build
 from trtkit.build.trtllm import writer as engine
@@ -269,6 +269,7 @@ def test_auto_says_what_it_chose_and_a_name_never_falls_back(
     ],
 )
 def test_what_no_machine_could_build_is_refused_even_in_a_dry_run(name, settings, options, message, trtllm, tmp_path):
+    skip_if_transformers_fails(name, **settings)
     checkpoint = quantize(save_tiny_model(name, tmp_path / "model", **settings), tmp_path / "checkpoint", **options)
     with pytest.raises(TrtkitError, match=message):
         build(checkpoint, tmp_path / "engine", backend="trtllm", dry_run=True)
