@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from support.fake_executor import VOCAB_SIZE, FakeExecutor, logits_of, states, text
 from trtkit.errors import TrtkitError
-from trtkit.model.cache_spec import CacheSpec, groups_by_window
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.kv_cache.config import PoolConfig
@@ -456,8 +455,7 @@ def test_draft_tokens_are_verified_under_penalties_and_masks_without_returning_l
 
 
 def test_a_cache_that_cannot_rewind_gets_no_prefix_reuse_and_no_draft_tokens():
-    caches = [CacheSpec(1, 8, 8), CacheSpec(1, 8, 8, window=40, can_rewind=False)]
-    pools = [PoolConfig.for_group(group, caches, 50) for group in groups_by_window(caches, 2048)]
+    pools = [PoolConfig(50), PoolConfig(50, 40, can_rewind=False)]
     engine = with_draft(make_engine(pools=pools), lookup=True)
     for _ in range(2):
         [request] = engine.generate([text(100)], exactly(50))

@@ -19,12 +19,15 @@ class PoolConfig:
     can_rewind: bool = True  # without it, a request neither resumes from a cached block nor takes draft tokens
     shares_blocks: bool = True  # without it, a request that resumes from cached blocks holds copies of them
 
+    # TRANSITIONAL: begin
     @classmethod
     def for_group(
         cls, group: CacheGroup, caches: Sequence[CacheSpec], num_blocks: int, max_idle_blocks: int | None = None
     ) -> PoolConfig:
         """`caches` are those of all the model's layers."""
-        return cls(num_blocks, group.window, max_idle_blocks, all(caches[layer].can_rewind for layer in group.layers))
+        return cls(num_blocks, group.window, max_idle_blocks)
+
+    # TRANSITIONAL: end
 
     def first_block(self, position: int) -> int:
         """The first entry of a table that the token at `position` reads."""
