@@ -114,8 +114,8 @@ def test_gpt2(quant, tmp_path):
 @pytest.mark.skipif(not transformers.__version__.startswith("4."), reason="ModelOpt cannot export stacked experts")
 @pytest.mark.parametrize("quant", ["fp8", "int4", "nvfp4-w4a4"])
 def test_mixtral(quant, tmp_path):
-    source = save_rough_model("mixtral", tmp_path / "model", torch.bfloat16)
-    assert_equals_stock(source, tmp_path, quant)
+    dtype = torch.float32 if "a4" in quant else torch.bfloat16  # bfloat16 would route some tokens elsewhere
+    assert_equals_stock(save_rough_model("mixtral", tmp_path / "model", dtype), tmp_path, quant)
 
 
 def in_hf_layout(checkpoint, path):

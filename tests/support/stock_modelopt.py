@@ -5,6 +5,7 @@ import modelopt.torch.quantization as mtq
 import pytest
 import torch
 import transformers
+from modelopt.torch.quantization.plugins import huggingface
 from modelopt.torch.quantization.qtensor import nvfp4_tensor
 from packaging.version import Version
 
@@ -13,6 +14,9 @@ OLD_MODELOPT = Version(modelopt.__version__) < Version("0.43")
 
 # ModelOpt 0.37 asks for the GPU's generation before it packs NVFP4, even where there is none.
 nvfp4_tensor.fp4_compatible = lambda: False
+# It also calibrates every expert on every token. Today's ModelOpt takes the tokens that are routed to it, as we do.
+if hasattr(huggingface, "_QuantMoeSparseMoe"):
+    del huggingface._QuantMoeSparseMoe.forward
 
 _FP8 = {"num_bits": (4, 3), "axis": None, "enable": True}
 _INT8 = {"num_bits": 8, "axis": 0, "enable": True}

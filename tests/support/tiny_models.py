@@ -146,7 +146,7 @@ def edit_config(folder, remove=(), **settings):
 def edit_tensors(folder):
     """Yields the model's tensors by name, and saves what is in that dictionary afterwards."""
     path = folder / "model.safetensors"
-    tensors = load(path.read_bytes())
+    tensors = dict(sorted(load(path.read_bytes()).items()))  # `load` gives another order each time
     yield tensors
     save_file(tensors, path, metadata={"format": "pt"})
 
