@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Literal
 
-from trtkit.runtime.outputs import CompletionOutput
+from trtkit.runtime.outputs import CompletionOutput, ReplyFinishReason
 from trtkit.runtime.request import FinishReason, Request
 from trtkit.runtime.step import Logprobs
 
@@ -27,7 +27,7 @@ class ReplyDelta:
         self.index = index  # of the reply in its call
         self.texts: list[str] = []  # one for each token, and one more after an error
         self.token_ids = array("i")
-        self.finish_reason: FinishReason | None = None
+        self.finish_reason: ReplyFinishReason | None = None
         self.chosen = array("d") if has_logprobs else None  # each token's log-probability
         if has_logprobs:
             self._counts, self._top_ids, self._top_values = array("B"), array("i"), array("d")

@@ -22,6 +22,14 @@ CHAT_OPTIONS = frozenset((*_CHAT_KEYS, "chat_template_kwargs", "add_special_toke
 _NOT_VARIABLES = {"messages", "conversation", "truncation", "padding", "sanitize_control_tokens", "tokenizer_kwargs"}
 
 
+class ChatOptionError(TrtkitError):
+    """One option of a conversation is at fault."""
+
+    def __init__(self, message: str, option: str = "tools") -> None:
+        super().__init__(message)
+        self.option = option
+
+
 def prompt_key(prompt: Mapping[str, Any]) -> str:
     keys = [key for key in PROMPT_KEYS if prompt.get(key) is not None]
     if len(keys) != 1:

@@ -124,7 +124,7 @@ class Reply:
         else:
             text = self._detokenizer.whole(tokens[:-1] if request.finish_reason == "stop" else tokens)
         logprobs = None if self._params.logprobs is None else request.logprobs
-        return CompletionOutput(self._index, text, tokens, request.finish_reason, logprobs)
+        return CompletionOutput(self._index, text, tokens, request.finish_reason, logprobs, text)
 
     def _hear(self, token: int | None, reason: FinishReason | None) -> bool:
         text = ""
@@ -140,7 +140,7 @@ class Reply:
             if logprobs:
                 self.request.logprobs.clear()  # they are the listener's to keep or drop
             tokens = [] if token is None else [token]
-            self._on_piece(CompletionOutput(self._index, text, tokens, reason, logprobs), self.request)
+            self._on_piece(CompletionOutput(self._index, text, tokens, reason, logprobs, text), self.request)
         else:
             self._texts.append(text)
         return reason == "stop"
