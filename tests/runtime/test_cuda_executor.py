@@ -35,6 +35,9 @@ SETTINGS = [
     {"top_k": 50, "top_p": 0.8, "min_p": 0.01, "temperature": 1.5},
     {"temperature": 0, "repetition_penalty": 1.5, "logprobs": 3},
     {"presence_penalty": 1.5, "frequency_penalty": 0.7, "logprobs": 0},
+    {"temperature": 0, "logit_bias": {7: 100, 8: 99}, "logprobs": 1},
+    {"logit_bias": {7: 100, 8: 50}, "min_tokens": 7, "stop_token_ids": [7], "repetition_penalty": 2},
+    {"logit_bias": {7: 100, 8: 50}, "min_tokens": 6, "stop_token_ids": [7]},
 ]
 
 

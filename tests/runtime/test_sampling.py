@@ -107,7 +107,7 @@ def test_broken_logits_are_an_error_instead_of_a_token():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("max_tokens", 0),
+        ("max_tokens", -1),
         ("max_tokens", 2.5),
         ("temperature", -1),
         ("temperature", math.nan),

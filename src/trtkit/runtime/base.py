@@ -5,10 +5,11 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from trtkit.errors import ContextLengthError, TrtkitError
 from trtkit.model.limits import Limits
-from trtkit.runtime.params import MAX_LOGPROBS, SamplingParams
+from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import FinishReason, Request
 
 
@@ -45,24 +46,15 @@ class BaseEngine(ABC):
     ) -> Request:
         """Checks a prompt and makes its request, which without `params` asks for the logits of every position.
 
-        With `prompt_logprobs`, it scores the prompt's tokens before it samples, each beside so many of the likeliest.
+        `prompt_logprobs` overrides that of `params`.
         """
-        self._check_length(len(prompt), reply_room=1 if params else 0)
-        tokens = self._checked_tokens(prompt)
-        if params is None:
-            request = Request(tokens, None, len(tokens), frozenset())
-        else:
-            max_length = min(self.max_length, len(tokens) + (params.max_tokens or self.max_length))
-            end_tokens = frozenset() if params.ignore_eos else self._end_tokens
-            request = Request(tokens, params, max_length, end_tokens.union(params.stop_token_ids))
         if prompt_logprobs is not None:
             if params is None:
                 raise TrtkitError("A request for logits cannot have prompt_logprobs too.")
-            if prompt_logprobs not in range(MAX_LOGPROBS + 1):
-                raise TrtkitError(
-                    f"prompt_logprobs must be a whole number from 0 to {MAX_LOGPROBS}, not {prompt_logprobs!r:.30}."
-                )
-            request.prompt_top_k = int(prompt_logprobs)
+            params = replace(params, prompt_logprobs=prompt_logprobs)
+        self._check_length(len(prompt), reply_room=1 if params and params.max_tokens != 0 else 0)
+        tokens = self._checked_tokens(prompt)
+        request = self._sampling_request(tokens, params) if params else Request(tokens, None, len(tokens), frozenset())
         self._check_supported(request)
         return request
 
@@ -105,15 +97,42 @@ class BaseEngine(ABC):
     def _check_supported(self, request: Request) -> None:  # noqa: B027 (trtkit's own scheduler supports all)
         """Refuses a request that this engine would get wrong."""
 
+    def _sampling_request(self, tokens: list[int], params: SamplingParams) -> Request:
+        # TRANSITIONAL: begin
+        if params.guide in ("regex", "choices"):
+            raise TrtkitError(f"{params.guide} is not supported yet.")
+        # TRANSITIONAL: end
+        if params.logit_bias and (token := max(params.logit_bias)) >= self._vocab_size:
+            raise TrtkitError(f"logit_bias names token {token}, outside the vocabulary, 0 to {self._vocab_size - 1}.")
+        end_tokens = (frozenset() if params.ignore_eos else self._end_tokens).union(params.stop_token_ids)
+        if params.min_tokens:
+            self._check_length(len(tokens), reply_room=params.min_tokens)
+            params = params.ending_at([token for token in end_tokens if 0 <= token < self._vocab_size])
+            if len(params.stop_token_ids) == self._vocab_size:
+                raise TrtkitError("Every token is a stop token, so no reply can reach min_tokens.")
+        room = self.max_length if params.max_tokens is None else params.max_tokens
+        return Request(tokens, params, min(self.max_length, len(tokens) + room), end_tokens)
+
     def _extend(self, request: Request, token: int) -> None:
         request.tokens.append(token)
         reason: FinishReason | None = (
             "stop" if token in request.end_tokens else "length" if len(request.tokens) >= request.max_length else None
         )
+        if reason and request.max_length == request.prompt_length:
+            self._end_without_reply(request)
+            return
         if request.listener and request.listener(token, reason):
             reason = "stop"
         if reason:
             self._finish(request, reason)
+
+    def _end_without_reply(self, request: Request) -> None:
+        """For `max_tokens=0`. A prompt's last step always samples, so that token is dropped."""
+        request.tokens.pop()
+        request.logprobs.clear()
+        if request.listener:
+            request.listener(None, "length")
+        self._finish(request, "length")
 
     def _finish(self, request: Request, reason: FinishReason) -> None:
         self._remove(request)
@@ -132,8 +151,9 @@ class BaseEngine(ABC):
             holder, remedy = "the KV cache holds", "give the KV cache more room (--kv-cache-tokens)"
         else:
             holder, remedy = "this engine's limit is", "raise --max-seq-len if the model allows it"
+        least = f" and min_tokens is {reply_room}" if reply_room > 1 else ""
         raise ContextLengthError(
-            f"The prompt has {length} tokens, and {holder} {self.max_length} for prompt and reply together. "
+            f"The prompt has {length} tokens{least}, and {holder} {self.max_length} for prompt and reply together. "
             f"Shorten the prompt, or {remedy}."
         )
 

@@ -16,7 +16,8 @@ from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.step import Logprobs, SamplingMetadata, TokenMask
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
-# Hears each new token, with the reason if it is the last; an error comes without one. Returns True to end the reply.
+# Hears each new token, with the reason if it is the last. Returns True to end the reply.
+# An error, and the end of a request with `max_tokens=0`, come without a token.
 Listener = Callable[[int | None, FinishReason | None], bool]
 
 NO_SLOT = -1
@@ -86,7 +87,7 @@ class Request:
         self.end_tokens = end_tokens
         self.params = params
         self.wants_logits = params is None
-        self.prompt_top_k: int | None = None  # as `SamplingParams.logprobs`, for the prompt; None leaves it unscored
+        self.prompt_top_k = params.prompt_logprobs if params else None  # None leaves the prompt unscored
         self.sampling = SamplingMetadata(params, 0.0, self.tokens, len(prompt)) if params else None
         self.samples = (self.sampling,) if self.sampling else ()  # as a chunk takes it, made once
         self.is_random = bool(params and params.temperature)

@@ -48,7 +48,23 @@ def append_sample(output: StepOutput, logits: Floats, sampling: SamplingMetadata
 def is_plain(sampling: SamplingMetadata) -> bool:
     """Whether the CPU's kernel can sample from the logits as they are."""
     params = sampling.params
-    return sampling.allowed is None and not params.has_penalties and not (params.top_k and params.temperature)
+    if params.has_penalties or params.logit_bias or (params.min_tokens and held_back(sampling)):
+        return False
+    return sampling.allowed is None and not (params.top_k and params.temperature)
+
+
+def held_back(sampling: SamplingMetadata) -> Sequence[int]:
+    """The tokens that would end the reply before `min_tokens`. None of them if its mask allows nothing else."""
+    ends, allowed = sampling.params.stop_token_ids, sampling.allowed
+    if len(sampling.history) - sampling.prompt_length + len(sampling.draft_tokens) >= sampling.params.min_tokens:
+        return ()
+    return () if allowed is not None and np.count_nonzero(allowed) == allowed[list(ends)].sum() else ends
+
+
+def biases(sampling: SamplingMetadata) -> tuple[NDArray[np.int64], Floats]:
+    """Tokens, which may repeat, and what `logit_bias` and `min_tokens` add to their logits."""
+    (tokens, values), ends = sampling.params.bias_arrays, np.array(held_back(sampling), np.int64)
+    return np.append(tokens, ends), np.append(values, np.full(len(ends), -np.inf, np.float32))
 
 
 def sample(logits: Floats, sampling: SamplingMetadata) -> int:
@@ -56,6 +72,9 @@ def sample(logits: Floats, sampling: SamplingMetadata) -> int:
     params = sampling.params
     if sampling.allowed is not None:
         logits = np.where(sampling.allowed, logits, np.float32(-np.inf))
+    if params.logit_bias or params.min_tokens:
+        logits = logits.copy()
+        np.add.at(logits, *biases(sampling))
     if params.has_penalties:
         logits = _penalized(logits, sampling)
     best = int(logits.argmax())

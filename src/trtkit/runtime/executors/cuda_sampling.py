@@ -12,6 +12,7 @@ from trtkit.kernels.cuda.penalties import IN_REPLY, penalize
 from trtkit.kernels.cuda.sampling import NOT_FINITE, sample
 from trtkit.kernels.cuda.transfer import send
 from trtkit.runtime.executors.torch_reduction import start_scoring
+from trtkit.runtime.sampling import biases
 from trtkit.runtime.step import PENDING, SamplingMetadata, StepOutput
 
 
@@ -34,6 +35,8 @@ class CudaSampler:
         if masks := {row: own.allowed for row, own in enumerate(samples) if own.allowed is not None}:
             masked, allowed = send(np.array(list(masks)), device), send(np.stack([*masks.values()]), device)
             logits[masked] = torch.where(allowed, logits[masked], -torch.inf)
+        if biased := [(row, own) for row, own in enumerate(samples) if own.params.logit_bias or own.params.min_tokens]:
+            self._add_biases(logits, biased)
         if penalized := [(row, slots[row], own) for row, own in enumerate(samples) if own.params.has_penalties]:
             self._penalize(logits, penalized)
 
@@ -52,6 +55,14 @@ class CudaSampler:
             return StepOutput(tokens, dict(zip(top_ks, scores(), strict=True)) if scores else {})
 
         return collect
+
+    def _add_biases(self, logits: torch.Tensor, rows: Sequence[tuple[int, SamplingMetadata]]) -> None:
+        tokens, values = zip(*(biases(sampling) for _, sampling in rows), strict=True)
+        owners = np.repeat([row for row, _ in rows], [len(own) for own in tokens])
+        if len(owners):
+            places = send(np.stack([owners, np.concatenate(tokens)]), self._device)
+            added = send(np.concatenate(values), self._device).to(logits.dtype)
+            logits.index_put_((places[0], places[1]), added, accumulate=True)
 
     def _penalize(self, logits: torch.Tensor, rows: Sequence[tuple[int, int, SamplingMetadata]]) -> None:
         """Each of `rows` is an index into `logits`, with its request's slot."""
