@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from trtkit.errors import ContextLengthError, TrtkitError
@@ -21,6 +21,7 @@ class BaseEngine(ABC):
     def __init__(self, limits: Limits, max_length: int, vocab_size: int, end_tokens: Iterable[int]) -> None:
         self.limits = limits
         self.max_length = max_length  # below the limit where the KV cache holds less
+        self.lora_ids: Mapping[str, int] = {}  # of the adapters that it was opened with, from 1
         self._vocab_size = vocab_size
         self._end_tokens = frozenset(end_tokens)
         self._unfinished: dict[Request, None] = {}
@@ -36,6 +37,15 @@ class BaseEngine(ABC):
     @property
     def end_tokens(self) -> frozenset[int]:
         return self._end_tokens
+
+    def lora_id(self, name: object) -> int:
+        """0, the base model, for None."""
+        if name is None:
+            return 0
+        if isinstance(name, str) and name in self.lora_ids:
+            return self.lora_ids[name]
+        remedy = f"Choose from {', '.join(self.lora_ids)}" if self.lora_ids else "Load it with --lora NAME=ADAPTER"
+        raise TrtkitError(f"There is no LoRA adapter named {name!r:.100}. {remedy}.")
 
     def kv_cache_usage(self) -> tuple[int, int] | None:
         """The blocks in use and all the blocks, of the pool that keeps most. None where TensorRT-LLM has the cache."""

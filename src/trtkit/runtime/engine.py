@@ -132,7 +132,7 @@ class Engine(BaseEngine):
             self._take_mask(request, deadline)
 
     def _take_mask(self, request: Request, deadline: float) -> None:
-        assert request.constraint and request.sampling
+        assert request.constraint
         try:
             mask = request.constraint.mask(deadline)
         except TrtkitError as error:
@@ -140,7 +140,8 @@ class Engine(BaseEngine):
             self._finish(request, "error")
             return
         if mask is not None:
-            request.sampling.allowed, request.awaits_mask = mask, False
+            request.set_mask(mask)
+            request.awaits_mask = False
             del self._awaiting_masks[request]
 
     def _keep_logits(self, request: Request, start: int, rows: NDArray[np.float32]) -> None:

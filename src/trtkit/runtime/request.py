@@ -21,6 +21,7 @@ FinishReason = Literal["stop", "length", "cancelled", "error"]
 Listener = Callable[[int | None, FinishReason | None], bool]
 
 NO_SLOT = -1
+ANY_TOKEN: TokenMask = np.ones(0, np.bool_)  # a constraint's mask where it rules nothing out
 # How long a step waits for masks. A request whose mask takes longer misses steps, and the others go on.
 MASK_PATIENCE_SECONDS = 0.005
 SECONDS_PER_MASK = 0.0002  # more for each that was asked for
@@ -53,7 +54,7 @@ class Constraint(Protocol):
     def ask_ahead(self, draft_tokens: Sequence[int]) -> None:
         """Starts on the masks that would follow each of the draft tokens. The reply's own mask has been taken."""
 
-    def masks_ahead(self, deadline: float) -> list[TokenMask]:
+    def masks_ahead(self, deadline: float) -> Sequence[TokenMask | None]:
         """Those masks, up to the first token that is not allowed. Fewer, or none, if they take too long."""
 
     def restart(self) -> None:
@@ -93,9 +94,11 @@ class Request:
         self.is_random = bool(params and params.temperature)
         self._stream = None if params is None or params.seed is None else _scramble(params.seed & _MASK)
         self.cache_salt: str | None = None  # KV blocks are shared only among requests with the same; never empty
+        self.lora_id = 0  # its adapter, as in `BaseEngine.lora_ids`; 0 is the base model
         self.group = _UNGROUPED
         self.listener: Listener | None = None
         self.constraint: Constraint | None = None
+        self.grammar: str | None = None  # the constraint in Lark, for an engine that makes its own masks
         self.awaits_mask = False  # from its constraint; it takes part in no step until then
 
         self.finish_reason: FinishReason | None = None
@@ -133,7 +136,11 @@ class Request:
     def set_first_mask(self) -> None:
         """Only once the request runs, since a mask takes a byte for each token of the vocabulary."""
         if self.constraint and self.sampling and len(self.tokens) == self.prompt_length:
-            self.sampling.allowed = self.constraint.first_mask()
+            self.set_mask(self.constraint.first_mask())
+
+    def set_mask(self, mask: TokenMask) -> None:
+        assert self.sampling
+        self.sampling.allowed = None if mask is ANY_TOKEN else mask  # which keeps the fused sampler
 
     def uniform(self, position: int) -> float:
         """With a seed this depends on nothing else, so neither batching nor preemption changes the reply."""
