@@ -6,7 +6,7 @@ import numpy as np
 
 from trtkit.model.decoder import forward
 from trtkit.model.kv_format import AUTO_KV, LARGEST_CODE
-from trtkit.model.positions import alibi_slopes, rope_table
+from trtkit.model.positions import alibi_slopes, query_scales, rope_table
 from trtkit.model.weights import inventory
 
 
@@ -17,6 +17,14 @@ def sigmoid(x):
 def softmax(x):
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
+
+
+def silu(x):
+    return x * sigmoid(x)
+
+
+def rms_normed(x, eps):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + eps)
 
 
 def capped(x, cap):
@@ -54,8 +62,9 @@ def rounded_inputs(rows, weight, expert=...):
 
 
 ACTIVATIONS = {
-    "silu": lambda x: x * sigmoid(x),
+    "silu": silu,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
 }
@@ -71,36 +80,50 @@ class PlainOps:
         self.kv_format, self.inventory = kv_format, inventory(spec)
         self.spec, self.tokens, self.max_seq_len = spec, np.asarray(tokens), max_seq_len
         self.weights = {name: weight.dequantized().astype(np.float64) for name, weight in weights.items()}
-        self.stored = weights
+        self.stored, self.keys_and_values = weights, {}
 
     def embed(self):
         rows = self.weights["embedding"][self.tokens] * self.spec.embedding_scale
+        rows = self.linear(rows, "project_in") if self.spec.embedding_size else rows
         return rows + self.weights["positions"][: len(rows)] if self.spec.positions == "learned" else rows
 
     def add_norm(self, residual, updates, norm):
-        residual = residual + self.spec.residual_scale * sum(updates)
+        residual = self.add(residual, updates, self.spec.residual_scale)
         return residual, self.norm(residual, norm, self.spec.norm_eps)
 
+    def add(self, rows, updates, scale=1.0, scalar=None):
+        return (rows + scale * sum(updates)) * (self.weights[scalar] if scalar else 1)
+
     def norm(self, rows, norm, eps):
-        if f"{norm}.bias" in self.weights:
+        if self.inventory[norm].centered:
             rows = rows - rows.mean(-1, keepdims=True)
-        rows = rows / np.sqrt((rows**2).mean(-1, keepdims=True) + eps)
-        return rows * self.weights[norm] + self.weights.get(f"{norm}.bias", 0)
+        return rms_normed(rows, eps) * self.weights[norm] + self.weights.get(f"{norm}.bias", 0)
 
     def linear(self, rows, matrix, expert=...):
-        rows = rounded_inputs(rows, self.stored[matrix], expert)
-        return rows @ self.weights[matrix][expert].T + self.weights.get(f"{matrix}.bias", 0)
+        rows, bias = rounded_inputs(rows, self.stored[matrix], expert), self.weights.get(f"{matrix}.bias")
+        return rows @ self.weights[matrix][expert].T + (0 if bias is None else bias[expert])
 
     def attend(self, qkv, layer):
-        spec, own = self.spec, self.spec.attention(layer)
+        own = self.spec.attention(layer)
         heads = qkv.reshape(len(qkv), -1, own.head_size)
-        queries, keys, values = np.split(heads, [own.heads, own.heads + own.kv_heads], axis=1)
-        if own.qk_norm:
-            queries = self.norm(queries, f"layers.{layer}.query_norm", spec.norm_eps)
-            keys = self.norm(keys, f"layers.{layer}.key_norm", spec.norm_eps)
-        keys, values = self._cached(self._rotated(keys, layer), layer), self._cached(values, layer)
-        keys, values = (np.repeat(x, own.heads // own.kv_heads, axis=1) for x in (keys, values))
-        return self._attention(self._rotated(queries, layer), keys, values, layer)
+        queries, keys, values, gates = np.split(heads, np.cumsum(own.qkv_heads[:3]), axis=1)
+        if own.kv_source is None:
+            values = keys if own.keys_as_values else values
+            values = rms_normed(values, self.spec.norm_eps) if own.value_norm else values
+            keys = self._rotated(self._head_norm(keys, "key_norm", layer), layer)
+            self.keys_and_values[layer] = self._cached(keys, layer), self._cached(values, layer)
+        cached = self.keys_and_values[layer if own.kv_source is None else own.kv_source]
+        keys, values = (np.repeat(x, own.heads // own.kv_heads, axis=1) for x in cached)
+        queries = self._rotated(self._head_norm(queries, "query_norm", layer), layer)
+        result = self._attention(queries, keys, values, layer)
+        return result * sigmoid(gates.reshape(result.shape)) if own.output_gate else result
+
+    def _head_norm(self, heads, kind, layer):
+        own = self.spec.attention(layer)
+        if not own.qk_norm:
+            return heads
+        rows = heads.reshape(len(heads), -1) if own.wide_qk_norm else heads
+        return self.norm(rows, f"layers.{layer}.{kind}", self.spec.norm_eps).reshape(heads.shape)
 
     def attend_mla(self, queries, compressed, layer):
         own, prefix = self.spec.attention(layer), f"layers.{layer}"
@@ -138,29 +161,92 @@ class PlainOps:
 
     def _attention(self, queries, keys, values, layer):
         own, count = self.spec.attention(layer), len(queries)
+        if own.rope and own.rope.query_scaling_beta:
+            queries = queries * query_scales(own.rope, count)[:, None, None]
         scores = capped(np.einsum("qhd,khd->hqk", queries, keys) * own.scale, own.softcap)
         distance = np.subtract.outer(np.arange(count), np.arange(count))
         if own.alibi:
             scores = scores - alibi_slopes(own)[:, None, None] * distance
         visible = (distance >= 0) & (distance < (own.window or count))
-        return np.einsum("hqk,khd->qhd", softmax(np.where(visible, scores, -np.inf)), values).reshape(count, -1)
+        sinks = self.weights[f"layers.{layer}.sinks"] if own.sinks else np.full(own.heads, -np.inf)
+        scores = np.concatenate([np.where(visible, scores, -np.inf), np.tile(sinks[:, None, None], (count, 1))], -1)
+        return np.einsum("hqk,khd->qhd", softmax(scores)[..., :-1], values).reshape(count, -1)
+
+    def delta_net(self, qkvz, ba, layer):
+        net, count = self.spec.layer_specs[layer].mixer, len(qkvz)
+        a_log, dt_bias, norm = (self.weights[f"layers.{layer}.delta.{x}"] for x in ("a_log", "dt_bias", "norm"))
+        mixed = self._convolved(qkvz[:, : net.conv_width], f"layers.{layer}.delta.conv")
+        both = mixed[:, : -net.value_width].reshape(count, 2, net.key_heads, net.key_size)
+        both = both / np.sqrt((both**2).sum(-1, keepdims=True) + 1e-6)
+        queries, keys = np.repeat(both, net.value_heads // net.key_heads, axis=2).swapaxes(0, 1)
+        values = mixed[:, -net.value_width :].reshape(count, net.value_heads, -1)
+        b, a = np.split(ba, 2, axis=1)
+        decays, rates = np.exp(-np.exp(a_log) * np.logaddexp(0, a + dt_bias)), sigmoid(b)
+
+        state, outputs = np.zeros((net.value_heads, net.key_size, net.value_size)), np.empty_like(values)
+        for t in range(count):
+            state *= decays[t, :, None, None]
+            error = values[t] - np.einsum("hk,hkv->hv", keys[t], state)
+            state += np.einsum("h,hk,hv->hkv", rates[t], keys[t], error)
+            outputs[t] = np.einsum("hk,hkv->hv", queries[t], state) / math.sqrt(net.key_size)
+        return (rms_normed(outputs, self.spec.norm_eps) * norm).reshape(count, -1) * silu(qkvz[:, net.conv_width :])
+
+    def mamba(self, projected, layer):
+        own, count = self.spec.layer_specs[layer].mixer, len(projected)
+        a_log, dt_bias, d, norm = (self.weights[f"layers.{layer}.mamba.{x}"] for x in ("a_log", "dt_bias", "d", "norm"))
+        gates, mixed, steps = np.split(projected, [own.value_width, own.value_width + own.conv_width], axis=1)
+        mixed = self._convolved(mixed, f"layers.{layer}.mamba.conv")
+        x = mixed[:, : own.value_width].reshape(count, own.heads, -1)
+        both = mixed[:, own.value_width :].reshape(count, 2, own.groups, -1)
+        b, c = np.repeat(both, own.heads // own.groups, axis=2).swapaxes(0, 1)
+        steps = np.clip(np.logaddexp(0, steps + dt_bias), own.min_step, own.max_step or np.inf)
+
+        state, outputs = np.zeros((own.heads, own.head_size, own.state_size)), x * d[:, None]
+        for t in range(count):
+            state *= np.exp(-np.exp(a_log) * steps[t])[:, None, None]
+            state += np.einsum("h,hp,hn->hpn", steps[t], x[t], b[t])
+            outputs[t] += np.einsum("hpn,hn->hp", state, c[t])
+        gated = (outputs.reshape(count, -1) * silu(gates)).reshape(count, own.norm_groups, -1)
+        return rms_normed(gated, self.spec.norm_eps).reshape(count, -1) * norm
+
+    def _convolved(self, rows, conv):
+        """Each channel alone, and then SiLU. The last tap multiplies a token's own value."""
+        taps = self.weights[conv].T
+        padded = np.pad(rows, ((len(taps) - 1, 0), (0, 0)))
+        total = sum(tap * padded[at : at + len(rows)] for at, tap in enumerate(taps))
+        return silu(total + self.weights.get(f"{conv}.bias", 0))
+
+    def layer_embeddings(self, projected):
+        spec, size = self.spec, self.spec.layer_embedding_size
+        by_layer = projected.reshape(len(projected), -1, size) / math.sqrt(spec.hidden_size)
+        looked_up = self.weights["layer_embedding"][self.tokens].reshape(by_layer.shape) * math.sqrt(size)
+        return (self.norm(by_layer, "layer_embedding_norm", spec.norm_eps) + looked_up) / math.sqrt(2)
+
+    def gate_embedding(self, gate, embeddings, layer):
+        return ACTIVATIONS[self.spec.activation](gate) * embeddings[:, layer]
 
     def ffn(self, rows, name, gate=None, expert=...):
-        own = self.spec.ffn(self.inventory[f"{name}.up"].layer)
-        activate, up = ACTIVATIONS[own.activation], self.linear(rows, f"{name}.up", expert)
-        hidden = activate(self.linear(rows, f"{name}.gate", expert)) * up if own.gated else activate(up)
+        own, up = self.spec.ffn(self.inventory[f"{name}.up"].layer), self.linear(rows, f"{name}.up", expert)
+        if own.activation == "clamped_swiglu":
+            clamped = np.minimum(self.linear(rows, f"{name}.gate", expert), own.swiglu_limit)
+            hidden = clamped * sigmoid(own.swiglu_alpha * clamped) * (up.clip(-own.swiglu_limit, own.swiglu_limit) + 1)
+        else:
+            activate = ACTIVATIONS[own.activation]
+            hidden = activate(self.linear(rows, f"{name}.gate", expert)) * up if own.gated else activate(up)
         return self.linear(hidden, f"{name}.down", expert) * (1 if gate is None else sigmoid(gate))
 
     def experts(self, rows, router_logits, layer):
         experts, prefix = self.spec.ffn(layer).experts, f"layers.{layer}"
         by_sigmoid = experts.scoring == "sigmoid"
-        result = np.zeros_like(rows)
+        result, router_logits = np.zeros_like(rows), router_logits * experts.logit_scale
         for row, scores in enumerate(sigmoid(router_logits) if by_sigmoid else softmax(router_logits)):
             grouped = (scores + self.weights.get(f"{prefix}.router.choice_bias", 0)).reshape(experts.groups, -1)
             group_scores = np.sort(grouped)[:, -2 if by_sigmoid else -1 :].sum(-1)
             grouped[np.argsort(-group_scores)[experts.top_groups :]] = -np.inf
             chosen = np.argsort(-grouped.ravel())[: experts.top_k]
             routing_weights = scores[chosen] * experts.scale / (scores[chosen].sum() if experts.normalize else 1)
+            if experts.learned_scales:
+                routing_weights = routing_weights * self.weights[f"{prefix}.router.expert_scales"][chosen]
             for expert, routing_weight in zip(chosen, routing_weights, strict=True):
                 result[row] += routing_weight * self.ffn(rows[row], f"{prefix}.experts", expert=expert)
         return result

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from trtkit.model.formats import BFLOAT16, FLOAT8, FORMATS, FP8, INT8, float8_table
-from trtkit.model.layers import Experts, Mla, Rope
+from trtkit.model.layers import Experts, GatedDeltaNet, Mamba2, Mla, Rope
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, inventory
 
@@ -41,7 +41,41 @@ SPECS = {
     ).overriding([0], experts=None),
 }  # fmt: skip
 
-# Its layers differ in every setting in which layers can, and have three sizes of window beside none.
+# With settings that only the CPU kernels have.
+CPU_SPECS = {
+    "gated_attention": replace(
+        BASE, attention_gate=True, qk_norm=True, qkv_bias=True,
+        rope=Rope(8, original_length=16, query_scaling_beta=0.3),
+    ),
+    "sinks": replace(
+        BASE, attention_sinks=True, activation="clamped_swiglu", swiglu_limit=1.0, swiglu_alpha=1.5,
+        rope=Rope(32, scaling="yarn", factor=4, original_length=64, truncate=False),
+        experts=Experts(6, 2, 72, bias=True, router_bias=True),
+    ).with_windows((24, 0)),
+    "shared_kv": replace(
+        BASE, layers=4, block="sandwich", activation="gelu_tanh", qk_norm=True, value_norm=True, embedding_scale=2.0,
+        layer_embedding_size=24, layer_scalar=True,
+    ).with_windows((24, 0, 24, 0)).overriding([1, 3], kv_heads=1, head_size=72, rope=Rope(72, still_pairs=27))
+    .overriding([1], keys_as_values=True).overriding([2], kv_source=0).overriding([3], kv_source=1),
+    "experts_beside_dense": replace(
+        BASE, block="sandwich",
+        experts=Experts(20, 3, 40, shared_width=88, own_norms=True, learned_scales=True, logit_scale=0.5),
+    ),
+    "half_layers": replace(
+        BASE, layers=4, rope=None, activation="relu2", gated=False,
+        experts=Experts(37, 5, 40, biased_choice=True, latent_size=56, shared_width=88),
+    ).overriding([0, 2], has_ffn=False).overriding([1, 3], has_mixer=False).overriding([1], experts=None),
+    "post_ln": replace(SPECS["learned"], block="post_ln", final_norm=False, embedding_size=56),
+    "output_norms": replace(BASE, block="output_norms", qk_norm=True, wide_qk_norm=True, norm="layer_no_bias"),
+}  # fmt: skip
+RECURRENT_SPECS = {
+    "delta_net": replace(BASE, layers=3, attention_gate=True).overriding([0, 2], delta_net=GatedDeltaNet(2, 6, 24, 40)),
+    "mamba": replace(BASE, layers=3, rope=None)
+    .overriding([0], mamba=Mamba2(6, 24, 2, 40, norm_groups=2), has_ffn=False)
+    .overriding([2], mamba=Mamba2(4, 32, 1, 16, 3, conv_bias=False, bias=True, min_step=0.4, max_step=1.2)),
+}
+
+# Its layers differ in every setting of `SPECS` in which layers can, and have three sizes of window beside none.
 UNEVEN = (
     replace(BASE, layers=5)
     .overriding([0], heads=4, kv_heads=4, head_size=24, attention_scale=0.3, rope=Rope(12, 100.0), sliding_window=24)
@@ -80,11 +114,11 @@ def random_weights(spec, float_format="bfloat16", code_format=None, roles=("ffn"
     weights = {}
     for name, info in inventory(spec).items():
         values = rng.standard_normal(info.shape, np.float32)
-        if info.role == "norm":
+        if info.role == "norm" or info.kind in ("delta.norm", "mamba.norm", "scalar", "router.expert_scales"):
             values = 1 + values / 4
         elif info.role == "bias":
             values /= 4
-        elif info.role != "embedding":
+        elif info.role != "embedding" and len(info.shape) > 1:
             values /= info.shape[-1] ** 0.5
         if code_format and info.role in roles:
             own = FORMATS.get(code_format, code_format)

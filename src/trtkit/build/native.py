@@ -28,13 +28,13 @@ WORKERS = 4
 
 def fusions(spec: ModelSpec, quantized: bool) -> list[str]:
     """What runs as one kernel in some layer, on the CPU and on the GPU alike."""
-    mixers, ffns = [layer.mixer for layer in spec.layer_specs], [layer.ffn for layer in spec.layer_specs]
+    mixers, ffns = spec.attentions.values(), spec.ffns.values()
     applicable = {
         "QKV as one GEMM": any(not mixer.mla for mixer in mixers),
         "dequantize + GEMM": quantized,
         "residual add + norm": True,
         "RoPE + KV write": any(mixer.rope for mixer in mixers),
-        "paged attention with an online softmax": True,
+        "paged attention with an online softmax": bool(mixers),
         "gate + up + activation": any(ffn.gated for ffn in ffns),
         "up + activation": any(not ffn.gated for ffn in ffns),
         "experts as one grouped GEMM": any(ffn.experts for ffn in ffns),

@@ -47,9 +47,9 @@ def _facts(inspection: Inspection) -> Iterator[tuple[str, str]]:
     active = f" ({inspection.active_parameters:,} active for a token)" if has_experts else ""
     yield "Parameters", f"{inspection.parameters:,}{active}"
     yield "Vocabulary", f"{spec.vocab_size:,}{', tied to the head' if spec.tied_head else ''}"
-    yield from _each_kind("Attention", (_attention(layer.mixer) for layer in spec.layer_specs))
+    yield from _each_kind("Attention", map(_attention, spec.attentions.values()))
     yield "Positions", _positions(spec)
-    yield from _each_kind("FFN", (_ffn(layer.ffn) for layer in spec.layer_specs))
+    yield from _each_kind("FFN", map(_ffn, spec.ffns.values()))
     bits = 8 * kv_element_bytes(KvFormat(inspection.kv_cache))
     yield "KV cache", f"{_size(inspection.kv_bytes_per_token)} a token, in {bits} bits"
     yield "tp sizes", ", ".join(map(str, inspection.tp_sizes))
@@ -97,7 +97,7 @@ def _attention(attention: AttentionSpec) -> str:
 
 def _positions(spec: ModelSpec) -> str:
     text = f"{spec.max_positions:,}, " + {"rope": "RoPE", "alibi": "ALiBi", "learned": "learned"}[spec.positions]
-    ropes = (layer.mixer.rope for layer in spec.layer_specs)
+    ropes = (attention.rope for attention in spec.attentions.values())
     if scalings := dict.fromkeys(rope.scaling for rope in ropes if rope and rope.scaling != "none"):
         text += f" with {' and '.join(scalings)} scaling"
     for window, count in Counter(cache.window for cache in spec.caches if cache.window).items():

@@ -120,7 +120,7 @@ def inspect(
         model=source.name,
         kind=source.kind,
         family=family.model_type,
-        attention=" and ".join(dict.fromkeys(attention_kind(layer.mixer) for layer in spec.layer_specs)),
+        attention=" and ".join(dict.fromkeys(map(attention_kind, spec.attentions.values()))),
         spec=spec,
         parameters=sum(part.parameters for part in parts.values()),
         active_parameters=sum(part.active_parameters for part in parts.values()),

@@ -9,7 +9,7 @@ The panels of 4-bit codes, and of any with group scales, are as `groupwise` desc
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ from trtkit.kernels.groupwise import PANEL as PANEL
 from trtkit.kernels.groupwise import fits_records, has_equal_groups, layout_of, pack_groupwise, unpack_groupwise
 from trtkit.model.formats import SCALE_DTYPE, WeightFormat
 from trtkit.model.groupwise_weight import GroupwiseWeight, is_groupwise
-from trtkit.model.layers import LayerSpec
+from trtkit.model.layers import Mamba2
 from trtkit.model.magnitudes import Magnitudes
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, WeightInfo, inventory
@@ -118,28 +118,49 @@ def _joined(values: NDArray[Any]) -> NDArray[Any]:
 
 def check_packed(spec: ModelSpec, weights: Mapping[str, Weight]) -> None:
     """Refuses weights that a kernel, going by the spec, would misread or read past."""
-    if min(spec.hidden_size, spec.vocab_size) <= 0 or not all(map(_is_coherent, spec.layer_specs)):
+    if min(spec.hidden_size, spec.vocab_size) <= 0 or not all(_is_coherent(spec, x) for x in range(spec.layers)):
         raise TrtkitError("The sizes in the engine's manifest contradict each other. Convert the model again.")
     for name, info in inventory(spec).items():
         if name not in weights or not _fits(weights[name], info):
             raise TrtkitError(f"The engine does not hold {name} as its manifest describes it. Build it again.")
 
 
-def _is_coherent(layer: LayerSpec) -> bool:
+def _is_coherent(spec: ModelSpec, layer: int) -> bool:
     """The sizes that kernels index by and that no weight's shape vouches for."""
-    attention, experts = layer.mixer, layer.ffn.experts
-    rotated = attention.rope.dims if attention.rope else 0
+    own = spec.layer_specs[layer]
+    experts, state = own.experts, own.state
     return (
-        min(attention.heads, attention.kv_heads, attention.head_size) > 0
-        and attention.heads % attention.kv_heads == 0
-        and rotated % 2 == 0
-        and 0 <= rotated <= attention.head_size
-        and attention.window >= 0
-        and (not attention.mla or attention.rope is not None)
-        and (not attention.mla or rotated == attention.head_size - attention.mla.qk_nope_head_dim)
+        (own.block not in ("parallel", "parallel_two_norms") or bool(own.mixer and own.ffn))
+        and (not own.attention or _is_coherent_attention(spec, layer))
+        and (not state or (min(astuple(state)) > 0 and state.heads % state.key_heads == 0))
+        and (not isinstance(own.mixer, Mamba2) or _divides(own.mixer.norm_groups, own.mixer.value_width))
         and (not experts or (0 < experts.top_k <= experts.count and 0 < experts.top_groups <= experts.groups))
         and (not experts or experts.count % experts.groups == 0)
     )
+
+
+def _is_coherent_attention(spec: ModelSpec, layer: int) -> bool:
+    attention = spec.attention(layer)
+    rope, source = attention.rope, attention.kv_source
+    rotated = rope.dims if rope else 0
+    return (
+        min(attention.heads, attention.head_size) > 0
+        and _divides(attention.kv_heads, attention.heads)
+        and rotated % 2 == 0
+        and 0 <= rotated <= attention.head_size
+        and attention.window >= 0
+        and (not rope or 0 <= rope.still_pairs <= rotated // 2)
+        and (not rope or not rope.query_scaling_beta or rope.original_length > 0)
+        and (not attention.mla or rope is not None)
+        and (not attention.mla or rotated == attention.head_size - attention.mla.qk_nope_head_dim)
+        and (source is None or source in range(layer))
+        and (source is None or spec.caches[source] == replace(attention, kv_source=None).cache)
+        and (source is None or spec.attention(source).rope == rope)
+    )
+
+
+def _divides(parts: int, whole: int) -> bool:
+    return parts > 0 and whole % parts == 0
 
 
 def _fits(weight: Weight, info: WeightInfo) -> bool:

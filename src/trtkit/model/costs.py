@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trtkit.model.cache_spec import CacheSpec
 from trtkit.model.kv_format import KvFormat
@@ -16,6 +16,8 @@ from trtkit.model.weights import WeightInfo, inventory
 _PARTS = {
     "attention": "attention",
     "mla": "attention",
+    "conv": "attention",
+    "recurrent": "attention",
     "norm": "norms",
     "embedding": "embeddings",
     "head": "embeddings",
@@ -47,10 +49,8 @@ def costs(spec: ModelSpec, weights: Iterable[WeightInfo]) -> dict[str, Cost]:
 
 def attention_flops(spec: ModelSpec, length: int) -> int:
     """Of scores and weighted values, for the last of `length` tokens."""
-    return sum(
-        2 * layer.mixer.heads * (cache.key_size + cache.value_size) * cache.tokens_kept(length)
-        for layer, cache in zip(spec.layer_specs, spec.caches, strict=True)
-    )
+    caches = ((own.heads, replace(own, kv_source=None).cache) for own in spec.attentions.values())
+    return sum(2 * heads * (cache.key_size + cache.value_size) * cache.tokens_kept(length) for heads, cache in caches)
 
 
 def kv_element_bytes(kv_format: KvFormat) -> int:
@@ -96,7 +96,8 @@ def _routed_experts(spec: ModelSpec, weight: WeightInfo) -> Experts | None:
 def _flops_per_parameter(spec: ModelSpec, weight: WeightInfo) -> int:
     if weight.role != "norm":
         return {"embedding": 0, "bias": 1}.get(weight.role, 2)
-    if weight.layer is not None and (attention := spec.attention(weight.layer)).qk_norm:
+    attention = None if weight.layer is None else spec.attentions.get(weight.layer)
+    if attention and attention.qk_norm and not attention.wide_qk_norm:
         # One small weight normalizes every head.
         return _NORM_FLOPS * {"query_norm": attention.heads, "key_norm": attention.kv_heads}.get(weight.kind, 1)
     return _NORM_FLOPS

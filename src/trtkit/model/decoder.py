@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
-from trtkit.errors import TrtkitError
+from trtkit.model.layers import GatedDeltaNet, Mamba2
 from trtkit.model.spec import ModelSpec
 
 Rows = TypeVar("Rows")
@@ -20,20 +20,35 @@ class Ops(Protocol[Rows]):
     """
 
     def embed(self) -> Rows:
-        """Token embeddings times `embedding_scale`, plus learned positions."""
+        """Token embeddings times `embedding_scale`, through `project_in` if there is one, plus learned positions."""
 
     def add_norm(self, residual: Rows, updates: Sequence[Rows], norm: str) -> tuple[Rows, Rows]:
         """`residual + residual_scale * sum(updates)`, and its norm. There are at most three updates."""
+
+    def add(self, rows: Rows, updates: Sequence[Rows], scale: float = 1.0, scalar: str | None = None) -> Rows:
+        """`rows + scale * sum(updates)`, times the one number in the weight `scalar`."""
 
     def norm(self, rows: Rows, norm: str, eps: float) -> Rows: ...
 
     def linear(self, rows: Rows, matrix: str) -> Rows: ...
 
     def attend(self, qkv: Rows, layer: int) -> Rows:
-        """Query and key norms, RoPE, the write to the KV cache, and causal attention over the cache."""
+        """The heads' norms, RoPE, the write to the KV cache, causal attention over the cache, and the output gate."""
 
     def attend_mla(self, queries: Rows, compressed: Rows, layer: int) -> Rows:
         """The same for latent attention: `kv_norm`, RoPE, the write, `key_up`, attention and `value_up`."""
+
+    def delta_net(self, qkvz: Rows, ba: Rows, layer: int) -> Rows:
+        """The convolution, the gated delta rule and the gated norm, from each request's state, which it updates."""
+
+    def mamba(self, projected: Rows, layer: int) -> Rows:
+        """The same for Mamba-2."""
+
+    def layer_embeddings(self, projected: Rows) -> Rows:
+        """Every layer's, side by side: `(norm(projected / √hidden_size) + layer_embedding[token] * √size) / √2`."""
+
+    def gate_embedding(self, gate: Rows, embeddings: Rows, layer: int) -> Rows:
+        """The model's activation of `gate`, times this layer's part of `embeddings`."""
 
     def ffn(self, rows: Rows, name: str, gate: Rows | None = None) -> Rows:
         """The whole FFN, times the sigmoid of `gate`'s one column."""
@@ -46,51 +61,103 @@ class Ops(Protocol[Rows]):
 
 
 def forward(spec: ModelSpec, ops: Ops[Rows]) -> Rows:
-    residual = ops.embed()
-    updates: list[Rows] = []
-    for layer, own in enumerate(spec.layer_specs):
-        prefix = f"layers.{layer}"
-        residual, normed = ops.add_norm(residual, updates, f"{prefix}.attention_norm")
-        attended = _attention(spec, ops, normed, layer)
-        match own.block:
-            case "sequential":
-                residual, normed = ops.add_norm(residual, [attended], f"{prefix}.ffn_norm")
-                updates = _feed_forward(spec, ops, normed, layer)
-            case "sandwich":
-                attended = ops.norm(attended, f"{prefix}.attention_post_norm", spec.norm_eps)
-                residual, normed = ops.add_norm(residual, [attended], f"{prefix}.ffn_norm")
-                update, *shared = _feed_forward(spec, ops, normed, layer)
-                if shared:
-                    raise TrtkitError("trtkit's decoder has no norm after the sum of routed and shared experts.")
-                updates = [ops.norm(update, f"{prefix}.ffn_post_norm", spec.norm_eps)]
-            case "parallel":
-                updates = [attended, *_feed_forward(spec, ops, normed, layer)]
-            case "parallel_two_norms":
-                normed = ops.norm(residual, f"{prefix}.ffn_norm", spec.norm_eps)
-                updates = [attended, *_feed_forward(spec, ops, normed, layer)]
-    _, normed = ops.add_norm(residual, updates, "final_norm")
-    return ops.logits(normed)
+    stream = _ResidualStream(spec, ops, ops.embed())
+    embeddings = None
+    if spec.layer_embedding_size:
+        embeddings = ops.layer_embeddings(ops.linear(stream.summed(), "layer_embedding_in"))
+    for layer in range(spec.layers):
+        _block(spec, ops, stream, layer)
+        if embeddings is not None:
+            prefix = f"layers.{layer}"
+            gated = ops.gate_embedding(ops.linear(stream.summed(), f"{prefix}.embedding_gate"), embeddings, layer)
+            update = ops.linear(gated, f"{prefix}.embedding_out")
+            stream.updates = [ops.norm(update, f"{prefix}.embedding_post_norm", spec.norm_eps)]
+        if spec.layer_scalar:
+            stream.summed(f"layers.{layer}.scalar")
+    rows = stream.normed("final_norm") if spec.final_norm else stream.summed()
+    return ops.logits(ops.linear(rows, "project_out") if spec.embedding_size else rows)
 
 
-def _attention(spec: ModelSpec, ops: Ops[Rows], normed: Rows, layer: int) -> Rows:
+class _ResidualStream(Generic[Rows]):
+    """Updates wait to be added until the residual is read, so that the sum and a norm are one operation."""
+
+    def __init__(self, spec: ModelSpec, ops: Ops[Rows], residual: Rows) -> None:
+        self._ops, self._scale = ops, spec.residual_scale
+        self.residual = residual
+        self.updates: list[Rows] = []
+
+    def normed(self, norm: str) -> Rows:
+        self.residual, normed = self._ops.add_norm(self.residual, self.updates, norm)
+        self.updates = []
+        return normed
+
+    def summed(self, scalar: str | None = None) -> Rows:
+        if self.updates or scalar:
+            self.residual, self.updates = self._ops.add(self.residual, self.updates, self._scale, scalar), []
+        return self.residual
+
+
+def _block(spec: ModelSpec, ops: Ops[Rows], stream: _ResidualStream[Rows], layer: int) -> None:
+    own, prefix = spec.layer_specs[layer], f"layers.{layer}"
+    if own.block in ("parallel", "parallel_two_norms"):
+        normed = stream.normed(f"{prefix}.attention_norm")
+        mixed = _mixer(spec, ops, normed, layer)
+        if own.block == "parallel_two_norms":
+            normed = ops.norm(stream.residual, f"{prefix}.ffn_norm", spec.norm_eps)
+        stream.updates = [mixed, *_feed_forward(spec, ops, normed, stream.residual, layer)]
+        return
+    for half in ["attention"] * bool(own.mixer) + ["ffn"] * bool(own.ffn):
+        norm = f"{prefix}.{half}_norm"
+        rows = stream.normed(norm) if own.block in ("sequential", "sandwich") else stream.summed()
+        if half == "attention":
+            stream.updates = [_mixer(spec, ops, rows, layer)]
+        else:
+            stream.updates = _feed_forward(spec, ops, rows, stream.residual, layer)
+        if own.block in ("sandwich", "output_norms"):
+            update, *others = stream.updates
+            update = ops.add(update, others) if others else update
+            stream.updates = [ops.norm(update, f"{prefix}.{half}_post_norm", spec.norm_eps)]
+        elif own.block == "post_ln":
+            stream.residual = stream.normed(norm)
+
+
+def _mixer(spec: ModelSpec, ops: Ops[Rows], rows: Rows, layer: int) -> Rows:
     prefix = f"layers.{layer}"
+    match spec.layer_specs[layer].mixer:
+        case GatedDeltaNet():
+            qkvz, ba = ops.linear(rows, f"{prefix}.delta.qkvz"), ops.linear(rows, f"{prefix}.delta.ba")
+            return ops.linear(ops.delta_net(qkvz, ba, layer), f"{prefix}.delta.out")
+        case Mamba2():
+            return ops.linear(ops.mamba(ops.linear(rows, f"{prefix}.mamba.in"), layer), f"{prefix}.mamba.out")
     if mla := spec.attention(layer).mla:
-        source = normed
+        source = rows
         if mla.q_lora_rank:
-            source = ops.norm(ops.linear(normed, f"{prefix}.query_down"), f"{prefix}.query_norm", mla.norm_eps)
-        heads = ops.attend_mla(ops.linear(source, f"{prefix}.query"), ops.linear(normed, f"{prefix}.kv_down"), layer)
+            source = ops.norm(ops.linear(rows, f"{prefix}.query_down"), f"{prefix}.query_norm", mla.norm_eps)
+        heads = ops.attend_mla(ops.linear(source, f"{prefix}.query"), ops.linear(rows, f"{prefix}.kv_down"), layer)
     else:
-        heads = ops.attend(ops.linear(normed, f"{prefix}.qkv"), layer)
+        heads = ops.attend(ops.linear(rows, f"{prefix}.qkv"), layer)
     return ops.linear(heads, f"{prefix}.out")
 
 
-def _feed_forward(spec: ModelSpec, ops: Ops[Rows], normed: Rows, layer: int) -> list[Rows]:
+def _feed_forward(spec: ModelSpec, ops: Ops[Rows], rows: Rows, residual: Rows, layer: int) -> list[Rows]:
     prefix = f"layers.{layer}"
     experts = spec.ffn(layer).experts
     if experts is None:
-        return [ops.ffn(normed, f"{prefix}.ffn")]
-    updates = [ops.experts(normed, ops.linear(normed, f"{prefix}.router"), layer)]
+        return [ops.ffn(rows, f"{prefix}.ffn")]
+
+    def own_norm(name: str, of: Rows, otherwise: Rows) -> Rows:
+        return ops.norm(of, f"{prefix}.{name}", spec.norm_eps) if experts.own_norms else otherwise
+
+    router_logits = ops.linear(own_norm("router_norm", residual, rows), f"{prefix}.router")
+    inputs = own_norm("experts_norm", residual, rows)
+    if experts.latent_size:
+        latent = ops.experts(ops.linear(inputs, f"{prefix}.to_latent"), router_logits, layer)
+        routed = ops.linear(latent, f"{prefix}.from_latent")
+    else:
+        routed = ops.experts(inputs, router_logits, layer)
+    updates = [own_norm("experts_post_norm", routed, routed)]
     if experts.shared_width:
-        gate = ops.linear(normed, f"{prefix}.shared_gate") if experts.shared_gate else None
-        updates.append(ops.ffn(normed, f"{prefix}.shared", gate))
+        gate = ops.linear(rows, f"{prefix}.shared_gate") if experts.shared_gate else None
+        shared = ops.ffn(rows, f"{prefix}.shared", gate)
+        updates.append(own_norm("shared_post_norm", shared, shared))
     return updates

@@ -73,7 +73,7 @@ class Magnitudes:
         if layer is None:
             return self._normed("final_norm")
         own = self.spec.layer_specs[layer]
-        attention = own.mixer
+        attention = self.spec.attention(layer)
         match kind:
             case "query" if attention.mla and attention.mla.q_lora_rank:
                 return self._normed(weight_name("query_norm", layer))
@@ -87,7 +87,7 @@ class Magnitudes:
             case "ffn.down":
                 # An activation function is taken to be linear.
                 hidden = self.output_of(weight_name("ffn.up", layer)).mean_square
-                if own.ffn.gated:
+                if self.spec.ffn(layer).gated:
                     hidden = hidden * self.output_of(weight_name("ffn.gate", layer)).mean_square
                 return _unbiased(hidden)
         raise ValueError(f"the input of {matrix} cannot be estimated")

@@ -47,18 +47,19 @@ class Layout:
 
     def _split_sizes(self, layer: LayerSpec) -> Iterator[tuple[int, int, str]]:
         """Each size that is sharded, the number of shards, and what an error calls it."""
-        tp, attention = self.tp, layer.mixer
-        yield attention.heads, tp, "{} attention heads"
-        if attention.kv_heads >= tp or tp % attention.kv_heads:
-            yield attention.kv_heads, tp, "{} KV heads"
-        if experts := layer.ffn.experts:
+        tp = self.tp
+        if attention := layer.attention:
+            yield attention.heads, tp, "{} attention heads"
+            if attention.kv_heads >= tp or tp % attention.kv_heads:
+                yield attention.kv_heads, tp, "{} KV heads"
+        if experts := layer.experts:
             yield experts.width, tp // self.ep, "an expert's {} columns"
             yield experts.shared_width, tp, "the shared expert's {} columns"
-        else:
+        elif layer.ffn:
             yield layer.ffn.width, tp, "{} FFN columns"
 
     def working_tp_sizes(self, spec: ModelSpec) -> list[int]:
-        fewest_heads = min(layer.mixer.heads for layer in spec.layer_specs)
+        fewest_heads = min((attention.heads for attention in spec.attentions.values()), default=1)
         return [tp for tp in range(1, fewest_heads + 1) if not replace(self, tp=tp).obstacle(spec)]
 
     def check(self, spec: ModelSpec) -> None:
@@ -67,7 +68,7 @@ class Layout:
                 raise TrtkitError(f"{option} must be a whole number of at least 1, not {size!r}.")
         if self.pp > spec.layers:
             raise TrtkitError(f"pp {self.pp} is more than the model's {spec.layers} layers.")
-        counts = [layer.ffn.experts.count for layer in spec.layer_specs if layer.ffn.experts]
+        counts = [layer.experts.count for layer in spec.layer_specs if layer.experts]
         if self.ep > 1 and not counts:
             raise TrtkitError("ep splits a mixture of experts, and this model has none. Use tp or pp.")
         if (count := math.gcd(*counts)) % self.ep:

@@ -13,8 +13,16 @@ from trtkit.model.layers import AttentionSpec, Rope
 def rope_table(rope: Rope, max_seq_len: int) -> NDArray[np.float32]:
     """[max_seq_len, rope.dims]: for each position, the cosine of each pair's angle, then the sines."""
     # Angles are rounded to float32 as they were in training.
-    angles = np.outer(np.arange(max_seq_len, dtype=np.float32), _frequencies(rope, max_seq_len).astype(np.float32))
+    frequencies = _frequencies(rope, max_seq_len).astype(np.float32)
+    frequencies[len(frequencies) - rope.still_pairs :] = 0
+    angles = np.outer(np.arange(max_seq_len, dtype=np.float32), frequencies)
     return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.magnitude, np.float32)
+
+
+def query_scales(rope: Rope, max_seq_len: int) -> NDArray[np.float32]:
+    """For each position, what `query_scaling_beta` multiplies its queries by."""
+    stretches = np.arange(max_seq_len) // rope.original_length
+    return np.asarray(1 + rope.query_scaling_beta * np.log1p(stretches), np.float32)
 
 
 def _frequencies(rope: Rope, max_seq_len: int) -> NDArray[np.float64]:
@@ -33,8 +41,10 @@ def _frequencies(rope: Rope, max_seq_len: int) -> NDArray[np.float64]:
             rotations = rope.original_length * plain / (2 * math.pi)
             stretched = np.clip((rope.beta_fast - rotations) / (rope.beta_fast - rope.beta_slow), 0, 1)
         case "yarn":
-            first = max(math.floor(_pair_with_rotations(rope, rope.beta_fast)), 0)
-            last = min(math.ceil(_pair_with_rotations(rope, rope.beta_slow)), rope.dims - 1)
+            first, last = _pair_with_rotations(rope, rope.beta_fast), _pair_with_rotations(rope, rope.beta_slow)
+            if rope.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, rope.dims - 1)
             stretched = np.clip((pairs - first) / max(last - first, 1e-3), 0, 1)
     return plain * (1 - stretched + stretched / rope.factor)
 

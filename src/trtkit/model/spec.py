@@ -7,15 +7,29 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from trtkit.model.cache_spec import CacheSpec
-from trtkit.model.layers import Activation, AttentionSpec, Block, Experts, FfnSpec, LayerSpec, Mla, NormKind, Rope
+from trtkit.model.cache_spec import CacheSpec, StateSpec
+from trtkit.model.layers import (
+    Activation,
+    AttentionSpec,
+    Block,
+    Experts,
+    FfnSpec,
+    GatedDeltaNet,
+    LayerSpec,
+    Mamba2,
+    Mla,
+    NormKind,
+    Rope,
+)
 
 # The settings in which layers may differ.
 LAYER_SETTINGS = frozenset({
     "heads", "kv_heads", "head_size", "attention_scale", "sliding_window", "rope", "qk_norm", "qkv_bias", "out_bias",
     "attention_softcap", "mla", "ffn_width", "activation", "gated", "ffn_bias", "experts", "block", "norm",
+    "wide_qk_norm", "value_norm", "keys_as_values", "kv_source", "attention_sinks", "attention_gate",
+    "delta_net", "mamba", "has_mixer", "has_ffn",
 })  # fmt: skip
-_NESTED = {"rope": Rope, "mla": Mla, "experts": Experts}
+_NESTED = {"rope": Rope, "mla": Mla, "experts": Experts, "delta_net": GatedDeltaNet, "mamba": Mamba2}
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,26 @@ class ModelSpec:
 
     overrides: tuple[Override, ...] = ()
 
+    # A recurrent mixer takes the place of attention.
+    delta_net: GatedDeltaNet | None = None
+    mamba: Mamba2 | None = None
+    has_mixer: bool = True
+    has_ffn: bool = True
+
+    wide_qk_norm: bool = False
+    value_norm: bool = False
+    keys_as_values: bool = False
+    kv_source: int | None = None
+    attention_sinks: bool = False
+    attention_gate: bool = False
+    swiglu_limit: float = 7.0
+    swiglu_alpha: float = 1.702
+
+    final_norm: bool = True
+    embedding_size: int = 0  # of the embedding and the head, if `project_in` and `project_out` lead to another width
+    layer_embedding_size: int = 0  # a token has an embedding of this width for each layer, added at the layer's end
+    layer_scalar: bool = False  # each layer ends by multiplying the residual by a learned number
+
     def __post_init__(self) -> None:
         if unknown := {override.setting for override in self.overrides} - LAYER_SETTINGS:
             raise ValueError(f"layers cannot differ in {min(unknown)}")
@@ -112,11 +146,25 @@ class ModelSpec:
     def caches(self) -> tuple[CacheSpec, ...]:
         return tuple(layer.cache for layer in self.layer_specs)
 
+    @cached_property
+    def states(self) -> tuple[StateSpec | None, ...]:
+        return tuple(layer.state for layer in self.layer_specs)
+
+    @cached_property
+    def attentions(self) -> dict[int, AttentionSpec]:
+        """By layer, for the layers that have attention."""
+        return {layer: own.attention for layer, own in enumerate(self.layer_specs) if own.attention}
+
+    @cached_property
+    def ffns(self) -> dict[int, FfnSpec]:
+        """By layer, for the layers that have an FFN."""
+        return {layer: own.ffn for layer, own in enumerate(self.layer_specs) if own.ffn}
+
     def attention(self, layer: int) -> AttentionSpec:
-        return self.layer_specs[layer].mixer
+        return self.attentions[layer]
 
     def ffn(self, layer: int) -> FfnSpec:
-        return self.layer_specs[layer].ffn
+        return self.ffns[layer]
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> ModelSpec:
@@ -150,9 +198,17 @@ class ModelSpec:
             out_bias=self.out_bias,
             softcap=self.attention_softcap,
             mla=self.mla,
+            wide_qk_norm=self.wide_qk_norm,
+            value_norm=self.value_norm,
+            keys_as_values=self.keys_as_values,
+            kv_source=self.kv_source,
+            sinks=self.attention_sinks,
+            output_gate=self.attention_gate,
         )
-        ffn = FfnSpec(self.ffn_width, self.activation, self.gated, self.ffn_bias, self.experts)
-        return LayerSpec(attention, ffn, self.block, self.norm)
+        swiglu = self.swiglu_limit, self.swiglu_alpha
+        ffn = FfnSpec(self.ffn_width, self.activation, self.gated, self.ffn_bias, self.experts, *swiglu)
+        mixer = self.delta_net or self.mamba or attention
+        return LayerSpec(mixer if self.has_mixer else None, ffn if self.has_ffn else None, self.block, self.norm)
 
 
 def _value(setting: str, stored: Any) -> Any:

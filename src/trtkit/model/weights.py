@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.model.formats import WeightFormat, float_format, to_float32
-from trtkit.model.layers import AttentionSpec, FfnSpec, NormKind
+from trtkit.model.layers import AttentionSpec, FfnSpec, GatedDeltaNet, Mamba2, NormKind
 from trtkit.model.row_runs import row_runs
 from trtkit.model.spec import ModelSpec
 
 # Only "attention", "ffn" and "head" matrices are ever quantized. "mla" is the two expansions of MLA's cache.
-Role = Literal["embedding", "norm", "bias", "router", "mla", "attention", "ffn", "head", "other"]
+# A recurrent mixer's large projections count as "attention", and its small weights are "conv" and "recurrent".
+Role = Literal["embedding", "norm", "bias", "router", "mla", "attention", "ffn", "head", "conv", "recurrent", "other"]
 _OF_GROUPS, _OF_COLUMNS = ("group_scales", "zero_points"), ("input_factors", "group_index")
 
 
@@ -139,10 +140,16 @@ class WeightInfo:
     part_kind: str | None = None
     row_parallel: bool = False  # tensor parallelism splits its columns
     shares_scale: bool = False  # all the matrices of this stack have one tensor scale
+    centered: bool = False  # of a norm: it subtracts the mean, as a layer norm does
 
     @property
     def name(self) -> str:
         return weight_name(self.kind, self.layer)
+
+    @property
+    def is_multiplied(self) -> bool:
+        """Whether a GEMM reads it. Tables, convolutions and the biases of experts have two axes too."""
+        return len(self.shape) > 1 and self.role not in ("embedding", "conv", "bias")
 
     @property
     def input_group(self) -> str:
@@ -186,27 +193,50 @@ def by_layer(weights: Iterable[WeightInfo]) -> dict[int, list[WeightInfo]]:
 
 def inventory(spec: ModelSpec) -> dict[str, WeightInfo]:
     """Every weight that the decoder reads, in order. `head` is listed even where it is tied to `embedding`."""
-    hidden = spec.hidden_size
-    weights = [WeightInfo("embedding", (spec.vocab_size, hidden), "embedding")]
+    hidden, embedded = spec.hidden_size, spec.embedding_size or spec.hidden_size
+    weights = [WeightInfo("embedding", (spec.vocab_size, embedded), "embedding")]
+    if spec.embedding_size:
+        weights.append(WeightInfo("project_in", (hidden, embedded), "other"))
     if spec.positions == "learned":
         weights.append(WeightInfo("positions", (spec.max_positions, hidden), "embedding"))
+    if size := spec.layer_embedding_size:
+        weights.append(WeightInfo("layer_embedding", (spec.vocab_size, spec.layers * size), "embedding"))
+        weights.append(WeightInfo("layer_embedding_in", (spec.layers * size, hidden), "other"))
+        weights.append(WeightInfo("layer_embedding_norm", (size,), "norm"))
     for layer in range(spec.layers):
         weights += layer_weights(spec, layer)
-    weights += _norm("final_norm", None, hidden, spec.norm)
-    weights.append(WeightInfo("head", (spec.vocab_size, hidden), "head"))
+    if spec.final_norm:
+        weights += _norm("final_norm", None, hidden, spec.norm)
+    if spec.embedding_size:
+        weights.append(WeightInfo("project_out", (embedded, hidden), "other"))
+    weights.append(WeightInfo("head", (spec.vocab_size, embedded), "head"))
     return {weight.name: weight for weight in weights}
 
 
 def layer_weights(spec: ModelSpec, layer: int) -> Iterator[WeightInfo]:
     own, hidden = spec.layer_specs[layer], spec.hidden_size
-    yield from _norm("attention_norm", layer, hidden, own.norm)
-    yield from _attention(own.mixer, layer, hidden)
-    if own.block != "parallel":
-        yield from _norm("ffn_norm", layer, hidden, own.norm)
-    yield from _feed_forward(own.ffn, layer, hidden)
-    if own.block == "sandwich":
-        yield from _norm("attention_post_norm", layer, hidden, own.norm)
-        yield from _norm("ffn_post_norm", layer, hidden, own.norm)
+    if own.mixer and own.block != "output_norms":
+        yield from _norm("attention_norm", layer, hidden, own.norm)
+    match own.mixer:
+        case AttentionSpec():
+            yield from _attention(own.mixer, layer, hidden)
+        case GatedDeltaNet():
+            yield from _delta_net(own.mixer, layer, hidden)
+        case Mamba2():
+            yield from _mamba(own.mixer, layer, hidden)
+    if own.ffn:
+        if own.block not in ("parallel", "output_norms"):
+            yield from _norm("ffn_norm", layer, hidden, own.norm)
+        yield from _feed_forward(own.ffn, layer, hidden)
+    if own.block in ("sandwich", "output_norms"):
+        for kind, half in ("attention_post_norm", own.mixer), ("ffn_post_norm", own.ffn):
+            yield from _norm(kind, layer, hidden, own.norm) if half else ()
+    if size := spec.layer_embedding_size:
+        yield WeightInfo("embedding_gate", (size, hidden), "other", layer)
+        yield WeightInfo("embedding_out", (hidden, size), "other", layer)
+        yield from _norm("embedding_post_norm", layer, hidden, own.norm)
+    if spec.layer_scalar:
+        yield WeightInfo("scalar", (1,), "other", layer)
 
 
 def _attention(attention: AttentionSpec, layer: int, hidden: int) -> Iterator[WeightInfo]:
@@ -224,12 +254,38 @@ def _attention(attention: AttentionSpec, layer: int, hidden: int) -> Iterator[We
         yield WeightInfo("value_up", (heads, mla.v_head_dim, mla.kv_lora_rank), "mla", layer)
         out_width = heads * mla.v_head_dim
     else:
-        yield from _with_bias(WeightInfo("qkv", (query_width + cached, hidden), "attention", layer), attention.qkv_bias)
-        if attention.qk_norm:
-            yield WeightInfo("query_norm", (attention.head_size,), "norm", layer)
-            yield WeightInfo("key_norm", (attention.head_size,), "norm", layer)
+        qkv = WeightInfo("qkv", (sum(attention.qkv_heads) * attention.head_size, hidden), "attention", layer)
+        yield from _with_bias(qkv, attention.qkv_bias)
+        for kind, count in zip(("query_norm", "key_norm"), attention.qkv_heads, strict=False):
+            if attention.qk_norm and count:
+                yield WeightInfo(kind, (attention.head_size * (count if attention.wide_qk_norm else 1),), "norm", layer)
+    if attention.sinks:
+        yield WeightInfo("sinks", (heads,), "other", layer)
     out = WeightInfo("out", (hidden, out_width), "attention", layer, row_parallel=True)
     yield from _with_bias(out, attention.out_bias)
+
+
+def _delta_net(net: GatedDeltaNet, layer: int, hidden: int) -> Iterator[WeightInfo]:
+    """`qkvz` has all the queries, then the keys, the values and the gates. `ba` has every head's b, then every a."""
+    yield WeightInfo("delta.qkvz", (net.conv_width + net.value_width, hidden), "attention", layer)
+    yield WeightInfo("delta.ba", (2 * net.value_heads, hidden), "recurrent", layer)
+    yield WeightInfo("delta.conv", (net.conv_width, net.conv_size), "conv", layer)
+    for kind in "delta.a_log", "delta.dt_bias":
+        yield WeightInfo(kind, (net.value_heads,), "recurrent", layer, in_float32=True)
+    yield WeightInfo("delta.norm", (net.value_size,), "recurrent", layer)
+    yield WeightInfo("delta.out", (hidden, net.value_width), "attention", layer, row_parallel=True)
+
+
+def _mamba(mamba: Mamba2, layer: int, hidden: int) -> Iterator[WeightInfo]:
+    """`in` has the gates, then x, B and C, then each head's time step."""
+    outputs = mamba.value_width + mamba.conv_width + mamba.heads
+    yield from _with_bias(WeightInfo("mamba.in", (outputs, hidden), "attention", layer), mamba.bias)
+    yield from _with_bias(WeightInfo("mamba.conv", (mamba.conv_width, mamba.conv_size), "conv", layer), mamba.conv_bias)
+    for kind in "mamba.a_log", "mamba.dt_bias", "mamba.d":
+        yield WeightInfo(kind, (mamba.heads,), "recurrent", layer, in_float32=True)
+    yield WeightInfo("mamba.norm", (mamba.value_width,), "recurrent", layer)
+    out = WeightInfo("mamba.out", (hidden, mamba.value_width), "attention", layer, row_parallel=True)
+    yield from _with_bias(out, mamba.bias)
 
 
 def _feed_forward(ffn: FfnSpec, layer: int, hidden: int) -> Iterator[WeightInfo]:
@@ -237,15 +293,26 @@ def _feed_forward(ffn: FfnSpec, layer: int, hidden: int) -> Iterator[WeightInfo]
         for matrix in _mlp("ffn", layer, hidden, ffn.width, ffn.gated):
             yield from _with_bias(matrix, ffn.bias)
         return
-    yield WeightInfo("router", (experts.count, hidden), "router", layer, in_float32=True)
-    if experts.scoring == "sigmoid":
+    router = WeightInfo("router", (experts.count, hidden), "router", layer, in_float32=True)
+    yield from _with_bias(router, experts.router_bias)
+    if experts.has_choice_bias:
         yield WeightInfo("router.choice_bias", (experts.count,), "bias", layer, in_float32=True)
-    for matrix in _mlp("experts", layer, hidden, experts.width, ffn.gated):
-        yield replace(matrix, shape=(experts.count, *matrix.shape), routed=True, part_kind="experts")
+    if experts.learned_scales:
+        yield WeightInfo("router.expert_scales", (experts.count,), "other", layer)
+    if experts.latent_size:
+        yield WeightInfo("to_latent", (experts.latent_size, hidden), "ffn", layer)
+    for matrix in _mlp("experts", layer, experts.latent_size or hidden, experts.width, ffn.gated):
+        stack = replace(matrix, shape=(experts.count, *matrix.shape), routed=True, part_kind="experts")
+        yield from _with_bias(stack, experts.bias)
+    if experts.latent_size:
+        yield WeightInfo("from_latent", (hidden, experts.latent_size), "ffn", layer)
     if experts.shared_width:
         yield from _mlp("shared", layer, hidden, experts.shared_width, ffn.gated)
     if experts.shared_gate:
         yield WeightInfo("shared_gate", (1, hidden), "router", layer)
+    if experts.own_norms:
+        kinds = ["router_norm", "experts_norm", "experts_post_norm"] + ["shared_post_norm"] * bool(experts.shared_width)
+        yield from (WeightInfo(kind, (hidden,), "norm", layer) for kind in kinds)
 
 
 def _mlp(module: str, layer: int, hidden: int, width: int, gated: bool) -> Iterator[WeightInfo]:
@@ -257,10 +324,12 @@ def _mlp(module: str, layer: int, hidden: int, width: int, gated: bool) -> Itera
 
 
 def _norm(kind: str, layer: int | None, hidden: int, norm: NormKind) -> Iterator[WeightInfo]:
-    return _with_bias(WeightInfo(kind, (hidden,), "norm", layer), norm == "layer")
+    return _with_bias(WeightInfo(kind, (hidden,), "norm", layer, centered=norm != "rms"), norm == "layer")
 
 
 def _with_bias(weight: WeightInfo, bias: bool) -> Iterator[WeightInfo]:
     yield weight
     if bias:
-        yield WeightInfo(f"{weight.kind}.bias", weight.shape[:1], "bias", weight.layer, bias_of=weight)
+        shape = weight.shape[:-1] or weight.shape  # a stack has one for each of its matrices
+        plain = WeightInfo(f"{weight.kind}.bias", shape, "bias", weight.layer, bias_of=weight)
+        yield replace(plain, routed=weight.routed, in_float32=weight.in_float32)

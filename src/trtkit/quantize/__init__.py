@@ -111,7 +111,7 @@ def _check_kv_cache(recipe: Recipe, model: Model) -> None:
         return
     if isinstance(spec := model.manifest.spec, TreeSpec):
         problem = "For a model without a family, only TensorRT-LLM's PyTorch backend has an 8-bit KV cache (fp8)"
-    elif any(layer.mixer.mla for layer in spec.layer_specs):
+    elif any(attention.mla for attention in spec.attentions.values()):
         problem = "Only the native backend has an 8-bit KV cache for MLA"
     else:
         return

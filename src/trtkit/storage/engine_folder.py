@@ -144,7 +144,7 @@ def _default_length(spec: AnySpec) -> int:
     """Past its original length LongRoPE changes its factors, and with them every short reply."""
     if isinstance(spec, TreeSpec):
         return spec.default_length
-    ropes = (layer.mixer.rope for layer in spec.layer_specs)
+    ropes = (attention.rope for attention in spec.attentions.values())
     return min([spec.max_positions, *(rope.original_length for rope in ropes if rope and rope.scaling == "longrope")])
 
 

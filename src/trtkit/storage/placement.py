@@ -141,19 +141,19 @@ class Placement:
             yield HEAD_TENSOR, self._by_rows("head")
 
     def _layer(self, layer: int) -> Tensors:
-        own = self._spec.layer_specs[layer]
+        own, attention, ffn = self._spec.layer_specs[layer], self._spec.attention(layer), self._spec.ffn(layer)
         for kind, module in (_NORMS | {"ffn_norm": _FFN_NORMS.get(own.block, "post_layernorm")}).items():
             yield f"{module}.weight", self._whole(kind, layer)
-        yield from self._mla(own.mixer, layer) if own.mixer.mla else self._attention(own.mixer, layer)
+        yield from self._mla(attention, layer) if attention.mla else self._attention(attention, layer)
         yield "attention.dense.weight", self._by_columns("out", layer)
-        if own.ffn.experts:
+        if ffn.experts:
             yield "mlp.router.weight", self._whole("router", layer)
             yield "mlp.router.e_score_correction_bias", self._whole("router.choice_bias", layer)
             yield from self._ffn("experts", layer, "mlp", fused=True)
             yield from self._ffn("shared", layer, "mlp.shared_expert", fused=True)
             yield "mlp.shared_expert_gate.weight", self._whole("shared_gate", layer)
         else:
-            yield from self._ffn("ffn", layer, "mlp", fused=self.layout.fused_gate_up or not own.ffn.gated)
+            yield from self._ffn("ffn", layer, "mlp", fused=self.layout.fused_gate_up or not ffn.gated)
 
     def _attention(self, attention: AttentionSpec, layer: int) -> Tensors:
         heads, kv_heads, size, tp = attention.heads, attention.kv_heads, attention.head_size, self.layout.tp

@@ -57,7 +57,7 @@ def reduce_fusion_obstacle(subject: BuildInput) -> str | None:
         return "one rank has no all-reduce, and residual and norm are left for TensorRT to fuse"
     if fuses == "never":
         return "TensorRT-LLM has it only for Llama and Gemma 2"
-    if fuses == "without a bias" and any(layer.mixer.out_bias for layer in subject.spec.layer_specs):
+    if fuses == "without a bias" and any(x.out_bias for x in subject.spec.attentions.values()):
         return f"TensorRT-LLM has it for {subject.family.title} only without a bias"
     return None
 

@@ -34,7 +34,7 @@ def built_fusions(subject: BuildInput, plugins: Mapping[str, Any]) -> Fusions:
         "packed input": needs("remove_input_padding"),
         "all-reduce + bias + residual + RMSNorm": reduce_fusion_obstacle(subject) or needs("reduce_fusion"),
     }
-    if any(layer.ffn.gated for layer in subject.spec.layer_specs):
+    if any(ffn.gated for ffn in subject.spec.ffns.values()):
         is_stored_fused = subject.layout.fused_gate_up or has_experts(subject.spec)
         fusions["gate + up"] = None if is_stored_fused else _gate_up_obstacle(subject) or needs("use_fused_mlp")
     if has_experts(subject.spec):

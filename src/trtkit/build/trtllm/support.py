@@ -77,7 +77,7 @@ def was_miscomputed(subject: BuildInput, max_seq_len: int, *, engines: bool) -> 
             if is_fused or "attention_factor" in (trtllm_scaling(subject.description.config, rope) or {}):
                 return True
     if not engines:
-        attentions = (layer.mixer for layer in spec.layer_specs)
+        attentions = spec.attentions.values()
         return any(tp > x.kv_heads and (x.qkv_bias or subject.recipe.layers == "all") for x in attentions)
     return takes_long_factors(spec, max_seq_len) or (tp > 1 and sums_biases(spec))
 
@@ -90,25 +90,25 @@ def takes_long_factors(spec: ModelSpec, max_seq_len: int) -> bool:
 def sums_biases(spec: ModelSpec) -> bool:
     """A parallel block of an engine adds its output biases on every rank, before the all-reduce."""
     return any(
-        layer.block in ("parallel", "parallel_two_norms") and (layer.mixer.out_bias or layer.ffn.bias)
-        for layer in spec.layer_specs
+        own.block in ("parallel", "parallel_two_norms") and (spec.attention(layer).out_bias or spec.ffn(layer).bias)
+        for layer, own in enumerate(spec.layer_specs)
     )
 
 
 def has_mla(spec: ModelSpec) -> bool:
-    return any(layer.mixer.mla for layer in spec.layer_specs)
+    return any(attention.mla for attention in spec.attentions.values())
 
 
 def has_experts(spec: ModelSpec) -> bool:
-    return any(layer.ffn.experts for layer in spec.layer_specs)
+    return any(layer.experts for layer in spec.layer_specs)
 
 
 def has_dense_ffn(spec: ModelSpec) -> bool:
-    return not all(layer.ffn.experts for layer in spec.layer_specs)
+    return not all(ffn.experts for ffn in spec.ffns.values())
 
 
 def _ropes(spec: ModelSpec) -> list[Rope]:
-    return list(dict.fromkeys(layer.mixer.rope for layer in spec.layer_specs if layer.mixer.rope))
+    return list(dict.fromkeys(attention.rope for attention in spec.attentions.values() if attention.rope))
 
 
 def format_obstacle(subject: BuildInput, *, engines: bool) -> Unsupported | None:
@@ -137,9 +137,9 @@ def inexpressible_magnitude(spec: ModelSpec) -> str | None:
 
 def kernel_obstacle(subject: BuildInput, *, engines: bool) -> Unsupported | None:
     """TensorRT-LLM raises at these by itself, but only after minutes of work."""
-    for layer in subject.spec.layer_specs:
-        if not layer.mixer.mla and layer.mixer.head_size not in HEAD_SIZES:
-            return Unsupported(f"TensorRT-LLM has no attention kernel for heads of size {layer.mixer.head_size}")
+    for attention in subject.spec.attentions.values():
+        if not attention.mla and attention.head_size not in HEAD_SIZES:
+            return Unsupported(f"TensorRT-LLM has no attention kernel for heads of size {attention.head_size}")
     return _misalignment(subject, engines=engines)
 
 
@@ -160,7 +160,7 @@ def _misalignment(subject: BuildInput, *, engines: bool) -> Unsupported | None:
     sizes = [("the hidden size", spec.hidden_size, hidden)]
     in_attention = family_uses(subject, engines=engines, where=lambda weight: weight.role == "attention")
     multiple = size_multiple(in_attention, engines=engines)
-    for attention in dict.fromkeys(layer.mixer for layer in spec.layer_specs):
+    for attention in dict.fromkeys(spec.attentions.values()):
         if in_attention and not attention.mla:
             queries = attention.heads // tp * attention.head_size
             cached = attention.cache.on_rank(tp).elements_per_token

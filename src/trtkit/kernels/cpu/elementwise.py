@@ -24,8 +24,10 @@ from trtkit.kernels.cpu.jit.language import (
 from trtkit.kernels.cpu.records import BatchBuffers, NormParams
 from trtkit.kernels.panels import PANEL
 
-NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(5)
-ACTIVATIONS = {"silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU}
+NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU, RELU2, CLAMPED_SWIGLU = range(7)
+ACTIVATIONS = {
+    "silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU, "relu2": RELU2, "clamped_swiglu": CLAMPED_SWIGLU,
+}  # fmt: skip
 TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -51,7 +53,16 @@ def activate(x: Vector, activation: int) -> Vector:
         series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
         tail = 0.5 * t * series * exp(-0.5 * x * x)
         return x * where_less(x, 0.0, tail, 1.0 - tail)
+    if activation == RELU2:
+        return maximum(0.0, x) * x
     return maximum(0.0, x) if activation == RELU else x
+
+
+@kernel
+def clamped_swiglu(gate: Vector, up: Vector, limit: float, alpha: float) -> Vector:
+    """As `FfnSpec` defines it. A NaN stays one."""
+    gate, up = where_less(limit, gate, limit, gate), where_less(limit, up, limit, maximum(-limit, up))
+    return gate * sigmoid(gate * alpha) * (up + 1.0)
 
 
 @kernel

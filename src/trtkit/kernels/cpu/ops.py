@@ -15,11 +15,12 @@ from trtkit.kernels.cpu.jit.program import KernelCall, LateArray
 from trtkit.kernels.cpu.memory import reserve, rounded_up
 from trtkit.kernels.cpu.precision import Precision
 from trtkit.kernels.cpu.recorder import Recorder, RowBuffer
+from trtkit.kernels.declined import DeclinedOps
 from trtkit.model.cache_spec import CacheGroup
 from trtkit.model.layers import Experts
 
 
-class CpuOps:
+class CpuOps(DeclinedOps):
     """Implements `Ops`. `pools` has the number of KV blocks of each cache group."""
 
     def __init__(self, recorder: Recorder, pools: Mapping[CacheGroup, int], precision: Precision) -> None:

@@ -85,14 +85,14 @@ def _needs_float32(spec: ModelSpec) -> bool:
 
     MLA comes with experts in every trained model, so its GEMMs are not judged apart.
     """
-    return any(layer.ffn.experts or layer.mixer.mla for layer in spec.layer_specs)
+    return any(layer.experts or (layer.attention and layer.attention.mla) for layer in spec.layer_specs)
 
 
 def _matrices_by_gemm(inventory: Mapping[str, WeightInfo]) -> dict[str, list[str]]:
     """By the name of the first. Only an FFN's gate and up share a GEMM."""
     fused: dict[str, list[str]] = {}
     for name, info in inventory.items():
-        if len(info.shape) > 1 and info.role != "embedding":
+        if info.is_multiplied:
             fused.setdefault(info.input_group if info.role == "ffn" else name, []).append(name)
     return {names[0]: names for names in fused.values()}
 

@@ -13,6 +13,7 @@ from trtkit.kernels.cpu.jit.language import Floats
 from trtkit.kernels.cpu.jit.program import KernelCall, Program
 from trtkit.kernels.cpu.memory import reserve
 from trtkit.kernels.cpu.records import BatchBuffers, NormParams
+from trtkit.kernels.panels import unpack
 from trtkit.model.formats import to_float32
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
@@ -66,8 +67,10 @@ class Recorder:
         self.program.add(call, self.program.once)
 
     def vector(self, name: str) -> NDArray[np.float32] | None:
-        """None if the model has no such weight."""
-        return to_float32(self.weights[name].values) if name in self.inventory else None
+        """A small weight's plain values, whatever its axes. None if the model has no such weight."""
+        if name not in self.inventory:
+            return None
+        return np.ascontiguousarray(to_float32(unpack(self.weights[name].values, self.inventory[name].shape)))
 
     def norm_params(self, name: str, eps: float) -> NormParams:
         return NormParams(self.vector(name), self.vector(f"{name}.bias"), float(eps))

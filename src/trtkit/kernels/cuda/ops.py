@@ -17,6 +17,7 @@ from trtkit.kernels.cuda.launch import ceil_div
 from trtkit.kernels.cuda.packed_batch import DeviceBatch
 from trtkit.kernels.cuda.routing import route
 from trtkit.kernels.cuda.state import DeviceState
+from trtkit.kernels.declined import DeclinedOps
 from trtkit.model.weights import weight_name
 
 
@@ -43,7 +44,7 @@ class _PendingGemm:
 Rows = torch.Tensor | _PendingNorm | _PendingGemm
 
 
-class CudaOps:
+class CudaOps(DeclinedOps):
     def __init__(self, state: DeviceState, batch: DeviceBatch) -> None:
         self._state, self._batch, self._spec = state, batch, state.spec
         self._weights, self._dtype = state.weights, state.weights.dtype

@@ -52,7 +52,7 @@ def working_bytes(spec: ModelSpec, weights: DeviceWeights, tokens: int, logit_ro
             experts = spec.ffn(info.layer).experts
             copies = experts.top_k if experts and info.routed else 1
             gemm_width = max(gemm_width, (matrix.rows + matrix.outputs + matrix.inputs) * copies)
-    query_width = max(layer.mixer.heads * layer.cache.key_size for layer in spec.layer_specs)
+    query_width = max(attention.heads * attention.cache.key_size for attention in spec.attentions.values())
 
     activations = (tokens * (gemm_width + 2 * query_width) + scratch) * weights.dtype.itemsize
     residuals = 4 * tokens * spec.hidden_size * _FLOAT32_BYTES
@@ -73,7 +73,7 @@ class DeviceState:
         kv_plan = kv_plan or [LayerCache("auto")] * spec.layers
         check_cuda_support(spec, kv_dtypes=(layer.dtype for layer in kv_plan))
         self.spec, self.weights, device = spec, weights, weights.device
-        attentions = {layer.mixer for layer in spec.layer_specs}
+        attentions = set(spec.attentions.values())
         self.angles = {
             rope: torch.from_numpy(rope_table(rope, limits.max_seq_len)).to(device)
             for rope in {attention.rope for attention in attentions}
@@ -85,7 +85,7 @@ class DeviceState:
             if attention.alibi
         }
         self.planners, self.plan_of_layer = attention_planners(spec, weights.dtype.itemsize)
-        self.most_experts = max((layer.ffn.experts.count for layer in spec.layer_specs if layer.ffn.experts), default=0)
+        self.most_experts = max((layer.experts.count for layer in spec.layer_specs if layer.experts), default=0)
         self.sampled_tokens = torch.zeros(limits.max_batch_size, dtype=torch.int32, device=device)  # by slot
         self.pages = [
             _empty_pages(cache, layer, weights, num_blocks) for cache, layer in zip(spec.caches, kv_plan, strict=True)

@@ -23,7 +23,7 @@ _HEADS_FIRST = [0, 2, 1, 3]
 class PagedAttention:
     def __init__(self, graph: Graph, spec: ModelSpec, positions: str, table_rows: str, max_seq_len: int) -> None:
         self._graph, self._spec = graph, spec
-        attentions = [layer.mixer for layer in spec.layer_specs]
+        attentions = list(spec.attentions.values())
         self._masks: dict[AttentionSpec, str] = {}
         for window in windows_of(spec):
             self._add_masks(positions, window, [attention for attention in attentions if attention.window == window])

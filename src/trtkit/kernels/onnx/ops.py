@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, TensorProto
 
+from trtkit.kernels.declined import DeclinedOps
 from trtkit.kernels.onnx.attention import PagedAttention
 from trtkit.kernels.onnx.graph import Graph
 from trtkit.kernels.onnx.passes import DATA_FILE, GRAPH_FILE, LOGITS, attention_scope, padded_vocabulary
@@ -45,7 +46,7 @@ class GraphValue(NamedTuple):
     is_half: bool  # FP16, or else FP32
 
 
-class GraphOps:
+class GraphOps(DeclinedOps):
     def __init__(
         self, graph: Graph, checkpoint: Checkpoint, max_seq_len: int, advance: Callable[[float], None]
     ) -> None:
@@ -166,6 +167,7 @@ class GraphOps:
                 return self.graph.op("Gelu", value)
             case "gelu_tanh":  # it cubes its input, which overflows FP16 from 41 on
                 return self.graph.half(self.graph.op("Gelu", self.graph.single(value), approximate="tanh"))
+        raise ValueError(f"the graph has no {activation}")
 
     def _scaled(self, value: str, factor: float) -> str:
         return value if factor == 1 else self.graph.op("Mul", value, self.graph.constant(factor, np.float32))

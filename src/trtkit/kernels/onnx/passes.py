@@ -108,7 +108,7 @@ def profiles(spec: ModelSpec, limits: Limits) -> list[Size]:
 
     TensorRT reserves memory for a profile at its largest in every direction at once, so one would not do.
     """
-    attentions = [layer.mixer for layer in spec.layer_specs]
+    attentions = list(spec.attentions.values())
     pages = limits.blocks_per_request
     page_budget = _COPIED_VALUES // (BLOCK_SIZE * max(cache.elements_per_token for cache in spec.caches))
     logit_rows = _MOST_VALUES // padded_vocabulary(spec)

@@ -56,11 +56,11 @@ def overflow(cause: str) -> TrtkitError:
 
 def _known_gaps(spec: ModelSpec) -> list[str]:
     """Plainer words for the settings that models most often have, and the sizes that an allow-list cannot state."""
-    attentions = [layer.mixer for layer in spec.layer_specs]
+    attentions = list(spec.attentions.values())
     has_odd_heads = any(not x.mla and (x.heads == 1 or not 16 <= x.head_size <= 256) for x in attentions)
     gaps = {
         "latent attention": any(attention.mla for attention in attentions),
-        "experts": any(layer.ffn.experts for layer in spec.layer_specs),
+        "experts": any(layer.experts for layer in spec.layer_specs),
         # TensorRT has no fused attention kernel with one.
         "soft cap in attention": any(attention.softcap for attention in attentions),
         "kernel for one head, or a head size outside 16 to 256": has_odd_heads,

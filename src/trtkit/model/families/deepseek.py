@@ -52,7 +52,7 @@ def _with_experts(spec: ModelSpec, config: Config, grouped: bool = False, **rout
 
 
 def _dense_layers(spec: ModelSpec) -> int:
-    return sum(layer.ffn.experts is None for layer in spec.layer_specs)
+    return sum(layer.experts is None for layer in spec.layer_specs)
 
 
 def _mla(config: Config) -> ModelSpec:

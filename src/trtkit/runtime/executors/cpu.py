@@ -69,7 +69,7 @@ class CpuExecutor:
 
 def prompt_share(spec: ModelSpec, position: int) -> int:
     """Prompt tokens that take about as long as 64 at the start, but enough of them to keep the cores busy."""
-    experts = (layer.ffn.experts for layer in spec.layer_specs)
+    experts = (layer.experts for layer in spec.layer_specs)
     least = _BUSY_ROWS * max(own.count // own.top_k if own else 1 for own in experts)
     doubling = 4 * spec.hidden_size  # the position at which attention costs as much as the GEMMs
     return max(least, _BUSY_ROWS * round(4 * doubling / (doubling + position)))

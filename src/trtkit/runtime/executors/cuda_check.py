@@ -88,7 +88,8 @@ def faults(spec: ModelSpec, weights: Mapping[str, Weight], device: str, kv_forma
     kinds: dict[object, int] = {}
     for layer, own in enumerate(spec.layer_specs):
         # One kernel serves every window, as it takes the size at run time.
-        kind = replace(own, mixer=replace(own.mixer, window=min(own.mixer.window, 1)))
+        attention = spec.attention(layer)
+        kind = replace(own, mixer=replace(attention, window=min(attention.window, 1)))
         formats = tuple(weights[info.name].format for info in layer_weights(spec, layer))
         kinds.setdefault((kind, formats), layer)
     for layer in kinds.values():

@@ -98,7 +98,9 @@ def _model_fault(subject: BuildInput) -> Unsupported | None:
     if support.shifts_windows(subject) and not unapplied_window(spec):
         return support.SHIFTED_WINDOWS
     for layer in dict.fromkeys(spec.layer_specs):
-        attention, experts = layer.mixer, layer.ffn.experts
+        attention, experts = layer.attention, layer.experts
+        if not attention:
+            continue
         if attention.mla and experts and not experts.shared_width:
             return Unsupported(f"{PYTORCH_BACKEND} needs this model to have a shared expert", _USE_NATIVE)
         if theirs.fuses_qk_norm and attention.head_size not in FUSED_QK_NORM_HEAD_SIZES:

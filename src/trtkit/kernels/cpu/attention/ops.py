@@ -49,7 +49,7 @@ class AttentionOps:
         for group, blocks in pools.items():
             self._caches |= reserve_pool(formats, group.layers, blocks)
 
-        ropes = {layer.mixer.rope for layer in spec.layer_specs}
+        ropes = {attention.rope for attention in spec.attentions.values()}
         self._ropes = {rope: _rope_params(rope, recorder.limits.max_seq_len) for rope in ropes}
         head_sizes = {(cache.key_size, cache.value_size) for cache in spec.caches}
         self._scratches = {sizes: reserve_scratch(*sizes, recorder.threads) for sizes in head_sizes}

@@ -109,7 +109,7 @@ class AttentionPlanner:
 
 def attention_planners(spec: ModelSpec, element_bytes: int) -> tuple[list[AttentionPlanner], list[int]]:
     """A planner for each distinct `TileShape`, of which most models have one, and the index of each layer's."""
-    shapes = [tile_shape(layer.mixer, element_bytes) for layer in spec.layer_specs]
+    shapes = [tile_shape(attention, element_bytes) for attention in spec.attentions.values()]
     distinct = list(dict.fromkeys(shapes))
     planners = []
     for shape in distinct:
