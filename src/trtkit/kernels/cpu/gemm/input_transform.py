@@ -65,7 +65,7 @@ def transform_input(
     picks: Ints,
     copies: int,
 ) -> None:
-    """Writes the row that is at one sorted place, which it finds as `packing.pack_input` does, at its unsorted one."""
+    """Writes the row that is at one sorted place at its unsorted one. `packing.pack_input` explains the source."""
     row, width = groups.order[place], transform.width
     source = source + (picks[row] if picks else row // copies) * stride
     target = target + row * transform.padded_width

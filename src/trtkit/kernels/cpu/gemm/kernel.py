@@ -8,7 +8,7 @@ and scatters the rows back to their unsorted places.
 from __future__ import annotations
 
 from trtkit.kernels.cpu.elementwise import activate, softcapped
-from trtkit.kernels.cpu.gemm.layout import GROUP_ROWS, K_TILE, ROW_STRIDE, PackedInputs, PanelMatrix, RowGroups
+from trtkit.kernels.cpu.gemm.layout import GROUP_ROWS, K_TILE, ROW_STRIDE, Addend, PackedInputs, PanelMatrix, RowGroups
 from trtkit.kernels.cpu.jit.language import (
     LANES,
     Floats,
@@ -41,6 +41,7 @@ def gemm(
     activation: int,
     up: PanelMatrix,
     gated: bool,
+    addend: Addend,
     softcap: float,
     scratch: Floats,
     zeros: Floats,
@@ -61,6 +62,9 @@ def gemm(
             prefetch(up.scales + (in_stack * outputs + column))
         for row in range(rows):
             prefetch_for_writing(target + (order[row] * stride + column))
+            if addend.marks and addend.marks[order[row]]:
+                prefetch(addend.values + (order[row] * outputs + column))
+                prefetch(addend.up_values + (order[row] * outputs + column))
 
     # The main loop. It is written once for both matrices, so that it is inlined once.
     for is_up in range(1 + gated):
@@ -74,9 +78,16 @@ def gemm(
         up_scales, up_bias = _scales_and_bias(up, channel, left)
         for row in range(rows):
             at = row * PANEL + column % PANEL
-            value = activate(fma(load(sums + at, LANES), scales, bias), activation)
+            has_addend = addend.marks[order[row]] if addend.marks else 0
+            value = fma(load(sums + at, LANES), scales, bias)
+            if has_addend:
+                value += load(addend.values + (order[row] * outputs + column), left)
+            value = activate(value, activation)
             if gated:
-                value *= fma(load(up_sums + at, LANES), up_scales, up_bias)
+                up_value = fma(load(up_sums + at, LANES), up_scales, up_bias)
+                if has_addend:
+                    up_value += load(addend.up_values + (order[row] * outputs + column), left)
+                value *= up_value
             store(target + (order[row] * stride + column), softcapped(value, softcap) if softcap else value, left)
 
 

@@ -13,11 +13,15 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from trtkit.kernels.cpu.jit.language import Address, Bytes, Codes, Floats, Ints, Longs
 
 K_TILE = 256
 ROW_STRIDE = K_TILE + 32
 GROUP_ROWS = 64  # rows that pass over a panel while it is in the processor's cache
+
+NO_INTS = np.empty(0, np.int32)
 
 MIN_AMAX = 1e-16  # keeps the inverse of a scale finite, and the squares that matter above zero
 MAX_WEIGHT_CODE = 2**13  # of a quantized 16-bit weight, or of a value in a 16-bit KV cache
@@ -38,6 +42,7 @@ class RowGroups(NamedTuple):
     """The rows of a grouped GEMM, sorted by the matrix of a stack that they meet, in groups of at most GROUP_ROWS."""
 
     order: Ints  # the row at each sorted place
+    places: Ints  # each row's sorted place
     owners: Ints  # the group at each sorted place
     starts: Ints  # each group's first place, then the number of rows
     matrices: Ints  # each group's matrix
@@ -49,6 +54,14 @@ class RowGroups(NamedTuple):
 class PackedInputs(NamedTuple):
     rows: Codes  # [group, K tile, row of the group, ROW_STRIDE]
     width: int  # K
+
+
+class Addend(NamedTuple):
+    """What the epilogue adds after the scales and the bias, and before the activation. All null for nothing."""
+
+    values: Floats = None  # [rows, outputs], by unsorted row
+    up_values: Floats = None  # the same for `up`, in a gated GEMM
+    marks: Ints = NO_INTS  # [rows]: a row whose mark is 0 gets nothing, and its values are not read
 
 
 class PanelMatrix(NamedTuple):

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from trtkit.kernels.cpu.elementwise import ACTIVATIONS, NO_ACTIVATION
 from trtkit.kernels.cpu.gemm import input_transform, kernel, packing, weight_scan
 from trtkit.kernels.cpu.gemm.formats import GemmMode, kernels_for
-from trtkit.kernels.cpu.gemm.layout import GROUP_ROWS, K_TILE, ROW_STRIDE, PackedInputs, PanelMatrix, RowGroups
+from trtkit.kernels.cpu.gemm.layout import (
+    GROUP_ROWS,
+    K_TILE,
+    NO_INTS,
+    ROW_STRIDE,
+    Addend,
+    PackedInputs,
+    PanelMatrix,
+    RowGroups,
+)
 from trtkit.kernels.cpu.jit.language import Ints, Longs
 from trtkit.kernels.cpu.jit.program import KernelCall
 from trtkit.kernels.cpu.memory import reserve
@@ -18,21 +27,22 @@ from trtkit.kernels.cpu.recorder import Recorder, RowBuffer
 from trtkit.kernels.panels import PANEL
 from trtkit.model.layers import Activation
 
-NO_INTS = np.empty(0, np.int32)
+# Records the launches that compute a GEMM's addend, from its input rows and the names of its matrix and of `up`.
+Addends = Callable[[RowBuffer, str, str | None], Addend | None]
 
 
 class GemmOps:
     """`modes` are by the name of each GEMM's first matrix."""
 
-    def __init__(self, recorder: Recorder, modes: Mapping[str, GemmMode]) -> None:
-        self._recorder, self._modes = recorder, modes
+    def __init__(self, recorder: Recorder, modes: Mapping[str, GemmMode], addends: Addends | None = None) -> None:
+        self._recorder, self._modes, self._addends = recorder, modes, addends
         self._sums = reserve(recorder.threads * 2 * GROUP_ROWS * PANEL)
         self._zeros = reserve(GROUP_ROWS * PANEL)
 
     def reserve_groups(self, rows_per_token: int = 1) -> RowGroups:
         program, most_rows = self._recorder.program, self._recorder.limits.max_num_tokens * rows_per_token
-        order, owners, starts, matrices = (reserve(most_rows + 1, np.int32) for _ in range(4))
-        return RowGroups(order, owners, starts, matrices, program.counter(), program.counter(), rows_per_token)
+        order, places, owners, starts, matrices = (reserve(most_rows + 1, np.int32) for _ in range(5))
+        return RowGroups(order, places, owners, starts, matrices, program.counter(), program.counter(), rows_per_token)
 
     def group_rows(self, groups: RowGroups, tokens: Longs, matrices: int = 1, choices: Ints = NO_INTS) -> RowGroups:
         """Records the launch that fills `groups`, for a stack of so many `matrices`."""
@@ -59,6 +69,7 @@ class GemmOps:
         softcap: float = 0,
     ) -> RowBuffer:
         """`packing.pack_input` explains `picks` and `copies`, and `kernel.gemm` the epilogue."""
+        addend = (self._addends(rows, name, up) if self._addends else None) or Addend()
         recorder, mode = self._recorder, self._modes[name]
         outputs, inputs = recorder.inventory[name].shape[-2:]
         if transform := input_transform.transform_for(recorder.weights[name], inputs):
@@ -88,7 +99,7 @@ class GemmOps:
             picks=picks,
             copies=copies,
         )
-        recorder.program.add(call, groups.row_count)
+        recorder.program.add(call, recorder.batch.token_count if copies > 1 else groups.row_count)
 
         result = result or recorder.rows(outputs, groups.rows_per_token)
         matrix = self._panel_matrix(name, mode, factor)
@@ -103,6 +114,7 @@ class GemmOps:
             activation=ACTIVATIONS[activation] if activation else NO_ACTIVATION,
             up=self._panel_matrix(up, mode, factor) if up else matrix,
             gated=bool(up),
+            addend=addend,
             softcap=float(softcap),
             scratch=self._sums,
             zeros=self._zeros,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trtkit.kernels.cpu.gemm.layout import GROUP_ROWS, K_TILE, ROW_STRIDE, PackedInputs, QuantParams, RowGroups
 from trtkit.kernels.cpu.gemm.quantize import quantize
-from trtkit.kernels.cpu.jit.language import Codes, Floats, Ints, Longs, as_floats, as_ints, dot_codes, kernel
+from trtkit.kernels.cpu.jit.language import Codes, Floats, Ints, Longs, as_floats, as_ints, copy, dot_codes, kernel
 
 TILE_ROWS = 8  # the most that the microkernel holds in registers
 
@@ -40,7 +40,7 @@ def group_rows(
     # Give each row its place.
     for row in range(count):
         matrix = choices[row] if choices else row % matrices
-        groups.order[places[matrix]] = row
+        groups.order[places[matrix]], groups.places[row] = row, places[matrix]
         places[matrix] += 1
     groups.starts[group], groups.group_count[0], groups.row_count[0] = count, group, count
 
@@ -60,7 +60,7 @@ def _write_winograd_correction(row: Codes, count: int) -> None:
 
 @kernel
 def pack_input(
-    place: int,
+    index: int,
     thread: int,
     packed: PackedInputs,
     quant: QuantParams,
@@ -70,15 +70,23 @@ def pack_input(
     picks: Ints,
     copies: int,
 ) -> None:
-    """Packs the row at one sorted place. Row r is the source's `picks[r]` if given, or else its `r // copies`."""
-    row, group = groups.order[place], groups.owners[place]
-    source = source + (picks[row] if picks else row // copies) * stride
-    first = groups.starts[group]
-    rows = groups.starts[group + 1] - first
-    k_tiles = (packed.width + K_TILE - 1) // K_TILE
-    slot = first * k_tiles + place - first
+    """Packs the source's row `picks[index]` if given, or else its row `index`, as `copies` consecutive rows.
+
+    A token has a copy for each of its experts, and is quantized only once.
+    """
+    source = source + (picks[index] if picks else index) * stride
     for start in range(0, packed.width, K_TILE):
-        target, count = packed.rows + slot * ROW_STRIDE, min(K_TILE, packed.width - start)
+        target, count = _packed_row(packed, groups, index * copies, start // K_TILE), min(K_TILE, packed.width - start)
         pack_row(target, source + start, count, quant)
         _write_winograd_correction(target, count)
-        slot += rows
+        for row in range(index * copies + 1, (index + 1) * copies):
+            copy(_packed_row(packed, groups, row, start // K_TILE), target, ROW_STRIDE)
+
+
+@kernel
+def _packed_row(packed: PackedInputs, groups: RowGroups, row: int, k_tile: int) -> Codes:
+    place = groups.places[row]
+    group = groups.owners[place]
+    first = groups.starts[group]
+    k_tiles, rows = (packed.width + K_TILE - 1) // K_TILE, groups.starts[group + 1] - first
+    return packed.rows + (first * k_tiles + k_tile * rows + place - first) * ROW_STRIDE
