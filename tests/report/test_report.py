@@ -22,7 +22,6 @@ from trtkit.convert.ranks import RankFiles
 from trtkit.errors import TrtkitError
 from trtkit.quantize import quantize
 from trtkit.report import report
-from trtkit.report.candidates import CandidateModel
 from trtkit.report.document import ranked, visible
 from trtkit.report.plain_text import summary
 from trtkit.runtime.text.tokenizer import Tokenizer
@@ -250,7 +249,7 @@ def test_rounding_is_no_fault_in_any_format(name, dtype, options, tmp_path):
 def test_a_format_that_the_kernels_lack_is_measured_alike_a_layer_at_a_time(source, text, tmp_path, monkeypatch):
     checkpoint = quantize(source, tmp_path / "int4", quant="int4", layers="all")
     [native] = report(checkpoint, tmp_path / "out", text=text, **SMALL).candidates
-    monkeypatch.setattr(CandidateModel, "_runs_natively", lambda _: False)
+    monkeypatch.setattr("trtkit.report.candidates.runs_natively", lambda *_: False)
     [by_layer] = report(checkpoint, tmp_path / "out", text=text, **SMALL).candidates
     assert (native.backend, by_layer.backend, by_layer.bytes) == ("native", "transformers", native.bytes)
     assert by_layer.kl_mean == pytest.approx(native.kl_mean, rel=0.02) and not by_layer.faults

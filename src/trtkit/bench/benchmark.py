@@ -12,12 +12,11 @@ from trtkit.bench import random_weights as made_up
 from trtkit.bench.hardware import Hardware
 from trtkit.build.backends import NATIVE, TRANSFORMERS, backend_of
 from trtkit.cache import cached_engine
-from trtkit.convert.fallback import has_family
+from trtkit.convert.fallback import family_of
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
 from trtkit.measure.speed import Speed, measure_speed
 from trtkit.model.costs import fraction_read, kv_bytes_read, kv_element_bytes
-from trtkit.model.families import describe
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.parallelism import Layout
@@ -39,10 +38,9 @@ from trtkit.storage.engine_folder import (
     EngineFolder,
     check_limits,
 )
-from trtkit.storage.files import read_json
 from trtkit.storage.manifest import read_manifest
 from trtkit.storage.placement import stored_layout
-from trtkit.storage.source import CONFIG, locate
+from trtkit.storage.source import locate
 
 
 @dataclass(frozen=True)
@@ -169,14 +167,11 @@ def _with_random_weights(config: EngineConfig) -> _TimedModel:
     if config.backend not in ("auto", NATIVE.option) or config.speculates:
         raise TrtkitError("--random-weights is for the native backend, without speculation. Give real weights.")
     source = locate(config.model, weights=False)
-    if not has_family(source):
+    if (described := family_of(source)) is None:
         raise TrtkitError(f"--random-weights needs a model with a family, and {source.name} has none. Leave it out.")
-    if source.kind == "huggingface":
-        spec = describe(read_json(source.folder / CONFIG), source.name).spec
-        usual = Recipe(DEFAULT_QUANT, DEFAULT_LAYERS)
-    else:
-        manifest = read_manifest(source.folder)
-        spec, usual = manifest.family_spec, manifest.recipe
+    spec, usual = described.spec, Recipe(DEFAULT_QUANT, DEFAULT_LAYERS)
+    if source.kind != "huggingface":
+        usual = read_manifest(source.folder).recipe
     asked = KvFormat(config.kv_cache)
     kv_format = asked if asked.quantized else usual.kv_cache
     recipe = Recipe(config.quant or usual.quant, config.layers or usual.layers, kv_cache=kv_format)

@@ -10,6 +10,7 @@ from trtkit.errors import Unsupported
 
 if TYPE_CHECKING:
     from trtkit.build.build_input import BuildInput
+    from trtkit.build.choice import Demands
     from trtkit.build.job import BuildJob, BuildResult
     from trtkit.machine import Gpu
     from trtkit.model.formats import WeightFormat
@@ -18,13 +19,15 @@ if TYPE_CHECKING:
     from trtkit.storage.engine_folder import EngineFolder
     from trtkit.storage.source import Source
 
-Feature = Literal["speculation", "json_schema", "logits", "splitting"]
+MERGE_THE_ADAPTER = "merge the adapter with `trtkit quantize --lora ADAPTER`"
+Feature = Literal["speculation", "json_schema", "logits", "splitting", "lora"]
 # For each, its name in a refusal and how to do without it.
 _FEATURES: dict[Feature, tuple[str, str]] = {
     "speculation": ("speculative decoding", "leave out --draft and --prompt-lookup"),
     "json_schema": ("JSON output", "leave out the schema"),
     "logits": ("logits or log-probabilities", "ask for neither"),
     "splitting": ("splitting over GPUs at run time", "leave out --tp, --pp and --ep"),
+    "lora": ("LoRA at run time", MERGE_THE_ADAPTER),
 }
 
 
@@ -67,8 +70,8 @@ class Backend(ABC):
 
     def unsupported(self, subject: BuildInput) -> Unsupported | None:
         """Why no machine could run this model, as far as its config and recipe tell."""
-        if subject.tree and self.needs_family:
-            return Unsupported(subject.tree.spec.no_family)
+        if subject.tree and self.needs_family and not subject.has_family:
+            return Unsupported(subject.tree.spec.no_family or "this trtkit has no family for it")
         return self.unsupported_model(subject) or self.unsupported_kv_format(subject.recipe.kv_cache.dtype)
 
     def unsupported_kv_format(self, dtype: str) -> Unsupported | None:
@@ -83,6 +86,10 @@ class Backend(ABC):
         title, remedy = _FEATURES[feature]
         other = "trtllm" if feature == "splitting" else "native"
         return Unsupported(f"trtkit has no {title} on {self.title}", f"{remedy}, or use --backend {other}")
+
+    def unsupported_lora(self, subject: BuildInput, demands: Demands) -> Unsupported | None:
+        """Why it cannot apply adapters to this model, though it has the feature."""
+        return None
 
     def unsupported_device(self, device: str) -> Unsupported | None:
         if device == "auto" or device in self.devices:

@@ -17,17 +17,27 @@ if TYPE_CHECKING:
     from trtkit.model.recipe import Recipe
     from trtkit.model.weights import WeightInfo
     from trtkit.storage.engine_folder import EngineFolder
+    from trtkit.storage.source import Source
 
 _UNDER_OUR_SCHEDULER: frozenset[Feature] = frozenset({"speculation", "json_schema", "logits"})
 
 
-class NativeBackend(Backend):
+class _OnOurDecoder(Backend):
+    features = _UNDER_OUR_SCHEDULER
+
+    def unsupported_weights(self, source: Source) -> Unsupported | None:
+        from trtkit.convert.decoder_weights import unreadable_by_family
+
+        return unreadable_by_family(source)
+
+
+class NativeBackend(_OnOurDecoder):
     """Weights packed for trtkit's own kernels. One engine runs on a CPU and on a GPU."""
 
     name = option = "native"
     title = "Native backend"
     devices = ("cpu", "cuda")
-    features = _UNDER_OUR_SCHEDULER
+    features = _UNDER_OUR_SCHEDULER | {"lora"}
     fixes_kv_format = False
     packs_weights = True
 
@@ -40,7 +50,7 @@ class NativeBackend(Backend):
 
         fused = native.fusions(job.subject.spec, job.subject.recipe.format is not None)
         if not job.dry_run:
-            with job.checkpoint() as checkpoint:
+            with job.decoder_weights() as checkpoint:
                 native.write_engine(checkpoint, job.folder, job.limits, fused, job.source.folder)
         return job.result(dict.fromkeys(fused))
 
@@ -62,9 +72,7 @@ class NativeBackend(Backend):
         return ()
 
 
-class _OnGraph(Backend):
-    features = _UNDER_OUR_SCHEDULER
-
+class _OnGraph(_OnOurDecoder):
     def unsupported_model(self, subject: BuildInput) -> Unsupported | None:
         from trtkit.kernels.onnx.support import graph_obstacle
 

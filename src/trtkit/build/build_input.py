@@ -23,7 +23,10 @@ from trtkit.storage.source import Source
 
 @dataclass(frozen=True)
 class BuildInput:
-    """`description`, `spec` and `family` are only for a model with a family, and `tree` is None for those."""
+    """`description`, `spec` and `family` are for a model with a family, and `tree` for one in the Hugging Face layout.
+
+    A model may have both. `weights` and `recipe` then go by the tree's names.
+    """
 
     model: Description | TreeDescription
     dtype: str  # "auto" for a Hugging Face model, which becomes one of the 16-bit types
@@ -41,9 +44,15 @@ class BuildInput:
 
     @property
     def description(self) -> Description:
-        if isinstance(self.model, TreeDescription):
+        if not isinstance(self.model, TreeDescription):
+            return self.model
+        if self.model.by_family is None:
             raise needs_family("this one", self.model.spec)
-        return self.model
+        return self.model.by_family
+
+    @property
+    def has_family(self) -> bool:
+        return self.tree is None or self.tree.by_family is not None
 
     @property
     def any_spec(self) -> AnySpec:
@@ -69,8 +78,10 @@ class BuildInput:
     @property
     def weight_formats(self) -> list[WeightFormat]:
         """Those that a backend's GEMMs must take."""
-        quantized = filter(None, map(self.recipe.quantized_format_of, self.weights.values()))
-        return [FLOAT_FORMATS[self.estimated_dtype], *dict.fromkeys(quantized)]
+        floats = FLOAT_FORMATS[self.estimated_dtype]
+        if self.tree:  # whose weights take seconds to list
+            return [floats, *self.recipe.formats]
+        return [floats, *dict.fromkeys(filter(None, map(self.recipe.quantized_format_of, self.weights.values())))]
 
     def unlisted_format(self, allowed: Container[WeightFormat]) -> str | None:
         """The first that is not allowed, in words."""

@@ -85,7 +85,7 @@ def build_chosen(
         subject=subject,
         make_checkpoint=make_checkpoint,
         folder=Path(output).expanduser().resolve(),
-        limits=choose_limits(subject.any_spec, **limits),
+        limits=choose_limits(subject.spec if choice.backend.needs_family else subject.any_spec, **limits),
         logits=logits,
         gpu=gpu,
         flags=flags,

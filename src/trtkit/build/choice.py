@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trtkit import machine
-from trtkit.build.backend import Backend, Feature
+from trtkit.build.backend import MERGE_THE_ADAPTER, Backend, Feature
 from trtkit.build.backends import NATIVE, TRANSFORMERS, backend_of, backends_for
 from trtkit.build.recipes import stored_recipe
 from trtkit.errors import TrtkitError, Unsupported
@@ -39,8 +39,13 @@ class Demands(NamedTuple):
     kv_cache: str = "auto"
     features: tuple[Feature, ...] = ()
     split: tuple[tuple[str, int], ...] = ()  # fields of `Layout`
+    lora_modules: frozenset[str] = frozenset()  # that the adapters change, such as "q_proj"
 
     def unmet_by(self, backend: Backend) -> Unsupported | None:
+        if "lora" in self.features and backend is NATIVE and self.device == "cuda":
+            return Unsupported(
+                "trtkit's GPU kernels have no LoRA at run time", f"use --device cpu, or {MERGE_THE_ADAPTER}"
+            )
         lacking = next(filter(None, map(backend.unsupported_feature, self.features)), None)
         return backend.unsupported_device(self.device) or lacking or backend.unsupported_kv_format(self.kv_cache)
 
@@ -91,7 +96,11 @@ class BackendChooser:
                 self._passed.add(backend)
                 return BackendChoice(backend, f"{backend.title} is installed, and can build this model and format")
             causes.append(obstacle.cause)
-        return BackendChoice(last, ", and ".join(dict.fromkeys(causes)))
+        why = ", and ".join(dict.fromkeys(causes))
+        if "lora" in self._demands.features:
+            cause = f"no backend here can apply adapters to this model at run time: {why}"
+            raise Unsupported(cause, MERGE_THE_ADAPTER).error()
+        return BackendChoice(last, why)
 
     def check(self, backend: Backend) -> None:
         if backend in self._passed:
@@ -99,8 +108,8 @@ class BackendChooser:
         subject = self.subject_for(backend)
         if obstacle := self._demands.unmet_by(backend):
             raise obstacle.error()
-        if obstacle := backend.unsupported(subject) or backend.unsupported_weights(self.source):
-            others = () if obstacle.remedy else (NATIVE, TRANSFORMERS)
+        if obstacle := self._model_obstacle(backend, subject) or backend.unsupported_weights(self.source):
+            others = () if obstacle.remedy else [x for x in (NATIVE, TRANSFORMERS) if x is not backend]
             advice = next((f" --backend {other} runs it." for other in others if not other.unsupported(subject)), "")
             raise TrtkitError(f"The {backend} backend cannot take this model: {obstacle}.{advice}")
         if self.purpose != "dry run" and (obstacle := self._machine_obstacle(backend, subject)):
@@ -146,18 +155,24 @@ class BackendChooser:
             return obstacle
         subject = self.subject_for(backend)
         return (
-            backend.unsupported(subject)
+            self._model_obstacle(backend, subject)
             or self._machine_obstacle(backend, subject)
             or (backend.drawback(subject) if minds_drawbacks else None)
             or backend.unsupported_weights(self.source)
         )
 
     def _why_not_native(self, is_built: Callable[[Backend], bool]) -> Unsupported | None:
-        """Its kernels for a GPU have fewer formats than those for a CPU."""
-        gpus = machine.driver().gpus if self.purpose == "run" and self._demands.device != "cpu" else ()
+        """Its kernels for a GPU have fewer formats and kinds of layer than those for a CPU."""
+        is_on_cpu = self._demands.device == "cpu" or "lora" in self._demands.features
+        gpus = machine.driver().gpus if self.purpose == "run" and not is_on_cpu else ()
+        obstacle = None if is_built(NATIVE) else self._why_not(NATIVE)
         if gpus and gpus[0].sm >= machine.OLDEST_SM and find_spec("triton"):
-            return self._why_not(NATIVE) or NATIVE.unsupported_on(gpus[0], self.subject_for(NATIVE))
-        return None if is_built(NATIVE) else self._why_not(NATIVE)
+            return obstacle or NATIVE.unsupported_on(gpus[0], self.subject_for(NATIVE))
+        return obstacle
+
+    def _model_obstacle(self, backend: Backend, subject: BuildInput) -> Unsupported | None:
+        obstacle, demands = backend.unsupported(subject), self._demands
+        return obstacle or (backend.unsupported_lora(subject, demands) if "lora" in demands.features else None)
 
     def _machine_obstacle(self, backend: Backend, subject: BuildInput) -> Unsupported | None:
         obstacle = backend.cannot_build_here(subject)

@@ -10,8 +10,9 @@ from typing import Protocol
 
 from trtkit.build.backend import Backend
 from trtkit.build.build_input import BuildInput
+from trtkit.convert.decoder_weights import open_for_decoder
 from trtkit.model.limits import Limits
-from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.checkpoint import Checkpoint, DecoderWeights
 from trtkit.storage.source import Source, weight_files
 
 Fusions = Mapping[str, str | None]  # for each, why it is off; None where it is on
@@ -55,6 +56,12 @@ class BuildJob:
     def checkpoint(self) -> Iterator[Checkpoint]:
         with self.make_checkpoint(dtype="auto") as folder:
             yield Checkpoint(folder)
+
+    @contextmanager
+    def decoder_weights(self) -> Iterator[DecoderWeights]:
+        """`checkpoint`, in whichever layout the model has."""
+        with self.make_checkpoint(dtype="auto") as folder:
+            yield open_for_decoder(folder)
 
     def result(self, fusions: Fusions, notes: Sequence[str] = ()) -> BuildResult:
         return BuildResult(

@@ -16,7 +16,7 @@ from trtkit.model.formats import SCALE_DTYPE
 from trtkit.model.limits import Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.progress import progress
-from trtkit.storage.checkpoint import ONE_SCALE, Checkpoint
+from trtkit.storage.checkpoint import ONE_SCALE, DecoderWeights
 from trtkit.storage.engine_folder import GROUP_INDEX, INPUT_FACTORS, INPUT_SCALE, SCALES, WEIGHTS_FILE, engine_details
 from trtkit.storage.manifest import write_manifest
 from trtkit.storage.output import atomic_folder
@@ -42,7 +42,7 @@ def fusions(spec: ModelSpec, quantized: bool) -> list[str]:
     return [name for name, applies in applicable.items() if applies]
 
 
-def write_engine(checkpoint: Checkpoint, output: Path, limits: Limits, fused: list[str], source: Path) -> None:
+def write_engine(checkpoint: DecoderWeights, output: Path, limits: Limits, fused: list[str], source: Path) -> None:
     """`source` is the folder that the user gave, which the output must not replace."""
     tensors = _stored_tensors(checkpoint)
     size = sum(info.nbytes for info in tensors.values())
@@ -62,7 +62,7 @@ def write_engine(checkpoint: Checkpoint, output: Path, limits: Limits, fused: li
         write_manifest(folder, replace(checkpoint.manifest, kind="engine", details=details))
 
 
-def _stored_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
+def _stored_tensors(checkpoint: DecoderWeights) -> dict[str, TensorInfo]:
     tensors = {name + INPUT_SCALE: ONE_SCALE for name in checkpoint.input_scales}
     for name, info in checkpoint.inventory.items():
         weight_format = checkpoint.formats[name]
@@ -81,7 +81,7 @@ def _stored_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
     return tensors
 
 
-def _runs(checkpoint: Checkpoint, writer: TensorWriter) -> Iterator[tuple[str, int, range | None]]:
+def _runs(checkpoint: DecoderWeights, writer: TensorWriter) -> Iterator[tuple[str, int, range | None]]:
     """A weight's name, a matrix of its stack, and rows of that in whole panels. A vector goes whole."""
     for name, info in checkpoint.inventory.items():
         if len(info.shape) == 1:
@@ -91,7 +91,7 @@ def _runs(checkpoint: Checkpoint, writer: TensorWriter) -> Iterator[tuple[str, i
                 yield from ((name, matrix, rows) for rows in info.row_runs(multiple=PANEL))
 
 
-def _move(checkpoint: Checkpoint, writer: TensorWriter, name: str, matrix: int, rows: range | None) -> int:
+def _move(checkpoint: DecoderWeights, writer: TensorWriter, name: str, matrix: int, rows: range | None) -> int:
     """Returns the number of bytes written."""
     packed = pack_weight(checkpoint.block(name, rows, matrix))
     if rows is None:

@@ -41,6 +41,8 @@ def chosen_recipe(source: Source, quant: str | None, layers: str | None) -> Reci
     stored = stored_recipe(source)
     if stored and quant in (None, stored.quant) and layers in (None, stored.layers):
         return stored
+    if stored and source.kind != "engine" and (completed := stored.completion(quant, layers)):
+        return completed
     default = stored if stored and not stored.format else Recipe(DEFAULT_QUANT, DEFAULT_LAYERS)
     wanted = replace(default, quant=quant or default.quant, layers=layers or default.layers)
     if wanted.format is None:
@@ -50,15 +52,10 @@ def chosen_recipe(source: Source, quant: str | None, layers: str | None) -> Reci
     if not stored or wanted == stored == Recipe():
         return wanted
     dequantizes = source.kind == "huggingface" and wanted.format is None
-    if source.kind == "engine" or not (dequantizes or may_be_rounded(stored)):
+    if source.kind == "engine" or not (dequantizes or stored.may_be_rounded):
         start = "the unquantized model" if stored.imported_format else "the Hugging Face model"
         raise TrtkitError(
             f"{source.name} keeps the format that it has ({stored}). Leave out --quant and --layers, "
             f"or start from {start}."
         )
     return wanted
-
-
-def may_be_rounded(recipe: Recipe) -> bool:
-    """Floats may, and so may block FP8: the models that are released in it were trained so, and have no original."""
-    return recipe.format is None or recipe.is_block_fp8

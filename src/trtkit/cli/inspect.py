@@ -27,7 +27,7 @@ def inspect(
     print(json.dumps(asdict(found), default=str) if as_json else render(found))
 
 
-@engine_options(without=(*LIMIT_OPTIONS, "kv_cache_tokens", "logits", "prompt_lookup"))
+@engine_options(without=(*LIMIT_OPTIONS, "kv_cache_tokens", "logits", "prompt_lookup", "loras"))
 def bench(
     model: Model,
     random_weights: Annotated[

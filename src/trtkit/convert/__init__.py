@@ -27,17 +27,18 @@ def convert(
     """Writes a Hugging Face model as a checkpoint, or splits a checkpoint anew, and returns the folder.
 
     `dtype` "auto" keeps a 16-bit type, and narrows float32 to float16 or, if the activations need its range, bfloat16.
-    Without a family it always narrows to bfloat16.
+    In the Hugging Face layout it always narrows to bfloat16.
     `tp`, `pp` and `ep` are the tensor, pipeline and expert parallel sizes; a checkpoint keeps its own if none is given.
-    `lora` is a PEFT adapter to merge, or a list of them. A quantized model keeps its codes, unless it has a family and
-    is in block FP8.
+    `lora` is a PEFT adapter to merge, or a list of them. A quantized model keeps its codes, but for block FP8 in
+    TensorRT-LLM's layout.
     """
     check_dtype(dtype)
     check_output(output)
     source = locate(model)
     opened = open_model(source, lora)
     # TensorRT-LLM's engines have no block FP8, and ranks may split its blocks.
-    if source.kind == "huggingface" and not opened.tree and opened.manifest.recipe.is_block_fp8:
+    own = opened.manifest.recipe
+    if source.kind == "huggingface" and not opened.tree and own.format and own.may_be_rounded:
         opened = opened.dequantized()
     layout = opened.split(tp, pp, ep)
     return write_checkpoint(opened.for_writing(dtype), output, layout, dtype)

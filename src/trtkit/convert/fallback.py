@@ -1,16 +1,17 @@
-"""Decides whether a model has a family, and describes one that has none.
+"""Decides whether a model has a family, and describes one that is stored in the Hugging Face layout.
 
-Only the latter imports torch and transformers.
+That is a model without a family, or one whose family `keeps_hf_layout`. Only its module tree imports torch and
+transformers.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trtkit.convert.settings import check_settings
 from trtkit.errors import TrtkitError
@@ -22,14 +23,22 @@ from trtkit.storage.files import read_json
 from trtkit.storage.manifest import Manifest, read_manifest
 from trtkit.storage.source import CONFIG, Source, has_weights
 
+if TYPE_CHECKING:
+    from trtkit.convert.module_tree.outline import Outline
+
 
 @dataclass(frozen=True)
 class TreeDescription:
-    """What a `Description` is to a model with a family."""
+    """What a `Description` is to a model that is stored as TensorRT-LLM's checkpoint."""
 
-    spec: TreeSpec
     config: Mapping[str, Any]  # config.json's fields
+    summarize: Callable[[], TreeSpec]
     list_weights: Callable[[], Mapping[str, WeightInfo]]
+    by_family: Description | None = None  # with it, trtkit's own decoder can run the model
+
+    @property
+    def spec(self) -> TreeSpec:
+        return self.summarize()
 
     @property
     def weights(self) -> Mapping[str, WeightInfo]:
@@ -37,19 +46,38 @@ class TreeDescription:
         return self.list_weights()
 
 
-def family_refusal(config: Mapping[str, Any], owner: str) -> NoFamilyError | None:
-    """Why no family implements this config. One that is broken raises, and so never falls back."""
+def find_family(config: Mapping[str, Any], owner: str) -> Description | NoFamilyError:
+    """Or why none implements this config. One that is broken raises, and so never falls back."""
     try:
-        check_settings(describe(config, owner))
+        check_settings(description := describe(config, owner))
     except NoFamilyError as refusal:
         return refusal
+    return description
+
+
+def is_read_as_tree(found: Description | NoFamilyError) -> bool:
+    return isinstance(found, NoFamilyError) or getattr(found.family, "keeps_hf_layout", False)  # TRANSITIONAL
+
+
+def stored_family(manifest: Manifest) -> Description | None:
+    """A folder in the Hugging Face layout states none. It has whichever this release has for its config."""
+    if not isinstance(manifest.spec, TreeSpec):
+        return describe(manifest.source_config, manifest.source)._replace(spec=manifest.spec)
+    with suppress(TrtkitError):
+        if isinstance(found := find_family(manifest.source_config, manifest.source), Description):
+            return found
     return None
 
 
+def family_of(source: Source) -> Description | None:
+    if source.kind != "huggingface":
+        return stored_family(read_manifest(source.folder))
+    found = find_family(read_json(source.folder / CONFIG), source.name)
+    return found if isinstance(found, Description) else None
+
+
 def has_family(source: Source) -> bool:
-    if source.kind == "huggingface":
-        return family_refusal(read_json(source.folder / CONFIG), source.name) is None
-    return not isinstance(read_manifest(source.folder).spec, TreeSpec)
+    return family_of(source) is not None
 
 
 @contextmanager
@@ -67,28 +95,41 @@ def describe_source(source: Source) -> Description | TreeDescription:
     if source.kind != "huggingface":
         return describe_stored(source.folder, read_manifest(source.folder))
     config = read_json(source.folder / CONFIG)
-    if not (refusal := family_refusal(config, source.name)):
-        return describe(config, source.name)
+    found = find_family(config, source.name)
+    by_family, refusal = (found, None) if isinstance(found, Description) else (None, found)
+    if by_family and not is_read_as_tree(by_family):
+        return by_family
 
-    from trtkit.convert.module_tree.analysis import analyze, summarize
-    from trtkit.convert.module_tree.skeleton import build_skeleton
-    from trtkit.convert.module_tree.weight_infos import outline_infos
+    @cache
+    def analyzed() -> tuple[TreeSpec, Outline]:
+        from trtkit.convert.module_tree.analysis import analyze, summarize
+        from trtkit.convert.module_tree.skeleton import build_skeleton
 
-    with falling_back(refusal):
-        network = build_skeleton(config, source.name)
-        outline = analyze(network, source.name)
+        with falling_back(refusal):
+            network = build_skeleton(config, source.name)
+            outline = analyze(network, source.name)
+        return summarize(network, outline, config, refusal.cause if refusal else ""), outline
 
+    @cache
     def list_weights() -> Mapping[str, WeightInfo]:
-        return _stored_weights(source.folder, source.name) if has_weights(source.folder) else outline_infos(outline)
+        from trtkit.convert.module_tree.weight_infos import outline_infos
 
-    return TreeDescription(summarize(network, outline, config, refusal.cause), config, cache(list_weights))
+        if has_weights(source.folder):
+            return _stored_weights(source.folder, source.name)
+        return outline_infos(analyzed()[1])
+
+    if refusal:
+        analyzed()  # nothing else has shown that this is a model at all
+    return TreeDescription(config, lambda: analyzed()[0], list_weights, by_family)
 
 
 def describe_stored(folder: Path, manifest: Manifest) -> Description | TreeDescription:
-    if isinstance(manifest.spec, TreeSpec):
+    by_family = stored_family(manifest)
+    if isinstance(spec := manifest.spec, TreeSpec):
         list_weights = cache(lambda: _stored_weights(folder, str(folder), manifest))
-        return TreeDescription(manifest.spec, manifest.source_config, list_weights)
-    return describe(manifest.source_config, manifest.source)._replace(spec=manifest.spec)
+        return TreeDescription(manifest.source_config, lambda: spec, list_weights, by_family)
+    assert by_family
+    return by_family
 
 
 def _stored_weights(folder: Path, name: str, manifest: Manifest | None = None) -> Mapping[str, WeightInfo]:

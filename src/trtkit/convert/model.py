@@ -8,12 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtkit.convert.fallback import falling_back, family_refusal
+from trtkit.convert.fallback import falling_back, find_family, is_read_as_tree
 from trtkit.convert.huggingface import HuggingFaceModel
 from trtkit.convert.lora import Adapter
 from trtkit.convert.narrowing import narrow_dtype
 from trtkit.errors import TrtkitError
 from trtkit.model.families import Description, describe
+from trtkit.model.families.config import NoFamilyError
 from trtkit.model.formats import FLOAT_FORMATS
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
@@ -106,7 +107,10 @@ class Model:
 
 
 def open_model(source: Source, lora: Adapters = None, *, verify: bool = True) -> Model:
-    """By its family if it has one. Without `verify`, a checkpoint opens although its files have changed."""
+    """By its family where that has a checkpoint layout, and otherwise through its module tree.
+
+    Without `verify`, a checkpoint opens although its files have changed.
+    """
     if source.kind == "engine":
         raise TrtkitError(f"{source.name} is an engine, the last stage. Give a Hugging Face model or a checkpoint.")
     if source.kind == "checkpoint":
@@ -116,7 +120,7 @@ def open_model(source: Source, lora: Adapters = None, *, verify: bool = True) ->
             return open_tree(source, verify=verify)
         checkpoint = Checkpoint(source.folder, verify=verify)
         return Model(checkpoint.manifest, checkpoint.layout, (source.folder,), checkpoint.block, _own_name)
-    if family_refusal(read_json(source.folder / CONFIG), source.name):
+    if is_read_as_tree(find_family(read_json(source.folder / CONFIG), source.name)):
         return open_tree(source, lora)
     adapters = _SourceAdapters(source, lora)
     model = HuggingFaceModel(source, adapters.all)
@@ -140,13 +144,14 @@ def open_tree(source: Source, lora: Adapters = None, *, verify: bool = True) -> 
         return Model(manifest, layout, (source.folder,), tree.block, _own_name, tree=tree)
 
     adapters = _SourceAdapters(source, lora)
-    refusal = family_refusal(read_json(source.folder / CONFIG), source.name)
+    found = find_family(read_json(source.folder / CONFIG), source.name)
+    refusal = found if isinstance(found, NoFamilyError) else None
     with falling_back(refusal):
         tree = TreeModel(source.folder, source.name, adapters=adapters.all)
     if refusal and refusal.setting:
         note(f"{source.name} is taken as a model without a family, since {refusal.cause}.")
     recipe = Recipe.imported({weight: tree.formats[name] for name, weight in tree.infos.items()})
-    spec = tree.spec(refusal.cause if refusal else "it was opened through transformers' module tree")
+    spec = tree.spec(refusal.cause if refusal else "")
     # Nothing shows whether float16 would hold its activations, and bfloat16 has the range of float32.
     is_float32 = tree.dtype == "float32"
     manifest = adapters.manifest(spec, "bfloat16" if is_float32 else tree.dtype, recipe, tree.config)

@@ -107,7 +107,7 @@ def _of_family(model: Model) -> tuple[TreeWeights, list[_Holding]]:
     spans = _spans_by_tensor(model, build_skeleton(config, owner))
 
     def read(name: str) -> torch.Tensor:
-        tensor = torch.empty(spans[name][0].shape)
+        tensor = torch.zeros(spans[name][0].shape)  # no weight has the first two of OPT's positions
         rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor
         for restored in spans[name]:
             for start, run in restored.runs(model, family):
@@ -131,7 +131,7 @@ def _is_conv1d(restored: RestoredSpan) -> bool:
 def _spans_by_tensor(model: Model, network: Any) -> dict[str, list[RestoredSpan]]:
     family, _, spec = model.description
     # Not `base_model_prefix`, which transformers 4 has wrong for Gemma 3.
-    body = "model." if hasattr(network, "model") else "transformer."
+    body = "model." if hasattr(network, "model") else f"{family.holder}."
     tensors = {name.removeprefix(body): name for name in network.state_dict()}
     by_tensor = defaultdict(list)
     for weight in model.weights.values():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
-from trtkit.measure.ablation import native_engine
+from trtkit.measure.ablation import has_native_engine, native_engine
 from trtkit.measure.corpus import model_tokenizer
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.device import choose_device
@@ -29,14 +29,15 @@ def text_writer(
 ) -> Iterator[tuple[BaseEngine, Tokenizer | None]]:
     """The first arguments of `own_windows`. `native` is the model's engine, if it has one already."""
     max_batch_size = min(max_batch_size, choose_limits(model.manifest.spec).max_batch_size)
-    if not model.tree:
+    device = choose_device(device)
+    if has_native_engine(model, device):
         folder = (native or native_engine(model, scratch / "writer")).folder
         with open_folder(folder, max_batch_size=max_batch_size, device=device) as loaded:
             yield loaded.engine, loaded.tokenizer
         return
     limits = choose_limits(model.manifest.spec, max_batch_size, max_length)
     try:
-        engine = open_transformers_engine(model, limits, choose_device(device))
+        engine = open_transformers_engine(model, limits, device)
     except TrtkitError as error:
         raise TrtkitError(
             f"{model.manifest.source} cannot write its own text here, so give some with --text, which is read a layer "

@@ -14,13 +14,14 @@ from trtkit.model.weights import WeightInfo
 
 @dataclass(frozen=True)
 class Layout:
-    """How a model is split, and the two choices that TensorRT-LLM makes by family."""
+    """How a model is split, and the choices that TensorRT-LLM makes by family."""
 
     tp: int = 1
     pp: int = 1
     ep: int = 1  # the `tp` ranks form this many groups, each with its own experts
     fused_gate_up: bool = False  # a dense FFN's two input matrices are one tensor
     split_embedding: bool = False
+    hf_norm_names: bool = False  # the norm before the FFN is `post_attention_layernorm`
 
     @property
     def ranks(self) -> int:

@@ -43,6 +43,8 @@ class Recipe:
     imported_format: WeightFormat | None = None  # the usual format, where another tool chose the codes
     # Tuning rotated the residual stream and rescaled channels: the function is the source's, but no single weight is.
     rotated: bool = False
+    # Another tool quantized only the FFN, and trtkit has rounded attention and the head to INT8.
+    completed: bool = False
 
     def __post_init__(self) -> None:
         # JSON gives lists and dicts.
@@ -82,7 +84,7 @@ class Recipe:
             words = [f"{weights} weights and activations" if usual.quantizes_activations else f"{weights} weight-only"]
             words.append(f"{self.layers} layers")
             if self.imported_format:
-                words.append("imported")
+                words.append(f"imported, with attention in {INT8}" if self.completed else "imported")
             if self.tuned:
                 words.append("tuned")
             words += [f"{count} of their parts in {own}" for own, count in Counter(self.exceptions.values()).items()]
@@ -102,12 +104,20 @@ class Recipe:
 
     @property
     def formats(self) -> list[WeightFormat]:
-        """The usual format, then those of the exceptions."""
-        return list(dict.fromkeys([self.format, *self.exceptions.values()])) if self.format else []
+        """The usual format, then the others."""
+        others = [*self.exceptions.values(), *[INT8] * self.completed]
+        return list(dict.fromkeys([self.format, *others])) if self.format else []
 
     @property
-    def is_block_fp8(self) -> bool:
-        return {own.group_rows > 1 for own in self.formats} == {True}
+    def may_be_rounded(self) -> bool:
+        """Floats may, and so may block FP8: models that are released in it were trained so, and have no original."""
+        return all(own.is_block_fp8 for own in self.formats)
+
+    def completion(self, quant: str | None, layers: str | None) -> Recipe | None:
+        """What these options make of another tool's codes, if they ask only for what it left in floats."""
+        is_partial = self.imported_format and self.layers == "ffn" and not self.may_be_rounded
+        is_asked_for = layers == "all" and quant in (None, INT8.name)
+        return replace(self, layers="all", completed=True) if is_partial and is_asked_for else None
 
     @property
     def scales_inputs(self) -> bool:
@@ -128,6 +138,8 @@ class Recipe:
             return exception
         if weight.role not in _ROLES[self.layers]:
             return None
+        if self.completed and weight.role != "ffn":
+            return INT8
         if weight.role == "head":
             # TensorRT-LLM computes the head in 16 bits, whatever its weights went through.
             return INT8 if self.format.bits < 8 else self.format.weight_only

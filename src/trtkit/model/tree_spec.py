@@ -1,4 +1,4 @@
-"""What is stored about a model without a family. Its arithmetic is whatever transformers' class computes."""
+"""What is stored about a model in the Hugging Face layout. Its arithmetic is whatever transformers' class computes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class TreeSpec:
     tied_head: bool
     parameter_count: int  # without towers and draft heads
     has_experts: bool
-    no_family: str  # why, as a clause
+    no_family: str  # why it had none when this was made, as a clause; empty if it had one
     tower_parameters: int = 0
 
 
@@ -36,6 +36,8 @@ AnySpec = ModelSpec | TreeSpec
 
 
 def needs_family(owner: str, spec: TreeSpec) -> TrtkitError:
+    if not spec.no_family:
+        return TrtkitError(f"This needs TensorRT-LLM's checkpoint layout, and {owner} keeps that of Hugging Face.")
     return TrtkitError(f"This needs a model with a family, and {owner} has none: {spec.no_family}.")
 
 

@@ -8,14 +8,15 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from trtkit.build.recipes import may_be_rounded, stored_recipe
+from trtkit.build.recipes import stored_recipe
 from trtkit.convert import as_checkpoint
 from trtkit.convert.model import Adapters, Model, check_dtype, open_model
 from trtkit.convert.module_tree.weight_infos import unclassified
 from trtkit.convert.write import write_checkpoint
 from trtkit.errors import TrtkitError
-from trtkit.model.formats import quantized_formats
+from trtkit.model.formats import INT8, quantized_formats
 from trtkit.model.kv_format import KvFormat
+from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import DEFAULT_LAYERS, DEFAULT_QUANT, Recipe
 from trtkit.model.tree_spec import TreeSpec
 from trtkit.progress import note, progress
@@ -26,7 +27,7 @@ __all__ = ["checkpoint_for", "quantize"]
 
 
 class NothingToQuantizeError(TrtkitError):
-    """The recipe covers no matrix of a model without a family."""
+    """The recipe covers no matrix of a model that was opened through its module tree."""
 
 
 def quantize(
@@ -51,9 +52,10 @@ def quantize(
 
     `quant` is "int8" (a scale for each row), "fp8" (e4m3, a scale for each matrix), "int4" (a scale for each
     `group_size` columns) or "nvfp4". "fp8-w8a8" and "nvfp4-w4a4" also round activations, by scales calibrated on the
-    file `text` or else on text that the model writes. `layers` is "ffn", or "all" to add attention and, in a model
-    with a family, the head. `kv_cache` "int8" or "fp8" calibrates a scale for each layer's KV cache, on the same text.
-    The other options are those of `convert`.
+    file `text` or else on text that the model writes. `layers` is "ffn", or "all" to add attention, recurrent mixers
+    and, in TensorRT-LLM's layout, the head. `kv_cache` "int8" or "fp8" calibrates a scale for each layer's KV cache, on
+    the same text. The other options are those of `convert`. Where another tool has quantized only the FFN, "int8" with
+    "all" keeps those codes and rounds the rest.
 
     `tune` chooses the codes on such text, and gives the most sensitive parts 8 or 16 bits, for 1/15 more bytes. `bits`
     does the same for that mean size. `max_kl` finds the smallest size that meets the limit on held-out text, and raises
@@ -74,7 +76,10 @@ def quantize(
     check_output(output, source=source.folder)
     opened = open_model(source, lora)
     if (own := opened.manifest.recipe).format:
-        if not may_be_rounded(own):
+        if not (tune or recipe.is_calibrated or group_size) and (completed := own.completion(quant, layers)):
+            layout = opened.split(tp, pp, ep)
+            return _write_completed(opened.for_writing(dtype), completed, output, layout, dtype)
+        if not own.may_be_rounded:
             start = (
                 "the unquantized model" if own.imported_format else f"{opened.manifest.source} or a float checkpoint"
             )
@@ -106,11 +111,20 @@ def quantize(
         return write_checkpoint(opened, output, layout, dtype, quantizer)
 
 
+def _write_completed(model: Model, recipe: Recipe, output: str | Path, layout: Layout, dtype: str) -> Path:
+    with progress("Loading ModelOpt"):
+        from trtkit.quantize.modelopt import quantizer_for
+    with quantizer_for(recipe, {}) as quantizer:
+        return write_checkpoint(model, output, layout, dtype, quantizer)
+
+
 def _check_kv_cache(recipe: Recipe, model: Model) -> None:
     if not recipe.kv_cache.quantized:
         return
     if isinstance(spec := model.manifest.spec, TreeSpec):
         problem = "For a model without a family, only TensorRT-LLM's PyTorch backend has an 8-bit KV cache (fp8)"
+        if not spec.no_family:
+            problem = "For this model, only the native and PyTorch backends have an 8-bit KV cache"
     elif any(attention.mla for attention in spec.attentions.values()):
         problem = "Only the native backend has an 8-bit KV cache for MLA"
     else:
@@ -167,7 +181,7 @@ def _requantized(source: Source, recipe: Recipe, output: Path, dtype: str) -> Pa
             return quantize(
                 source,
                 output,
-                quant=recipe.quant,
+                quant=INT8.name if recipe.completed else recipe.quant,
                 layers=recipe.layers,
                 group_size=recipe.group_size,
                 kv_cache=recipe.kv_cache.dtype,

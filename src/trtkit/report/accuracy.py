@@ -17,7 +17,7 @@ from trtkit.build.backends import backend_of
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
-from trtkit.measure.ablation import LayerwiseAblation, native_engine, native_logits, whole_logits
+from trtkit.measure.ablation import LayerwiseAblation, has_native_engine, native_engine, native_logits, whole_logits
 from trtkit.measure.corpus import Windows, model_file_windows, model_tokenizer, own_windows
 from trtkit.measure.divergence import Logits, compare, figure, mean_and_error, perplexity
 from trtkit.measure.network_weights import transformers_has
@@ -26,7 +26,7 @@ from trtkit.measure.reference import Reference
 from trtkit.memory import available_memory
 from trtkit.model.costs import model_bytes, stored_bytes
 from trtkit.model.spec import ModelSpec
-from trtkit.model.weights import WeightInfo
+from trtkit.model.weights import WeightInfo, inventory
 from trtkit.progress import counted, note
 from trtkit.report import blame, examples
 from trtkit.report.candidates import CandidateModel
@@ -78,7 +78,7 @@ def measure_accuracy(
         kv_format_for(engine, options.kv_cache)
 
     unquantized, diagnoses_engines = None, bool(engines) and not options.quick
-    if isinstance(model.manifest.spec, ModelSpec) and (not windows or diagnoses_engines or not transformers_has(model)):
+    if (not windows or diagnoses_engines or not transformers_has(model)) and has_native_engine(model):
         # A float32 source becomes float16 by default, and the usual reason for another type is that it does not fit.
         needs_range = model.manifest.dtype == "float16" and any(x.manifest.dtype != "float16" for x in made)
         unquantized = native_engine(model, scratch / "unquantized", "float32" if needs_range else "auto", max_seq_len)
@@ -89,7 +89,7 @@ def measure_accuracy(
     source = _Source(model, unquantized, windows, scratch)
     diagnosis = None
     if diagnoses_engines and unquantized:
-        diagnosis = Diagnosis(model, unquantized, windows, length, options.device)
+        diagnosis = Diagnosis(unquantized, windows, length, options.device)
     runtime_kl, shared_faults = source.check_own_run() if diagnosis else (None, [])
     candidates = []
     for given, subject in zip(given_models, made, strict=True):
@@ -187,7 +187,8 @@ class _Source:
         if kl <= _FAULTY_RUN:
             return kl, []
         layer = blame.first_wrong_layer(self.model, self._unquantized, self.windows[0], _FAULTY_RUN)
-        return kl, [f"even unquantized, trtkit's run is at KL {figure(kl)} from transformers, from layer {layer} on"]
+        where = "" if layer is None else f", from layer {layer} on"
+        return kl, [f"even unquantized, trtkit's run is at KL {figure(kl)} from transformers{where}"]
 
     def _own_logits(self) -> Iterator[Logits]:
         assert self._unquantized
@@ -229,6 +230,8 @@ def _summary(
     tokenizer: Tokenizer | None,
 ) -> Candidate:
     kl, choices = positions["kl"], positions["choice"]
+    if isinstance(manifest.spec, ModelSpec):
+        weights = inventory(manifest.spec)
     mean, error = mean_and_error(kl)
     counts, _ = np.histogram(kl.clip(_BIN_EDGES[0], _BIN_EDGES[-1]), _BIN_EDGES)
     faults = list(map(str, differences(source.model.manifest, manifest)))

@@ -13,7 +13,7 @@ from trtkit.measure.divergence import Logits, compare
 from trtkit.measure.network_weights import Block, text_block, text_weights
 from trtkit.measure.reference import KV_CACHE, Reference
 from trtkit.model.kv_format import KvFormat
-from trtkit.model.weights import WeightInfo
+from trtkit.model.weights import WeightInfo, inventory
 from trtkit.progress import counted, progress
 from trtkit.report.findings import Candidate, LayerBlame, WeightError
 from trtkit.report.weight_errors import engine_block, weight_errors, weight_faults
@@ -30,7 +30,6 @@ def blame_engine(
     candidate: Candidate,
     engine: EngineFolder,
     kv_format: KvFormat,
-    source: Model,
     unquantized: EngineFolder,
     ablation: Ablation,
 ) -> Candidate:
@@ -39,8 +38,9 @@ def blame_engine(
         found: _Costs = {key: float(ablation.kl(engine, names).mean()) for key, names in each}
         return found | ({KV_CACHE: float(ablation.kl(engine, [], kv_format).mean())} if kv_format.quantized else {})
 
-    blocks = engine_block(unquantized, source.weights), engine_block(engine, source.weights)
-    return _blamed(candidate, engine.manifest, source.weights, *blocks, costs)
+    weights = inventory(unquantized.manifest.family_spec)
+    blocks = engine_block(unquantized, weights), engine_block(engine, weights)
+    return _blamed(candidate, engine.manifest, weights, *blocks, costs)
 
 
 def blame_model(candidate: Candidate, model: Model, source: Model, ablation: LayerwiseAblation) -> Candidate:
@@ -116,9 +116,11 @@ def run_kl(reference: Reference, logits: Logits, window: list[int]) -> float:
         return float(compare(next(windows), logits, window)["kl"].mean())
 
 
-def first_wrong_layer(model: Model, unquantized: EngineFolder, window: list[int], max_kl: float) -> int:
+def first_wrong_layer(model: Model, unquantized: EngineFolder, window: list[int], max_kl: float) -> int | None:
     """Where trtkit's own run parts from transformers: both are cut off after some layer, and compared."""
     reference, spec = Reference(model), unquantized.manifest.family_spec
+    if spec.layer_embedding_size:  # one table serves all the layers, so the model cannot be cut off
+        return None
 
     def is_wrong(layer: int) -> bool:
         reference.run_first(layer + 1, window)

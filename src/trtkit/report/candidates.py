@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtkit.build import native
-from trtkit.build.backends import NATIVE
-from trtkit.build.build_input import BuildInput
-from trtkit.build.recipes import chosen_recipe, may_be_rounded, stored_recipe
+from trtkit.build.recipes import chosen_recipe, stored_recipe
 from trtkit.cache import engine_for
-from trtkit.convert.fallback import has_family
+from trtkit.convert.decoder_weights import open_for_decoder
+from trtkit.convert.fallback import stored_family
 from trtkit.convert.model import Model, open_model, open_tree
 from trtkit.errors import TrtkitError
+from trtkit.measure.ablation import runs_natively
 from trtkit.model.families import describe
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import REPORT_QUANTS, Recipe
@@ -23,7 +23,6 @@ from trtkit.model.weights import inventory
 from trtkit.quantize import quantize
 from trtkit.report.findings import BY_LAYER
 from trtkit.report.settings import differences
-from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.engine_folder import EngineFolder, choose_limits
 from trtkit.storage.manifest import changed_files, read_manifest
 from trtkit.storage.source import Source, locate
@@ -43,7 +42,8 @@ class CandidateModel:
         """Its engine or, where trtkit's kernels cannot run it, the model in the files that a user would get."""
         made: EngineFolder | Model
         if self.source.kind != "engine":
-            made = self._engine(scratch, max_seq_len) if self._runs_natively() else self._model(scratch, kv_cache)
+            is_native = runs_natively(self.source, self.recipe)
+            made = self._engine(scratch, max_seq_len) if is_native else self._model(scratch, kv_cache)
         elif (made := EngineFolder(self.source.folder)).backend == BY_LAYER:
             made = self._with_kv_cache(open_tree(self.source), kv_cache)
         if odd := _odd_shape(source, made):
@@ -53,15 +53,10 @@ class CandidateModel:
             )
         return made
 
-    def _runs_natively(self) -> bool:
-        if not has_family(self.source):
-            return False
-        return NATIVE.unsupported(replace(BuildInput.of(self.source), recipe=self.recipe)) is None
-
     def _engine(self, scratch: Path, max_seq_len: int | None) -> EngineFolder:
         if self.changed:
             # Other commands refuse it, so its engine stays out of their cache.
-            checkpoint = Checkpoint(self.source.folder, verify=False)
+            checkpoint = open_for_decoder(self.source.folder, verify=False)
             limits = choose_limits(checkpoint.spec, max_seq_len=max_seq_len)
             native.write_engine(checkpoint, scratch, limits, [], self.source.folder)
             return EngineFolder(scratch)
@@ -93,13 +88,15 @@ def _odd_shape(source: Model, made: EngineFolder | Model) -> str | None:
     """In words. Tensors of one model may also be stacked or named otherwise, so only those of one name must agree."""
     spec = made.manifest.spec
     found = made.weights if isinstance(made, Model) else inventory(spec) if isinstance(spec, ModelSpec) else {}
-    shared = source.weights.keys() & found.keys()
-    if isinstance(spec, ModelSpec) and isinstance(source.manifest.spec, ModelSpec):
-        shared = source.weights.keys() | found.keys()
+    expected = source.weights
+    shared = expected.keys() & found.keys()
+    if isinstance(spec, ModelSpec) and (described := stored_family(source.manifest)):
+        expected = inventory(described.spec)
+        shared = expected.keys() | found.keys()
     elif len({x.manifest.source_config.get("model_type") for x in (source, made)}) > 1:
         return "their model_type"
-    for name in {**source.weights, **found}:
-        if name in shared and len({own[name].shape if name in own else None for own in (source.weights, found)}) > 1:
+    for name in {**expected, **found}:
+        if name in shared and len({own[name].shape if name in own else None for own in (expected, found)}) > 1:
             return f"the shape of {name}"
     sizes = ("vocab_size", "hidden_size", "layers")
     return next((size for size in sizes if getattr(spec, size) != getattr(source.manifest.spec, size)), None)
@@ -107,7 +104,7 @@ def _odd_shape(source: Model, made: EngineFolder | Model) -> str | None:
 
 def _can_be_source(source: Source) -> bool:
     """A Hugging Face model that trtkit may quantize, as against a checkpoint, an engine or another tool's work."""
-    return source.kind == "huggingface" and may_be_rounded(stored_recipe(source) or Recipe())
+    return source.kind == "huggingface" and (stored_recipe(source) or Recipe()).may_be_rounded
 
 
 def candidate_models(

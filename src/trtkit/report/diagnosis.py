@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
 from trtkit.measure.ablation import Ablation
@@ -28,8 +27,8 @@ NO_SPECULATION: dict[str, Any] = {"max_batch_size": 1, "prompt_lookup": False}
 class Diagnosis:
     """The unquantized engine stands in for the source."""
 
-    def __init__(self, model: Model, unquantized: EngineFolder, windows: Windows, length: int, device: str) -> None:
-        self._model, self._unquantized = model, unquantized
+    def __init__(self, unquantized: EngineFolder, windows: Windows, length: int, device: str) -> None:
+        self._unquantized = unquantized
         self._ablation = Ablation(unquantized, sample(windows))
         with (
             LLM(unquantized.folder, device=device, **NO_SPECULATION) as llm,
@@ -49,7 +48,7 @@ class Diagnosis:
             return replace(candidate, faults=[*candidate.faults, f"it cannot generate ({error})"])
 
     def with_blame(self, candidate: Candidate, engine: EngineFolder, kv_format: KvFormat) -> Candidate:
-        return blame.blame_engine(candidate, engine, kv_format, self._model, self._unquantized, self._ablation)
+        return blame.blame_engine(candidate, engine, kv_format, self._unquantized, self._ablation)
 
 
 def sample(windows: Windows) -> Windows:

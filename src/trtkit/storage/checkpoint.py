@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,8 +11,10 @@ import numpy as np
 
 from trtkit.errors import TrtkitError
 from trtkit.model.formats import FLOAT_FORMATS, FP32, SCALE_DTYPE, WeightFormat
-from trtkit.model.weights import Weight, join_columns, join_rows
-from trtkit.storage.manifest import MANIFEST, check_contents, read_manifest
+from trtkit.model.parallelism import Layout
+from trtkit.model.spec import ModelSpec
+from trtkit.model.weights import Weight, WeightInfo, join_columns, join_rows
+from trtkit.storage.manifest import MANIFEST, Manifest, check_contents, read_manifest
 from trtkit.storage.placement import Piece, Placement, rank_file, stored_layout
 from trtkit.storage.quantized_tensors import TRTLLM_NAMING, QuantizedTensors
 from trtkit.storage.tensorfile import TensorFile, TensorInfo
@@ -21,8 +24,30 @@ EXACT_FILE = "exact.safetensors"
 ONE_SCALE = TensorInfo((1,), SCALE_DTYPE)
 
 
-class Checkpoint:
-    """Each read is a copy, so memory holds only what the caller keeps. Threads may share one."""
+class DecoderWeights(ABC):
+    """What trtkit's own backends build from.
+
+    Each read is a copy, so memory holds only what the caller keeps. Threads may share one.
+    """
+
+    folder: Path
+    manifest: Manifest
+    spec: ModelSpec
+    layout: Layout
+    inventory: dict[str, WeightInfo]
+    formats: dict[str, WeightFormat]
+    input_scales: dict[str, float]  # of the weights whose format quantizes activations
+
+    @abstractmethod
+    def block(self, name: str, rows: range | None = None, matrix: int = 0) -> Weight:
+        """Consecutive rows (by default all) of a weight or, in a stack of experts or heads, of one matrix.
+
+        Each quantized row comes with its own copy of its scales.
+        """
+
+
+class Checkpoint(DecoderWeights):
+    """In TensorRT-LLM's layout."""
 
     def __init__(self, folder: str | Path, *, verify: bool = True) -> None:
         """`verify` reads every file once, and refuses one that has changed."""
@@ -52,10 +77,6 @@ class Checkpoint:
         }
 
     def block(self, name: str, rows: range | None = None, matrix: int = 0) -> Weight:
-        """Consecutive rows (by default all) of a weight or, in a stack of experts or heads, of one matrix.
-
-        Each quantized row comes with its own copy of its scales.
-        """
         height = self.inventory[name].stack_shape[1]
         rows = range(height) if rows is None else range(rows.start, min(rows.stop, height))
         if self._exact and name in self._exact.tensors:

@@ -142,7 +142,8 @@ class Placement:
 
     def _layer(self, layer: int) -> Tensors:
         own, attention, ffn = self._spec.layer_specs[layer], self._spec.attention(layer), self._spec.ffn(layer)
-        for kind, module in (_NORMS | {"ffn_norm": _FFN_NORMS.get(own.block, "post_layernorm")}).items():
+        ffn_norm = "post_attention_layernorm" if self.layout.hf_norm_names else _FFN_NORMS.get(own.block)
+        for kind, module in (_NORMS | {"ffn_norm": ffn_norm or "post_layernorm"}).items():
             yield f"{module}.weight", self._whole(kind, layer)
         yield from self._mla(attention, layer) if attention.mla else self._attention(attention, layer)
         yield "attention.dense.weight", self._by_columns("out", layer)

@@ -29,5 +29,5 @@ def build_graph(job: BuildJob, target: PlanTarget | None = None) -> BuildResult:
     """With `target`, the plan that is built from the graph takes its place."""
     from trtkit.build.tensorrt.writer import write_engine
 
-    with job.checkpoint() as checkpoint:
+    with job.decoder_weights() as checkpoint:
         return write_engine(job, checkpoint, target)

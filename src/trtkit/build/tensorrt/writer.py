@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, replace
+from typing import Any, cast
 
 from trtkit.build.job import BuildJob, BuildResult, fusions_off, fusions_on
 from trtkit.build.tensorrt import log
@@ -13,21 +14,21 @@ from trtkit.kernels.onnx.ops import write_graph
 from trtkit.kernels.onnx.passes import DATA_FILE, GRAPH_FILE, PLAN_FILE, max_blocks, profiles
 from trtkit.kernels.onnx.weights import FP16_MAX
 from trtkit.model.costs import model_bytes
-from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.checkpoint import DecoderWeights
 from trtkit.storage.engine_folder import engine_details
 from trtkit.storage.manifest import write_manifest
 from trtkit.storage.output import atomic_folder
 from trtkit.storage.text_files import copy_text_files
 
 
-def write_engine(job: BuildJob, checkpoint: Checkpoint, target: PlanTarget | None) -> BuildResult:
+def write_engine(job: BuildJob, checkpoint: DecoderWeights, target: PlanTarget | None) -> BuildResult:
     """Without `target` the graph is kept, and no plan built."""
     limits, output, source = job.limits, job.folder, job.source.folder
     spec, largest, blocks = checkpoint.spec, profiles(checkpoint.spec, limits), max_blocks(checkpoint.spec, limits)
     graph_bytes = model_bytes(spec, "float16", checkpoint.manifest.recipe)
     with atomic_folder(output, source=source, size=graph_bytes * (2 if target else 1)) as folder:
         copy_text_files(checkpoint.folder, folder)
-        model = write_graph(checkpoint, folder, limits.max_seq_len)
+        model = write_graph(cast(Any, checkpoint), folder, limits.max_seq_len)  # TRANSITIONAL
         amax, place = largest_activation(model, folder, spec, folder / "tokenizer.json", limits.max_seq_len)
         fusions = {}
         if target:

@@ -10,14 +10,16 @@ from trtkit.convert.importers.compressed_tensors import CompressedTensors
 from trtkit.convert.importers.fp8 import Fp8, Mxfp4
 from trtkit.convert.importers.gptq import AutoRound, Awq, Gptq
 from trtkit.convert.importers.modelopt import ModelOpt
+from trtkit.convert.importers.own import OwnQuantization
 from trtkit.convert.importers.quantization import Quantization
 from trtkit.convert.importers.quantized_tensor import AnyTensor, QuantizedTensor, is_zero_bias
 from trtkit.errors import TrtkitError
 from trtkit.model.families.config import Config
 from trtkit.storage.files import read_json
+from trtkit.storage.manifest import MANIFEST, read_manifest
 from trtkit.storage.modelopt_layout import HF_QUANT_CONFIG
 
-__all__ = ["AnyTensor", "Quantization", "QuantizedTensor", "is_zero_bias", "read_quantization"]
+__all__ = ["AnyTensor", "OwnQuantization", "Quantization", "QuantizedTensor", "is_zero_bias", "read_quantization"]
 
 _GPTQ_CONFIG = "quantize_config.json"
 _METHODS: dict[str, Callable[[Config], Quantization]] = {
@@ -31,8 +33,10 @@ _METHODS: dict[str, Callable[[Config], Quantization]] = {
 }
 
 
-def read_quantization(config: Mapping[str, Any], folder: Path, owner: str) -> Quantization | None:
+def read_quantization(config: Mapping[str, Any], folder: Path, owner: str) -> Quantization | OwnQuantization | None:
     """From config.json's fields and the tools' own configs beside it, without the weights. None if it is all floats."""
+    if (folder / MANIFEST).is_file() and (manifest := read_manifest(folder)).kind == "checkpoint":
+        return OwnQuantization(manifest) if manifest.recipe.format else None
     outer = Config(config, owner)
     sections = (holder.section("quantization_config").fields for holder in (outer, outer.section("text_config")))
     inner = dict(next(filter(None, sections), outer.section("compression_config").fields))

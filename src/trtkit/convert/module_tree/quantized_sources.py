@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from trtkit.convert.hf_layout.stored_codes import Codes, restack
-from trtkit.convert.importers import Quantization, QuantizedTensor, is_zero_bias
+from trtkit.convert.importers import OwnQuantization, Quantization, QuantizedTensor, is_zero_bias
 from trtkit.convert.importers.parts import keep_codes
 from trtkit.convert.module_tree.conversions import NameRules
 from trtkit.convert.module_tree.weight_infos import TreeWeightInfo
@@ -21,7 +21,7 @@ _NEVER_CODES = ("embedding", "router", "head")  # no backend holds these quantiz
 
 
 def fold_foreign(
-    tensors: Mapping[str, SourceTensor], quantization: Quantization, network: Any
+    tensors: Mapping[str, SourceTensor], quantization: Quantization | OwnQuantization, network: Any
 ) -> dict[str, SourceTensor | Codes]:
     """One entry for each quantized matrix, and none for what the tool added that the model has no place for."""
     by_tool = quantization.fold(tensors)

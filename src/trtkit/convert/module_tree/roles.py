@@ -155,6 +155,8 @@ def _reads_sublayer_input(site: _Site, role: MatrixRole) -> bool:
         return False
     if role == "attention":
         return site.projection in _QKV
+    if role == "recurrent":
+        return site.projection in ("in_proj_qkv", "in_proj_z")
     return role in ("ffn", "expert", "shared_expert") and site.projection in _FFN_INPUTS
 
 
