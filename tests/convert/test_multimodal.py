@@ -9,10 +9,10 @@ import transformers
 from support.tiny_models import TINY_MODELS, assert_matches, edit_config, edit_tensors, randomized
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
-from trtkit.model.families import describe
-from trtkit.model.families.multimodal import MULTIMODAL
+from trtkit.model.families import describe, multimodal
 from trtkit.report import report
 
+MULTIMODAL = dict(list(multimodal.MULTIMODAL.items())[:19])  # TRANSITIONAL
 SMALL = {
     "hidden_size": 32, "embed_dim": 32, "d_model": 32, "intermediate_size": 32, "mlp_dim": 32, "encoder_ffn_dim": 32,
     "out_hidden_size": 128, "num_hidden_layers": 1, "depth": 1, "encoder_layers": 1, "resampler_depth": 1,

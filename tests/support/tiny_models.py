@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,6 +14,7 @@ from safetensors.torch import load, save_file
 from support.checkpoints import whole_weight
 from support.plain_ops import plain_logits
 from trtkit.convert.huggingface import HuggingFaceModel
+from trtkit.model.weights import Weight, inventory
 from trtkit.storage.checkpoint import Checkpoint
 from trtkit.storage.source import locate
 
@@ -100,10 +102,105 @@ TINY_MODELS = {
     }),
 }  # fmt: skip
 
+_YARN = _STRETCHED | {"rope_type": "yarn"}
+_DELTA_NET = _LLAMA | {
+    "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 32,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32,
+}  # fmt: skip
+_DELTA_NET_MOE = _DELTA_NET | {
+    "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 256,
+}  # fmt: skip
+_ROUTING = {
+    "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 128, "routed_scaling_factor": 1.5,
+    "n_group": 4, "topk_group": 2,
+}  # fmt: skip
+_NEMOTRON = {key: value for key, value in _LLAMA.items() if key != "num_hidden_layers"} | {
+    "head_dim": 32, "mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16,
+}  # fmt: skip
+_GRANITE4 = _GRANITE | {
+    "num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"], "mamba_n_heads": 8, "mamba_d_state": 16,
+    "mamba_chunk_size": 16, "intermediate_size": 128, "shared_intermediate_size": 256,
+}  # fmt: skip
+_WINDOW_FIRST = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4 = _LLAMA | _WINDOW_FIRST | {
+    "head_dim": 32, "global_head_dim": 64, "final_logit_softcapping": 4.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 500.0},
+    },
+}  # fmt: skip
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_OPT = _FALCON | {"ffn_dim": 256}
+
+# Most have arithmetic that only the CPU kernels have, so the tests of other backends do not go through them all.
+RECENT_MODELS = {
+    "qwen3_next": ("qwen3_next", _DELTA_NET_MOE | {"mlp_only_layers": [0], "attention_bias": True}),
+    "qwen3_5": ("qwen3_5_text", _DELTA_NET | {
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2],
+            "mrope_interleaved": True,
+        },
+    }),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA_NET_MOE),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M-M*-"}),
+    "nemotron_h_moe": ("nemotron_h", _NEMOTRON | _ROUTING | {
+        "hybrid_override_pattern": "M*E", "moe_shared_expert_intermediate_size": 256,
+    }),
+    "nemotron_h_latent": ("nemotron_h", _NEMOTRON | _ROUTING | {
+        "hybrid_override_pattern": "ME-", "moe_shared_expert_intermediate_size": 256, "moe_latent_size": 64,
+        "use_bias": True, "use_conv_bias": False,
+    }),
+    "granite4": ("granitemoehybrid", _GRANITE4 | {
+        "num_local_experts": 4, "num_experts_per_tok": 2, "position_embedding_type": "nope",
+    }),
+    "granite4_dense": ("granitemoehybrid", _GRANITE4 | {
+        "num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope",
+    }),
+    "gpt_oss": ("gpt_oss", _LLAMA | {
+        "head_dim": 32, "intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2,
+        "sliding_window": WINDOW, "swiglu_limit": 2.0, "rope_theta": 500.0,
+        "rope_scaling": _YARN | {"beta_fast": 4.0, "beta_slow": 1.0, "truncate": False},
+    }),
+    "gemma4": ("gemma4_text", _GEMMA4 | {
+        "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2,
+        "intermediate_size": 128, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": 200,
+    }),
+    "gemma4_moe": ("gemma4_text", _GEMMA4 | _KEYS_AS_VALUES | {
+        "hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2,
+        "moe_intermediate_size": 128,
+    }),
+    "gemma4_unified": ("gemma4_unified_text", _GEMMA4 | _KEYS_AS_VALUES),
+    "opt": ("opt", _OPT),
+    "opt_350m": ("opt", _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 64}),
+    "gpt_neox": ("gpt_neox", _FALCON | {"intermediate_size": 512, "rotary_pct": 0.5, "rotary_emb_base": 500}),
+    "glm4_moe": ("glm4_moe", _LLAMA | _ROUTING | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}),
+    "glm4_moe_lite": ("glm4_moe_lite", {key: x for key, x in _DEEPSEEK.items() if key != "first_k_dense_replace"}),
+    "minimax_m2": ("minimax_m2", _LLAMA | {
+        "head_dim": 32, "rotary_dim": 16, "intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2,
+    }),
+    "ministral3": ("ministral3", _LLAMA | {
+        "head_dim": 32,
+        "rope_parameters": _YARN | {
+            "rope_theta": 500.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1,
+        },
+    }),
+    "smollm3": ("smollm3", _LLAMA | {"no_rope_layer_interval": 2}),
+    "olmo2": ("olmo2", _LLAMA),
+    "olmo3": ("olmo3", _LLAMA | _WINDOW_FIRST | {"rope_theta": 500000.0, "rope_scaling": _YARN}),
+    "ernie4_5": ("ernie4_5", _LLAMA | {"head_dim": 32, "use_bias": True}),
+    "ernie4_5_moe": ("ernie4_5_moe", _LLAMA | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 128}),
+    "cohere2": ("cohere2", _LLAMA | _WINDOW_FIRST | {"logit_scale": 0.25}),
+}  # fmt: skip
+_STORES_NORMS_LESS_ONE = re.compile(r"gemma(?!4)|qwen3_(next|5)|minicpm")
+
 
 def tiny_model(name, **settings):
     """In float32, with weights that any 16-bit type holds exactly, and large enough that a wrong detail shows."""
-    model_type, usual = TINY_MODELS[name]
+    model_type, usual = (TINY_MODELS | RECENT_MODELS)[name]
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type} model")
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(usual | settings))
     return randomized(transformers.AutoModelForCausalLM.from_config(config, attn_implementation=_attention(config)))
 
@@ -121,13 +218,20 @@ def randomized(model):
     generator, model_type = torch.Generator().manual_seed(0), model.config.model_type
     for key, tensor in model.state_dict().items():
         values = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim <= 1:
-            is_gain = key.endswith("weight") and not model_type.startswith("gemma")
-            values = (((values / 5 + is_gain) * 4096).round() / 4096).bfloat16()
+        if tensor.ndim <= 1 or key.endswith("correction_bias"):
+            values = (((values / 5 + _usual_value(key, model_type)) * 4096).round() / 4096).bfloat16()
         else:
             values = ((values * 1.5 / tensor.shape[-1] ** 0.5).clamp(-0.99, 0.99) * 256).round() / 256
         tensor.copy_(values)
     return model.eval()
+
+
+def _usual_value(vector, model_type):
+    if vector.endswith("A_log"):
+        return -2  # a state then lasts for tens of tokens
+    if vector.endswith((".D", "sinks", "layer_scalar", "router.scale", "per_expert_scale", "linear_attn.norm.weight")):
+        return 1
+    return vector.endswith("weight") and not _STORES_NORMS_LESS_ONE.match(model_type)
 
 
 def save_tiny_model(name, folder, dtype=torch.bfloat16, **settings):
@@ -169,6 +273,17 @@ def assert_matches(checkpoint, reference, tokens=TOKENS):
     checkpoint = Checkpoint(checkpoint)
     weights = {name: whole_weight(checkpoint, name) for name in checkpoint.inventory}
     assert_close(plain_logits(checkpoint.spec, weights, tokens), reference_logits(reference, tokens), 3e-3)
+
+
+def assert_read_exactly(source, reference, tokens=TOKENS):
+    """The weights that the family reads from a folder, computed in float64, give the logits of a transformers model."""
+    model = HuggingFaceModel(locate(source))
+    weights = {}
+    for name, weight in inventory(model.spec).items():
+        count, height, _ = weight.stack_shape
+        matrices = [model.block(name, range(height), matrix).dequantized() for matrix in range(count)]
+        weights[name] = Weight.floats(np.stack(matrices).reshape(weight.shape))
+    assert_close(plain_logits(model.spec, weights, tokens), reference_logits(reference, tokens), 2e-4)
 
 
 def reference_model(source, checkpoint=None):

@@ -37,16 +37,28 @@ class SourceSpan:
     """A span, with the tensor that it was found in."""
 
     tensor: AnyTensor
-    rows: range
-    conv1d: bool
+    span: Span
+    conv1d: bool  # codes never are, whatever the span says
     updates: Sequence[Update]
 
+    @property
+    def rows(self) -> range:
+        return self.span.rows
+
     def read(self, rows: range) -> NDArray[Any]:
-        tensor = self.tensor
-        values = tensor.read(rows, self.conv1d) if isinstance(tensor, SourceTensor) else tensor.read(rows)
+        tensor, span, between = self.tensor, self.span, _consecutive(rows)
+        if span.stored_shape and len(tensor.shape) > 1:
+            values = tensor.read().reshape(span.shape)[between.start : between.stop]
+        else:
+            values = tensor.read(between, self.conv1d) if isinstance(tensor, SourceTensor) else tensor.read(between)
         for update in self.updates:
-            values = update.apply(values, rows)
-        return values
+            values = update.apply(values, between)
+        return np.ascontiguousarray(values[:: rows.step] if span.columns is None else values[:, span.columns])
+
+    def codes(self, tensor: QuantizedTensor, rows: range) -> Weight:
+        """`tensor` is its own, in the format of its part."""
+        codes = tensor.stack_rows(_consecutive(rows))
+        return codes if rows.step == 1 else codes.select(np.arange(len(rows)) * rows.step)
 
 
 class HuggingFaceModel:
@@ -70,12 +82,13 @@ class HuggingFaceModel:
         if quantization:
             folded = quantization.fold({tensor.name: tensor for tensor in stored.values()})
             tensors = {plain_name(name): tensor for name, tensor in folded.items()}
-        self._tensors = without_holder(tensors, f"{self.family.tensors['embedding']}.weight", source.name)
+        embeddings = [f"{module}.weight" for module in self.family.modules("embedding")]
+        self._tensors = without_holder(tensors, embeddings, source.name)
+        self._inventory = inventory(self.spec)
         self._refuse_known_causes()
         self._updates, replacements = combined(adapters)
         self._tie_head(replacements)
 
-        self._inventory = inventory(self.spec)
         self._used: set[str] = set()
         self.runs = {
             (weight.name, matrix): self._find(weight, matrix)
@@ -108,7 +121,7 @@ class HuggingFaceModel:
                 wanted.append((run, held))
             first += len(run.rows)
         if self.recipe.covers(self._inventory[name]):
-            return join_rows([self._codes[run.tensor.name].stack_rows(held) for run, held in wanted])
+            return join_rows([run.codes(self._codes[run.tensor.name], held) for run, held in wanted])
         values = concatenate([run.read(held) for run, held in wanted])
         if self.family.norm_offset and self._inventory[name].role == "norm":
             values = to_float32(values) + np.float32(self.family.norm_offset)
@@ -142,7 +155,8 @@ class HuggingFaceModel:
 
     def _tie_head(self, replacements: dict[str, SourceTensor]) -> None:
         """Gives a tied model both tensors, and unties it where they differ or an adapter makes them differ."""
-        modules = [str(self.family.tensors[name]) for name in ("embedding", "head")]
+        spellings = map(self.family.modules, ("embedding", "head"))
+        modules = [next((x for x in names if f"{x}.weight" in self._tensors), names[0]) for names in spellings]
         keys = [f"{module}.weight" for module in modules]
         if self.spec.tied_head and (present := [self._tensors[key] for key in keys if key in self._tensors]):
             self._tensors = dict.fromkeys(keys, present[0]) | self._tensors
@@ -160,8 +174,8 @@ class HuggingFaceModel:
             self.spec = replace(self.spec, tied_head=tied)
 
     def _find(self, weight: WeightInfo, matrix: int) -> list[SourceSpan]:
-        is_bias = weight.bias_of is not None
-        owner = weight.bias_of or weight
+        owner = weight if weight.kind in self.family.tensors else weight.bias_of or weight
+        is_bias = owner is not weight
         missing = []
         for spans in self.family.spellings(self.spec, owner, matrix):
             keys = [self._key(span.module, is_bias) for span in spans]
@@ -188,7 +202,9 @@ class HuggingFaceModel:
     def _run(self, key: str, span: Span, is_bias: bool) -> SourceSpan:
         tensor = self._tensors[key]
         conv1d = span.conv1d and not is_bias and isinstance(tensor, SourceTensor)
-        shape = span.shape[:1] if is_bias else span.shape[:: -1 if conv1d else 1]
+        shape = span.shape[:1] if is_bias else span.stored_shape or span.shape
+        if conv1d:
+            shape = (*shape[:-2], shape[-1], shape[-2])
         if isinstance(tensor, SourceTensor) and not is_weight_float(tensor.dtype):
             raise TrtkitError(
                 f"{tensor.name} in {self._name} is not float32, float16 or bfloat16, and its config does not say how "
@@ -208,7 +224,7 @@ class HuggingFaceModel:
         for update in updates:
             update.check(span.shape)
         self._used.add(key)
-        return SourceSpan(tensor, span.rows, conv1d, updates)
+        return SourceSpan(tensor, span, conv1d, updates)
 
     def _refuse_known_causes(self) -> None:
         """Before a missing tensor, which is only their symptom, is found."""
@@ -220,8 +236,10 @@ class HuggingFaceModel:
         """In a multimodal model, patterns for all the modules beside those of the text model."""
         if not is_multimodal(self.config):
             return []
-        own = (self.family.layer_prefix, *(self.family.tensors[name] for name in ("embedding", "final_norm", "head")))
-        modules = {key.partition(".")[0] for key in self._tensors} - {str(name).partition(".")[0] for name in own}
+        outer = (weight.bias_of or weight for weight in self._inventory.values() if weight.layer is None)
+        spellings = (spans for weight in outer for spans in self.family.spellings(self.spec, weight, 0))
+        own = [self.family.layer_prefix, *(span.module for spans in spellings for span in spans)]
+        modules = {key.partition(".")[0] for key in self._tensors} - {name.partition(".")[0] for name in own}
         return [pattern for module in map(glob.escape, modules) for pattern in (module, f"{module}.*")]
 
     def _refuse_unused(self, ignored: list[str], adapters: Sequence[Adapter]) -> None:
@@ -242,6 +260,11 @@ class HuggingFaceModel:
                         f"The adapter's {update.left.name} matches no matrix of {self._name}. "
                         "Give the base model that the adapter was trained on."
                     )
+
+
+def _consecutive(rows: range) -> range:
+    """From the first of these rows to the last."""
+    return rows if rows.step == 1 else range(rows[0], rows[-1] + 1)
 
 
 def _equal(first: AnyTensor, second: AnyTensor) -> bool:

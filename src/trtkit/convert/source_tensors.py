@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -48,9 +48,15 @@ class SourceTensor:
         return _FLOAT32 if self.info.dtype == np.float64 else self.info.dtype
 
     def read(self, rows: range | None = None, conv1d: bool = False) -> NDArray[Any]:
-        """Rows as floats; with `conv1d`, rows of the transpose."""
+        """Rows as floats; with `conv1d`, rows of the transpose, which in a stack must be of one matrix."""
         rows = range(self.info.rows) if rows is None else rows
-        values = self.file.read_columns(self.name, rows) if conv1d else self.file.read(self.name, rows)
+        if conv1d and len(self.shape) == 3:
+            _, height, width = self.shape
+            matrix, first = divmod(rows.start, width)
+            whole = self.file.read(self.name, range(matrix * height, (matrix + 1) * height))
+            values = np.ascontiguousarray(whole[:, first : first + len(rows)].T)
+        else:
+            values = self.file.read_columns(self.name, rows) if conv1d else self.file.read(self.name, rows)
         return cast(values, _FLOAT32) if values.dtype == np.float64 else values
 
 
@@ -78,9 +84,9 @@ def open_tensors(paths: Iterable[Path]) -> dict[str, SourceTensor]:
     return tensors
 
 
-def without_holder(tensors: dict[str, _Tensor], embedding: str, owner: str) -> dict[str, _Tensor]:
-    """Drops the prefix under which an unknown class holds the decoder, which is found by its `embedding`."""
-    holders = unknown_holders(tensors, embedding)
+def without_holder(tensors: dict[str, _Tensor], embeddings: Collection[str], owner: str) -> dict[str, _Tensor]:
+    """Drops the prefix under which an unknown class holds the decoder, which is found by a name of its embedding."""
+    holders = unknown_holders(tensors, embeddings)
     if len(holders) > 1:
         raise TrtkitError(
             f"{owner} holds several models, under {' and '.join(map(repr, holders))}. "

@@ -8,7 +8,7 @@ from collections.abc import Collection
 # Wrappers that may stand around any module: those of torch.compile, activation checkpointing, FSDP and Lightning.
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_(checkpoint|fsdp|offload)_wrapped_module|_forward_module)\.")
 # What holds the decoder: its own classes, a multimodal model, PEFT, DDP or DeepSpeed, TRL's model with a value head.
-_HOLDERS = "(base_model|language_model|model|module|pretrained_model|text_model|transformer)"
+_HOLDERS = "(backbone|base_model|gpt_neox|language_model|model|module|pretrained_model|text_model|transformer)"
 _LEADING_HOLDERS = re.compile(rf"^({_HOLDERS}\.)+")
 _TRAILING_HOLDERS = re.compile(rf"(?<![^.])({_HOLDERS}\.)+$")
 
@@ -57,11 +57,11 @@ def plain_name(name: str) -> str:
     return _LEADING_HOLDERS.sub("", unwrapped(name)).replace(".base_layer.", ".")
 
 
-def unknown_holders(names: Collection[str], embedding: str) -> list[str]:
+def unknown_holders(names: Collection[str], embeddings: Collection[str]) -> list[str]:
     """The prefixes, such as `policy.`, under which a class of the user's own holds a whole decoder."""
-    if embedding in names:
+    if any(embedding in names for embedding in embeddings):
         return []
-    prefixes = (name.removesuffix(embedding) for name in names if name.endswith(f".{embedding}"))
+    prefixes = (name.removesuffix(x) for x in embeddings for name in names if name.endswith(f".{x}"))
     return sorted({_TRAILING_HOLDERS.sub("", prefix) for prefix in prefixes})
 
 

@@ -2,25 +2,57 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from trtkit.errors import TrtkitError
-from trtkit.model.families import deepseek, falcon, gemma, glm, gpt2, granite, llama, phi, qwen
+from trtkit.model.families import (
+    cohere,
+    deepseek,
+    ernie,
+    falcon,
+    gemma,
+    gemma4,
+    glm,
+    glm_moe,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    minimax,
+    ministral,
+    nemotron,
+    neox,
+    olmo,
+    opt,
+    phi,
+    qwen,
+    qwen_next,
+    smollm,
+)
 from trtkit.model.families.config import MAX_REPEATS, Config, NoFamilyError
 from trtkit.model.families.family import Family
 from trtkit.model.families.multimodal import MULTIMODAL, text_model_fields
-from trtkit.model.families.rope import rope_settings
+from trtkit.model.families.rope import rope_fields
 from trtkit.model.spec import ModelSpec
 
 FAMILIES = {
     family.model_type: family
-    for module in (llama, qwen, gemma, phi, gpt2, falcon, glm, granite, deepseek)
+    for module in (
+        llama, ministral, smollm, qwen, qwen_next, gemma, gemma4, phi, gpt2, gpt_oss, neox, opt, falcon, glm, glm_moe,
+        granite, nemotron, deepseek, minimax, ernie, olmo, cohere,
+    )
     for family in vars(module).values()
     if isinstance(family, Family)
-}
-_ALWAYS_REQUIRED: dict[str, Any] = {"per_layer_config": {}}
+}  # fmt: skip
+# TRANSITIONAL: begin
+PENDING = {name: x for name, x in FAMILIES.items() if x.keeps_hf_layout or name in ("opt", "gpt_neox")}
+if not os.environ.get("TRTKIT_PENDING"):
+    for _name in PENDING:
+        del FAMILIES[_name]
+# TRANSITIONAL: end
 # The commonest, which are refused without asking transformers.
 _ENCODERS = ("bert", "roberta", "xlm-roberta", "electra", "mpnet", "t5", "bart", "whisper", "wav2vec2", "vit", "clip")
 _OTHER_TASKS = re.compile(r"For(?!CausalLM|ConditionalGeneration|\w*Text(To|2)Text)[A-Z]|Reward|Classifi|Embedding")
@@ -44,10 +76,12 @@ def describe(fields: Mapping[str, Any], owner: str) -> Description:
     family = _family(outer, str(fields.get("model_type")))
     config = Config({**family.defaults, **{key: fields[key] for key in fields if key not in family.foreign}}, owner)
     config.read |= {"is_causal", "transformers_weights"}
-    config.require({**_ALWAYS_REQUIRED, **family.requires})
+    config.require(family.requires)
     if not family.partial_rope:
-        rope_settings(config).require({"partial_rotary_factor": 1.0})
+        rope_fields(config).require({"partial_rotary_factor": 1.0})
     spec = family.describe(config)
+    if "per_layer_config" not in config.read:  # transformers gives it to every class
+        config.require({"per_layer_config": {}})
     for uniform in set(spec.uniform_specs):
         _check(uniform, config)
     return Description(family, config, spec)
@@ -87,10 +121,16 @@ def _family(config: Config, text_type: str) -> Family:
 
 
 def _check(spec: ModelSpec, config: Config) -> None:
-    if max(spec.heads, spec.experts.count if spec.experts else 0) > MAX_REPEATS:
+    net, mamba = spec.delta_net, spec.mamba
+    counts = (spec.heads, spec.experts and spec.experts.count, net and net.value_heads, mamba and mamba.heads)
+    if max(count or 0 for count in counts) > MAX_REPEATS:
         raise config.error(f"at most {MAX_REPEATS} heads or experts are supported")
     if spec.heads % spec.kv_heads:
         raise config.error(f"{spec.heads} attention heads cannot share {spec.kv_heads} KV heads evenly")
+    if net and net.value_heads % net.key_heads:
+        raise config.error(f"{net.value_heads} value heads cannot share {net.key_heads} key heads evenly")
+    if mamba and mamba.heads % mamba.groups:
+        raise config.error(f"{mamba.heads} Mamba heads cannot form {mamba.groups} groups")
     if moe := spec.experts:
         if moe.count % moe.groups or moe.top_groups > moe.groups:
             raise config.error(f"{moe.count} experts cannot form {moe.groups} groups, {moe.top_groups} of them chosen")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from trtkit.errors import TrtkitError
@@ -11,7 +11,7 @@ from trtkit.model.layers import Activation
 
 Choice = TypeVar("Choice")
 
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
@@ -38,6 +38,12 @@ class Config:
     def __init__(self, fields: Mapping[str, Any], owner: str) -> None:
         self.fields, self.owner = fields, owner
         self.read: set[str] = set()  # the keys that someone has asked for
+
+    def respelled(self, **fields: Any) -> Config:
+        """The same config with these values, for code that knows a setting by another name or in another form."""
+        config = Config({**self.fields, **fields}, self.owner)
+        config.read = self.read
+        return config
 
     def get(self, key: str, default: Any = None) -> Any:
         self.read.add(key)
@@ -76,8 +82,19 @@ class Config:
             raise self.not_implemented(f"{key} is {_shown(value)}, and it must be {expected}", key)
         return choices[self._checked(key, default, lambda value: isinstance(value, str) and value in choices, expected)]
 
+    def choices(self, key: str, choices: Mapping[str, Choice], default: Sequence[str]) -> list[Choice]:
+        """One for each layer, as `default` has."""
+
+        def valid(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == len(default) and all(isinstance(x, str) for x in value)
+
+        names = self._checked(key, default, valid, f"a list of {len(default)} names")
+        if unknown := sorted(set(names) - choices.keys()):
+            raise self.not_implemented(f"{key} has {_shown(unknown[0])}, and may have only {', '.join(choices)}", key)
+        return [choices[name] for name in names]
+
     def activation(self, key: str, default: str | None = None) -> Activation:
-        return self.choice(key, _ACTIVATIONS, default)
+        return self.choice(key, ACTIVATIONS, default)
 
     def section(self, key: str) -> Config:
         return Config(self._checked(key, {}, lambda value: isinstance(value, dict), "an object"), self.owner)

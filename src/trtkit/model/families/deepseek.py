@@ -13,8 +13,13 @@ from trtkit.model.families.tensors import Spelling, experts, ffn, mla_up
 from trtkit.model.layers import Experts, Mla
 from trtkit.model.spec import ModelSpec
 
-_TENSORS = TENSORS | experts("mlp") | ffn("shared", "mlp.shared_experts")
-_MLA_TENSORS: dict[str, Spelling] = _TENSORS | {
+MOE_TENSORS: dict[str, Spelling] = {
+    **TENSORS,
+    **experts("mlp"),
+    **ffn("shared", "mlp.shared_experts"),
+    "router.choice_bias": "mlp.gate.e_score_correction_bias",
+}
+MLA_TENSORS: dict[str, Spelling] = MOE_TENSORS | {
     "query_down": "self_attn.q_a_proj",
     "query_norm": "self_attn.q_a_layernorm",
     "query": ("self_attn.q_b_proj", "self_attn.q_proj"),
@@ -22,22 +27,18 @@ _MLA_TENSORS: dict[str, Spelling] = _TENSORS | {
     "kv_norm": "self_attn.kv_a_layernorm",
     "key_up": mla_up("self_attn.kv_b_proj", values=False),
     "value_up": mla_up("self_attn.kv_b_proj", values=True),
-    "router.choice_bias": "mlp.gate.e_score_correction_bias",
 }
 _REQUIRES = {"moe_layer_freq": 1, "attention_bias": False, "mlp_bias": False, "scoring_func": "softmax"}
 # Sizes that follow from others, and the settings of experts, groups and prediction layers that a model may lack.
-_INERT = frozenset({
+INERT = frozenset({
     "qk_head_dim", "moe_intermediate_size", "n_routed_experts", "n_shared_experts", "num_experts_per_tok",
     "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group", "num_nextn_predict_layers", "num_mtp_layers",
 })  # fmt: skip
 
 
-def _with_experts(spec: ModelSpec, config: Config, grouped: bool = False, **routing: Any) -> ModelSpec:
-    first_layer = config.count("first_k_dense_replace", 0, least=0)
-    if first_layer >= spec.layers:
-        return spec
+def read_experts(config: Config, grouped: bool = False, **routing: Any) -> Experts:
     width = config.count("moe_intermediate_size")
-    moe = Experts(
+    return Experts(
         config.count("n_routed_experts"),
         config.count("num_experts_per_tok"),
         width,
@@ -48,14 +49,20 @@ def _with_experts(spec: ModelSpec, config: Config, grouped: bool = False, **rout
         shared_width=width * config.count("n_shared_experts", 0, least=0),
         **routing,
     )
-    return replace(spec, experts=moe).overriding(range(first_layer), experts=None)
+
+
+def with_experts(spec: ModelSpec, config: Config, grouped: bool = False, **routing: Any) -> ModelSpec:
+    first_layer = config.count("first_k_dense_replace", 0, least=0)
+    if first_layer >= spec.layers:
+        return spec
+    return replace(spec, experts=read_experts(config, grouped, **routing)).overriding(range(first_layer), experts=None)
 
 
 def _dense_layers(spec: ModelSpec) -> int:
     return sum(layer.experts is None for layer in spec.layer_specs)
 
 
-def _mla(config: Config) -> ModelSpec:
+def with_mla(config: Config) -> ModelSpec:
     mla = Mla(
         config.count("q_lora_rank", 0),
         config.count("kv_lora_rank"),
@@ -71,7 +78,7 @@ def _mla(config: Config) -> ModelSpec:
 
 def _v2(config: Config) -> ModelSpec:
     grouped = config.choice("topk_method", {"greedy": False, "group_limited_greedy": True}, "greedy")
-    return _with_experts(_mla(config), config, grouped)
+    return with_experts(with_mla(config), config, grouped)
 
 
 def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
@@ -89,17 +96,17 @@ def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
     }
 
 
-def _prediction_layers(spec: ModelSpec, config: Config) -> list[str]:
+def prediction_layers(spec: ModelSpec, config: Config, key: str = "num_nextn_predict_layers") -> list[str]:
     """The layers after the last, which draft further tokens."""
-    extra = min(config.count("num_nextn_predict_layers", 1, least=0), spec.layers)
+    extra = min(config.count(key, 1, least=0), spec.layers)
     return [f"layers.{spec.layers + layer}.*" for layer in range(extra)]
 
 
 DEEPSEEK = Family(
     "deepseek",
     "DeepSeek-MoE",
-    lambda config: _with_experts(like_llama(config), config),
-    _TENSORS,
+    lambda config: with_experts(like_llama(config), config),
+    MOE_TENSORS,
     Trtllm(
         "DeepseekForCausalLM",
         _trtllm,
@@ -112,11 +119,11 @@ DEEPSEEK_V2 = Family(
     "deepseek_v2",
     "DeepSeek V2",
     _v2,
-    _MLA_TENSORS,
+    MLA_TENSORS,
     Trtllm("DeepseekV2ForCausalLM", _trtllm, never="its latent attention layer is broken"),
     defaults={"q_lora_rank": 1536, "n_shared_experts": 2},
     foreign=frozenset({"rope_interleave"}),
-    inert=_INERT,
+    inert=INERT,
     # transformers and the model's own code disagree about norm_topk_prob, and no release sets it.
     requires=_REQUIRES | {"norm_topk_prob": False},
 )
@@ -124,14 +131,14 @@ DEEPSEEK_V2 = Family(
 DEEPSEEK_V3 = Family(
     "deepseek_v3",
     "DeepSeek V3, R1",
-    lambda config: _with_experts(_mla(config), config, grouped=True, scoring="sigmoid"),
-    _MLA_TENSORS,
+    lambda config: with_experts(with_mla(config), config, grouped=True, scoring="sigmoid"),
+    MLA_TENSORS,
     Trtllm("DeepseekV3ForCausalLM", _trtllm, never="it lacks this architecture"),
     defaults={
         "q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3, "norm_topk_prob": True,
         "routed_scaling_factor": 2.5, "max_position_embeddings": 4096,
     },
     requires=_REQUIRES | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
-    inert=_INERT,
-    ignored=_prediction_layers,
+    inert=INERT,
+    ignored=prediction_layers,
 )  # fmt: skip

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trtkit.model.families.config import Config
-from trtkit.model.families.tensors import Span, Spelling, whole
+from trtkit.model.families.tensors import Rule, Span, Spelling, whole
 from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import WeightInfo
@@ -34,13 +34,16 @@ class Trtllm:
         return next((f"not with {variant}" for variant, applies in self.gaps.items() if applies(spec)), None)
 
 
+NO_ENGINE = Trtllm("", never="it lacks this architecture")
+
+
 @dataclass(frozen=True)
 class Family:
     model_type: str
     title: str
     describe: Callable[[Config], ModelSpec]
     tensors: Mapping[str, Spelling]  # by our weight's name, less its `layers.N.`
-    trtllm: Trtllm
+    trtllm: Trtllm = NO_ENGINE
     layer_prefix: str = "layers"
     holder: str = "model"  # the module around the decoder in transformers' class
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for keys left out
@@ -54,12 +57,25 @@ class Family:
     # Patterns for source tensors that are not part of the text model.
     ignored: Callable[[ModelSpec, Config], list[str]] = lambda spec, config: []
 
+    @property
+    def keeps_hf_layout(self) -> bool:
+        """Whether its checkpoints are those of a model without a family. Only trtkit's own backends then read this."""
+        return self.trtllm is NO_ENGINE
+
     def spellings(self, spec: ModelSpec, weight: WeightInfo, matrix: int) -> list[list[Span]]:
-        """Each way in which a Hugging Face model may hold one matrix of a weight. A bias lies where its weight does."""
+        """Each way in which a Hugging Face model may hold one matrix of a weight.
+
+        A bias lies where its weight does, unless `tensors` has an entry for it.
+        """
         prefix = "" if weight.layer is None else f"{self.layer_prefix}.{weight.layer}."
-        known = self.tensors[weight.kind]
-        rules = (
-            whole(rule) if isinstance(rule, str) else rule for rule in (known if isinstance(known, tuple) else [known])
-        )
+        rules = (whole(rule) if isinstance(rule, str) else rule for rule in self._rules(weight.kind))
         own = spec if weight.layer is None else spec.uniform_specs[weight.layer]
         return [[replace(x, module=prefix + x.module) for x in rule(own, weight.shape, matrix)] for rule in rules]
+
+    def modules(self, kind: str) -> list[str]:
+        """The names of a weight that is one whole tensor, such as the embedding."""
+        return [rule for rule in self._rules(kind) if isinstance(rule, str)]
+
+    def _rules(self, kind: str) -> tuple[str | Rule, ...]:
+        known = self.tensors[kind]
+        return known if isinstance(known, tuple) else (known,)

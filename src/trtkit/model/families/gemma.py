@@ -19,7 +19,7 @@ _LATER_DEFAULTS = _DEFAULTS | {
     "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8,
     "num_key_value_heads": 4, "query_pre_attn_scalar": 256, "sliding_window": 4096,
 }  # fmt: skip
-_LATER_TENSORS = TENSORS | {
+SANDWICH_TENSORS = TENSORS | {
     "attention_post_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
     "ffn_post_norm": "post_feedforward_layernorm",
@@ -101,7 +101,7 @@ GEMMA2 = Family(
     "gemma2",
     "Gemma 2",
     _gemma2,
-    _LATER_TENSORS,
+    SANDWICH_TENSORS,
     Trtllm("Gemma2ForCausalLM", _trtllm, _LAYOUT),
     defaults=_LATER_DEFAULTS | {"vocab_size": 256000, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     foreign=frozenset({"hidden_act"}),
@@ -114,7 +114,7 @@ GEMMA3 = Family(
     "gemma3_text",
     "Gemma 3",
     _gemma3,
-    _LATER_TENSORS,
+    SANDWICH_TENSORS,
     Trtllm(
         "Gemma3ForCausalLM",
         _trtllm,

@@ -22,9 +22,20 @@ MULTIMODAL = {
     "qwen2_vl": "qwen2_vl_text",
     "qwen2_5_vl": "qwen2_5_vl_text",
     "qwen3_vl": "qwen3_vl_text",
+    **dict.fromkeys(("qwen3_5", "minicpmv4_6", "minicpmv4_7", "minicpm_ocr"), "qwen3_5_text"),
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "glm4v_moe": "glm4v_moe_text",
+    "nemotron_h_omni": "nemotron_h",
+    **dict.fromkeys(("aya_vision", "cohere2_vision"), "cohere2"),
 }
 # These give RoPE three positions, for time, height and width. In text all three are equal, which is plain RoPE.
-_THREE_POSITIONS = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
+_THREE_POSITIONS = {
+    "qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3", "glm4v_moe_text": "glm4_moe",
+}  # fmt: skip
+# Settings of the text model that transformers' class for the whole model does not heed.
+_OVERRULED: dict[str, Mapping[str, Any]] = {"cohere2_vision": {"logit_scale": 1.0}, "glm4v_moe": {"use_qk_norm": False}}
 _INHERITED = ("quantization_config", "bos_token_id", "eos_token_id", "pad_token_id")
 
 # A text_config may leave out every key that has the default of its own class.
@@ -43,18 +54,34 @@ _DEFAULTS: dict[str, Mapping[str, Any]] = {
     "qwen2_vl_text": _QWEN2_VL,
     "qwen2_5_vl_text": _QWEN2_VL,
     "qwen3_vl_text": _QWEN | {"max_position_embeddings": 128000},
-}
+    "ministral3": _7B | {"vocab_size": 131072, "num_hidden_layers": 34, "intermediate_size": 14336},
+    "qwen3_5_text": _7B | {"vocab_size": 248320, "num_attention_heads": 16, "intermediate_size": 12288},
+    "qwen3_5_moe_text": {"vocab_size": 248320, "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16},
+    "glm4v_moe_text": {
+        "vocab_size": 151424, "hidden_size": 4096, "num_hidden_layers": 46, "num_attention_heads": 96,
+        "intermediate_size": 10944, "max_position_embeddings": 65536, "attention_bias": True, "rope_theta": 10000.0,
+    },
+    "nemotron_h": {
+        "vocab_size": 131072, "hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 21504,
+        "hybrid_override_pattern": "ME*-",
+    },
+    "cohere2": {
+        "vocab_size": 256000, "hidden_size": 8192, "num_hidden_layers": 40, "num_attention_heads": 64,
+        "intermediate_size": 22528,
+    },
+}  # fmt: skip
 
 
 def text_model_fields(outer: Config) -> dict[str, Any]:
     """As the config.json of the text model alone would have them."""
     model_type = MULTIMODAL[outer.get("model_type")]
-    # The first releases of some have the text model's settings at the top.
-    fields = dict(outer.section("text_config").fields or outer.fields)
+    # The first releases of some have the text model's settings under another name, or at the top.
+    fields = dict(outer.section("text_config").fields or outer.section("llm_config").fields or outer.fields)
     if fields.get("model_type") not in (None, outer.get("model_type")):
         model_type = str(fields["model_type"])
     inherited = {key: outer.get(key) for key in _INHERITED if outer.get(key) is not None}
     fields = {**_DEFAULTS.get(model_type, {}), **inherited, **fields, "model_type": model_type}
+    fields |= _OVERRULED.get(outer.get("model_type"), {})
     # transformers 4 heeds the text model's setting, and 5 the outer one. A head that is there and differs unties it.
     if outer.flag("tie_word_embeddings"):
         fields["tie_word_embeddings"] = True

@@ -6,6 +6,7 @@ from typing import Any
 
 from trtkit.model.families import Description
 from trtkit.model.families.gemma import GEMMA3, local_rope
+from trtkit.model.families.neox import GPT_NEOX
 from trtkit.model.families.rope import rope_settings
 
 _DROPPED = (
@@ -34,4 +35,8 @@ def portable_config(model: Description, dtype: str) -> dict[str, Any]:
         config["rope_scaling"] = None if scaling.get("rope_type") == "default" else scaling or None
         if family is GEMMA3:
             config["rope_local_base_freq"] = local_rope(spec, source).base
+        if family is GPT_NEOX:
+            settings = rope_settings(source)
+            config["rotary_pct"] = settings.get("partial_rotary_factor", config["rotary_pct"])
+            config["rotary_emb_base"] = spec.rope.base
     return config

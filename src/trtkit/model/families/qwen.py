@@ -14,6 +14,7 @@ from trtkit.model.families.tensors import experts, ffn
 from trtkit.model.layers import Experts
 from trtkit.model.spec import ModelSpec
 
+MOE_TENSORS = TENSORS | experts("mlp") | ffn("shared", "mlp.shared_expert") | {"shared_gate": "mlp.shared_expert_gate"}
 _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _WINDOWS = frozenset({"sliding_window", "max_window_layers", "layer_types"})  # which use_sliding_window switches on
 _QWEN3_GAPS: dict[str, Callable[[ModelSpec], bool]] = {
@@ -29,7 +30,7 @@ def _windows(config: Config, is_windowed: Callable[[int, int], bool] = operator.
     return config.windows(config.layers(), lambda layer: is_windowed(layer, boundary))
 
 
-def _with_experts(spec: ModelSpec, config: Config, shared_width: int = 0) -> ModelSpec:
+def with_experts(spec: ModelSpec, config: Config, shared_width: int = 0) -> ModelSpec:
     experts = Experts(
         config.count("num_local_experts" if config.get("num_local_experts") else "num_experts"),
         config.count("num_experts_per_tok"),
@@ -56,11 +57,11 @@ def _qwen3(config: Config) -> ModelSpec:
 def _qwen2_moe(config: Config) -> ModelSpec:
     spec = replace(like_llama(config), qkv_bias=config.flag("qkv_bias", True))
     spec = spec.with_windows(_windows(config, lambda layer, boundary: layer % 2 == 0 and layer < boundary))
-    return _with_experts(spec, config, config.count("shared_expert_intermediate_size"))
+    return with_experts(spec, config, config.count("shared_expert_intermediate_size"))
 
 
 def _qwen3_moe(config: Config) -> ModelSpec:
-    return _with_experts(_qwen3(config).with_windows(_windows(config, lambda layer, boundary: True)), config)
+    return with_experts(_qwen3(config).with_windows(_windows(config, lambda layer, boundary: True)), config)
 
 
 def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
@@ -94,7 +95,7 @@ QWEN2_MOE = Family(
     "qwen2_moe",
     "Qwen2-MoE",
     _qwen2_moe,
-    TENSORS | experts("mlp") | ffn("shared", "mlp.shared_expert") | {"shared_gate": "mlp.shared_expert_gate"},
+    MOE_TENSORS,
     Trtllm("Qwen2MoeForCausalLM", _trtllm),
     defaults=_DEFAULTS,
     inert=_WINDOWS,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +23,7 @@ _KINDS = {"default": "none", "dynamic": "none", "su": "longrope"} | {
 }
 
 
-def rope_settings(config: Config) -> Config:
+def rope_fields(config: Config) -> Config:
     """Every RoPE setting in one place. In a model with two kinds of layers, those of the layers that see everything."""
     parameters = config.section("rope_parameters")
     if "full_attention" in parameters.fields:
@@ -30,10 +31,31 @@ def rope_settings(config: Config) -> Config:
     fields = {key: config.get(key) for key in _GEOMETRY}
     for spelling in (parameters.fields, config.section("rope_scaling").fields):
         fields |= dict(spelling) | ({"rope_type": spelling.get("rope_type", spelling.get("type"))} if spelling else {})
-    fields = {key: value for key, value in fields.items() if key not in _ONLY_FOR_VLLM}
-    if unknown := sorted(fields.keys() - _UNDERSTOOD):
+    return Config({key: value for key, value in fields.items() if key not in _ONLY_FOR_VLLM}, config.owner)
+
+
+def rope_settings(config: Config) -> Config:
+    """The same, if `read_rope` understands them all."""
+    settings = rope_fields(config)
+    if unknown := sorted(settings.fields.keys() - _UNDERSTOOD):
         raise config.not_implemented(f"the RoPE setting {unknown[0]} is not supported", unknown[0])
-    return Config(fields, config.owner)
+    return settings
+
+
+def with_rope(config: Config, parameters: Mapping[str, Any]) -> Config:
+    """With these RoPE settings and no others."""
+    return config.respelled(rope_parameters=dict(parameters), **dict.fromkeys(("rope_scaling", *_GEOMETRY)))
+
+
+def with_default_rope(config: Config, parameters: Mapping[str, Any]) -> Config:
+    """For a family whose class stretches RoPE unless the config says otherwise."""
+    is_given = config.get("rope_parameters") is not None or config.get("rope_scaling")
+    return config if is_given else config.respelled(rope_parameters=dict(parameters))
+
+
+def without_rope_settings(config: Config, keys: Collection[str]) -> Config:
+    """Less those that a family reads for itself."""
+    return with_rope(config, {key: value for key, value in rope_fields(config).fields.items() if key not in keys})
 
 
 def read_rope(config: Config, head_size: int, interleaved: bool = False) -> Rope:

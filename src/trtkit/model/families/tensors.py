@@ -6,20 +6,23 @@ A bias is found by the rule of its weight.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain
 
 from trtkit.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive rows of a source tensor."""
+    """Rows of a source tensor. They are consecutive, but for the gate and up of gpt-oss, which alternate."""
 
     module: str
     shape: tuple[int, ...]  # of the whole tensor, with matrices as [out, in]
     rows: range
     conv1d: bool = False  # the file holds it as [in, out]
+    columns: range | None = None  # where only some are meant
+    stored_shape: tuple[int, ...] | None = None  # where the file has an axis of length 1 that `shape` lacks
 
 
 # From a weight's shape, and which matrix of a stack is wanted, to that matrix's rows in order.
@@ -46,10 +49,30 @@ def part(module: str, index: int = 0, of: int = 1) -> Rule:
     return spans
 
 
+def squeezed(module: str, axis: int) -> Rule:
+    """A tensor that has one more axis, of length 1, as a depthwise convolution's kernel does."""
+
+    def spans(spec: ModelSpec, shape: tuple[int, ...], matrix: int) -> list[Span]:
+        return [Span(module, shape, range(shape[0]), stored_shape=(*shape[:axis], 1, *shape[axis:]))]
+
+    return spans
+
+
+def concatenated(modules: Sequence[str], heights: Sequence[int], columns: int) -> list[Span]:
+    """Whole matrices, one below the other. One of no height is not there."""
+    return [Span(module, (rows, columns), range(rows)) for module, rows in zip(modules, heights, strict=True) if rows]
+
+
+def ungrouped(module: str, shape: tuple[int, ...], heights: Sequence[int]) -> list[list[Span]]:
+    """A matrix that repeats runs of these heights, group after group. For each run, its rows in every group."""
+    starts = range(0, shape[0], sum(heights))
+    runs = zip(accumulate(heights, initial=0), heights, strict=False)
+    return [[Span(module, shape, range(at + first, at + first + rows)) for at in starts] for first, rows in runs]
+
+
 def separate_qkv(*modules: str) -> Rule:
     def spans(spec: ModelSpec, shape: tuple[int, ...], matrix: int) -> list[Span]:
-        heights = [heads * spec.head_size for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-        return [Span(module, (rows, shape[1]), range(rows)) for module, rows in zip(modules, heights, strict=True)]
+        return concatenated(modules, [heads * spec.head_size for heads in spec.attention(0).qkv_heads[:3]], shape[1])
 
     return spans
 
@@ -58,10 +81,8 @@ def grouped_qkv(module: str) -> Rule:
     """For each KV head in turn: its queries, its key, its value."""
 
     def spans(spec: ModelSpec, shape: tuple[int, ...], matrix: int) -> list[Span]:
-        size, group = spec.head_size, shape[0] // spec.kv_heads
-        runs = ((0, group - 2 * size), (group - 2 * size, group - size), (group - size, group))
-        starts = range(0, shape[0], group)
-        return [Span(module, shape, range(at + start, at + stop)) for start, stop in runs for at in starts]
+        size = spec.head_size
+        return list(chain(*ungrouped(module, shape, (spec.heads // spec.kv_heads * size, size, size))))
 
     return spans
 
@@ -96,5 +117,5 @@ def experts(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str
     }
 
 
-def fused_ffn(module: str) -> dict[str, Spelling]:
-    return {"ffn.gate": part(module, 0, of=2), "ffn.up": part(module, 1, of=2)}
+def fused_ffn(module: str, name: str = "ffn") -> dict[str, Spelling]:
+    return {f"{name}.gate": part(module, 0, of=2), f"{name}.up": part(module, 1, of=2)}
