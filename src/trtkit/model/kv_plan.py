@@ -7,7 +7,7 @@ bias; both leave the scores the same. If that is not enough, the layer gets a fi
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,6 +18,7 @@ from trtkit.errors import TrtkitError
 from trtkit.model.kv_format import LARGEST_CODE, KvFormat
 from trtkit.model.layers import Rope
 from trtkit.model.magnitudes import Floats, Magnitudes, in_range, over_budget
+from trtkit.model.spec import ModelSpec
 from trtkit.progress import note
 
 # A layer's noise is the variance that rounding adds to its attention scores, plus VALUE_WEIGHT times the relative
@@ -71,15 +72,17 @@ def plan_kv_cache(
         return [LayerCache(dtypes[0])] * spec.layers
     limit = NOISE_LIMITS[dtypes[0]]
     with np.errstate(all="ignore"):
-        options = [
-            _options(_Layer(magnitudes, layer), dtypes, kv_format.scale_of(layer), limit, adds_bias)
-            for layer in range(spec.layers)
-        ]
-        chosen = [next(remaining) for remaining in options]
-        while worst := _too_noisy([noise for _, noise in chosen], limit):
+        options = {
+            layer: _options(_Layer(magnitudes, layer), dtypes, kv_format.scale_of(layer), limit, adds_bias)
+            for layer in _caching_layers(spec)
+        }
+        chosen = {layer: next(remaining) for layer, remaining in options.items()}
+        while worst := _too_noisy(spec, {layer: noise for layer, (_, noise) in chosen.items()}, limit):
             for layer in worst:
                 chosen[layer] = next(options[layer])
-    return [layer_cache for layer_cache, _ in chosen]
+    # A layer without a cache is listed as it was asked for, so that it departs from nothing.
+    unused = LayerCache(dtypes[0], 1.0 if kv_format.scales else None)
+    return [chosen[layer][0] if layer in chosen else unused for layer in range(spec.layers)]
 
 
 def note_departures(kv_format: KvFormat, plan: Sequence[LayerCache]) -> None:
@@ -100,11 +103,11 @@ def note_departures(kv_format: KvFormat, plan: Sequence[LayerCache]) -> None:
 def layers_ruined_by_calibration(magnitudes: Magnitudes, kv_format: KvFormat) -> list[int]:
     """Where a backend that applies the calibrated scales as they are, without smoothing, would lose too much."""
     with np.errstate(all="ignore"):
-        noises = [
-            _Layer(magnitudes, layer).noise(LayerCache(kv_format.dtype, scale))
-            for layer, scale in enumerate(kv_format.scales)
-        ]
-    return _too_noisy(noises, RUINOUS_NOISE)
+        noises = {
+            layer: _Layer(magnitudes, layer).noise(LayerCache(kv_format.dtype, kv_format.scales[layer]))
+            for layer in (_caching_layers(magnitudes.spec) if kv_format.scales else ())
+        }
+    return _too_noisy(magnitudes.spec, noises, RUINOUS_NOISE) if noises else []
 
 
 class _Layer:
@@ -112,6 +115,7 @@ class _Layer:
 
     def __init__(self, magnitudes: Magnitudes, layer: int) -> None:
         self.attention = magnitudes.spec.attention(layer)
+        self.readers = [magnitudes.spec.attention(reader) for reader in magnitudes.spec.readers_of(layer)]
         self.heads = magnitudes.heads(layer)
         self.is_early = layer < EARLY_LAYERS * magnitudes.spec.layers
         self.rope = None if self.attention.mla else self.attention.rope
@@ -121,10 +125,15 @@ class _Layer:
         """Without a large bias, and with no channel of a key much above the rest."""
         keys = self.heads.keys
         is_large = self._after_rope(keys.bias**2) > LARGE_BIAS**2 * self._after_rope(keys.variance)
+        is_rotated = self.partners != np.arange(len(self.partners))
         if not adds_bias or (self.rope and self.rope.dims > MOST_BIAS_CHANNELS):
-            is_large &= self.partners == np.arange(len(self.partners))
-        # Under a softcap, a constant added to all the scores does change the result.
-        bias = np.where(is_large, keys.bias, 0) if is_large.any() and not self.attention.softcap else None
+            is_large &= ~is_rotated
+        # The bias of a channel that is not rotated adds a constant to all the scores, which is left out. Beside a sink,
+        # or under a softcap, such a constant does change the result.
+        if any(reader.sinks for reader in self.readers):
+            is_large &= is_rotated
+        is_capped = any(reader.softcap for reader in self.readers)
+        bias = np.where(is_large, keys.bias, 0) if is_large.any() and not is_capped else None
         key_squares = self._key_squares(bias)
         # No rescaling changes the product of a channel's query and key. Each gets its square root, except that a key
         # gets no more than the median channel's, as the largest key sets the scale of all.
@@ -182,9 +191,18 @@ def _options(
         yield best, noise
 
 
-def _too_noisy(noises: Sequence[float], limit: float) -> list[int]:
-    """`limit` is on the mean. No one layer of a deep model may take more than a quarter of what all are allowed."""
-    return over_budget(noises, limit, limit * max(1, len(noises) / 4))
+def _caching_layers(spec: ModelSpec) -> list[int]:
+    return [layer for layer, own in enumerate(spec.caches) if not own.is_empty]
+
+
+def _too_noisy(spec: ModelSpec, noises: Mapping[int, float], limit: float) -> list[int]:
+    """`noises` are by the layer that holds a cache, and count once for each layer that reads it.
+
+    `limit` is on the mean. No one layer of a deep model may take more than a quarter of what all are allowed.
+    """
+    holders = [layer if own.kv_source is None else own.kv_source for layer, own in spec.attentions.items()]
+    worst = over_budget([noises[layer] for layer in holders], limit, limit * max(1, len(holders) / 4))
+    return sorted({holders[index] for index in worst})
 
 
 def _rounding(squares: Floats, held: LayerCache) -> Floats:

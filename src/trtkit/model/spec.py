@@ -166,6 +166,10 @@ class ModelSpec:
     def ffn(self, layer: int) -> FfnSpec:
         return self.ffns[layer]
 
+    def readers_of(self, layer: int) -> list[int]:
+        """The layers that attend over this one's KV cache: itself, and those whose `kv_source` it is."""
+        return [layer, *(other for other, attention in self.attentions.items() if attention.kv_source == layer)]
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> ModelSpec:
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""

@@ -1,8 +1,9 @@
-"""Kernels that treat one row at a time: embeddings, norms, activations, and the weighted sum of experts."""
+"""Kernels that treat one row at a time: embeddings, norms, activations, gates, and the weighted sum of experts."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from trtkit.kernels.cpu.jit.language import (
     LANES,
@@ -21,14 +22,23 @@ from trtkit.kernels.cpu.jit.language import (
     store,
     where_less,
 )
-from trtkit.kernels.cpu.records import BatchBuffers, NormParams
+from trtkit.kernels.cpu.records import BatchBuffers, Columns, NormParams
 from trtkit.kernels.panels import PANEL
 
-NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU, RELU2, CLAMPED_SWIGLU = range(7)
+NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU, RELU2, CLAMPED_SWIGLU, SIGMOID = range(8)
 ACTIVATIONS = {
     "silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU, "relu2": RELU2, "clamped_swiglu": CLAMPED_SWIGLU,
 }  # fmt: skip
 TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+class Updates(NamedTuple):
+    """What is added to a residual: `scale` times the sum of up to three buffers. The absent ones are null, and last."""
+
+    first: Floats
+    second: Floats
+    third: Floats
+    scale: float
 
 
 @kernel
@@ -68,7 +78,7 @@ def clamped_swiglu(gate: Vector, up: Vector, limit: float, alpha: float) -> Vect
 @kernel
 def normalize(target: Floats, source: Floats, width: int, norm: NormParams) -> None:
     mean = full(0.0)
-    if norm.bias:
+    if norm.centered:
         for at in range(0, width, LANES):
             mean += load(source + at, width - at)
         mean = full(lane_sum(mean) / width)
@@ -106,31 +116,56 @@ def embed(
 
 
 @kernel
+def _add_updates(total: Floats, residual: Floats, updates: Updates, factor: float, start: int, width: int) -> None:
+    for at in range(start, start + width, LANES):
+        left = start + width - at
+        update = load(updates.first + at, left) if updates.first else full(0.0)
+        if updates.second:
+            update += load(updates.second + at, left)
+        if updates.third:
+            update += load(updates.third + at, left)
+        store(total + at, fma(update, updates.scale, load(residual + at, left)) * factor, left)
+
+
+@kernel
+def add(row: int, thread: int, total: Floats, residual: Floats, updates: Updates, factor: float, width: int) -> None:
+    """`(residual + updates) * factor`."""
+    _add_updates(total, residual, updates, factor, row * width, width)
+
+
+@kernel
 def add_norm(
     row: int,
     thread: int,
     normed: Floats,
     total: Floats,
     residual: Floats,
-    first: Floats,
-    second: Floats,
-    third: Floats,
-    scale: float,
+    updates: Updates,
     width: int,
     norm: NormParams,
 ) -> None:
-    """Adds the updates that are given to the residual, and takes the norm while the row is in the cache."""
+    """Adds any updates to the residual, and takes the norm while the row is in the cache."""
     start = row * width
-    if first:
-        for at in range(start, start + width, LANES):
-            left = start + width - at
-            update = load(first + at, left)
-            if second:
-                update += load(second + at, left)
-            if third:
-                update += load(third + at, left)
-            store(total + at, fma(update, scale, load(residual + at, left)), left)
-    normalize(normed + start, (total if first else residual) + start, width, norm)
+    if updates.first:
+        _add_updates(total, residual, updates, 1.0, start, width)
+    normalize(normed + start, (total if updates.first else residual) + start, width, norm)
+
+
+@kernel
+def norm_columns(row: int, thread: int, normed: Floats, source: Columns, width: int, norm: NormParams) -> None:
+    normalize(normed + row * width, source.start + row * source.stride, width, norm)
+
+
+@kernel
+def apply_gate(
+    row: int, thread: int, target: Floats, values: Columns, gates: Columns, activation: int, width: int
+) -> None:
+    """`values * activation(gates)`. The target may be where the values are."""
+    for at in range(0, width, LANES):
+        left = width - at
+        gate = load(gates.start + (row * gates.stride + at), left)
+        gate = sigmoid(gate) if activation == SIGMOID else activate(gate, activation)
+        store(target + (row * width + at), load(values.start + (row * values.stride + at), left) * gate, left)
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,12 +16,12 @@ from trtkit.kernels.cpu.jit.program import KernelCall, LateArray
 from trtkit.kernels.cpu.memory import reserve, rounded_up
 from trtkit.kernels.cpu.precision import Precision
 from trtkit.kernels.cpu.recorder import Recorder, RowBuffer
-from trtkit.kernels.declined import DeclinedOps
+from trtkit.kernels.cpu.records import Columns
 from trtkit.model.cache_spec import CacheGroup
 from trtkit.model.layers import Experts
 
 
-class CpuOps(DeclinedOps):
+class CpuOps:
     """Implements `Ops`. `pools` has the number of KV blocks of each cache group."""
 
     def __init__(self, recorder: Recorder, pools: Mapping[CacheGroup, int], precision: Precision) -> None:
@@ -35,24 +36,19 @@ class CpuOps(DeclinedOps):
         self.router_logits: RowBuffer | None = None  # of the last expert layer; held, so that its memory is not reused
 
     def embed(self) -> RowBuffer:
-        recorder = self._recorder
-        result = recorder.rows(self._spec.hidden_size)
-        for name, scale in ("embedding", self._spec.embedding_scale), ("positions", 1):
-            if name in recorder.inventory:
-                call = KernelCall(
-                    elementwise.embed,
-                    target=result.values,
-                    table=recorder.weights[name].values,
-                    batch=recorder.batch,
-                    by_position=name == "positions",
-                    scale=float(scale),
-                    width=result.width,
-                )
-                recorder.for_each_token(call)
-        return result
+        result = self._look_up("embedding", self._spec.embedding_scale)
+        if self._spec.embedding_size:
+            result = self.linear(result, "project_in")
+        return self._look_up("positions", onto=result) if self._spec.positions == "learned" else result
 
     def add_norm(self, residual: RowBuffer, updates: Sequence[RowBuffer], norm: str) -> tuple[RowBuffer, RowBuffer]:
         return self._add_norm(residual, updates, norm, self._spec.norm_eps)
+
+    def add(
+        self, rows: RowBuffer, updates: Sequence[RowBuffer], scale: float = 1.0, scalar: str | None = None
+    ) -> RowBuffer:
+        factor = self._recorder.vector(scalar) if scalar else None
+        return self._add(rows, _updates(updates, scale), 1.0 if factor is None else factor.item())
 
     def norm(self, rows: RowBuffer, norm: str, eps: float) -> RowBuffer:
         return self._add_norm(rows, [], norm, eps)[1]
@@ -66,6 +62,40 @@ class CpuOps(DeclinedOps):
     def attend_mla(self, queries: RowBuffer, compressed: RowBuffer, layer: int) -> RowBuffer:
         return self._attention.attend_mla(queries, compressed, layer)
 
+    def delta_net(self, qkvz: RowBuffer, ba: RowBuffer, layer: int) -> RowBuffer:
+        raise NotImplementedError
+
+    def mamba(self, projected: RowBuffer, layer: int) -> RowBuffer:
+        raise NotImplementedError
+
+    def layer_embeddings(self, projected: RowBuffer) -> RowBuffer:
+        recorder, spec, size = self._recorder, self._spec, self._spec.layer_embedding_size
+        normed = recorder.rows(projected.width)
+        call = KernelCall(
+            elementwise.norm_columns,
+            normed=normed.values,
+            source=Columns(projected.values, size),
+            width=size,
+            # An RMS norm feels its input's scale only through epsilon.
+            norm=recorder.norm_params("layer_embedding_norm", spec.norm_eps * spec.hidden_size),
+        )
+        recorder.for_each_token(call, spec.layers)
+        looked_up = self._look_up("layer_embedding", math.sqrt(size))
+        return self._add(normed, _updates([looked_up], 1), math.sqrt(0.5))
+
+    def gate_embedding(self, gate: RowBuffer, embeddings: RowBuffer, layer: int) -> RowBuffer:
+        result = self._recorder.rows(gate.width)
+        call = KernelCall(
+            elementwise.apply_gate,
+            target=result.values,
+            values=embeddings.columns(layer * gate.width),
+            gates=gate.columns(),
+            activation=elementwise.ACTIVATIONS[self._spec.activation],
+            width=gate.width,
+        )
+        self._recorder.for_each_token(call)
+        return result
+
     def ffn(self, rows: RowBuffer, name: str, gate: RowBuffer | None = None) -> RowBuffer:
         result = self._ffn(rows, name, self._by_token)
         return self._weighted_sum(result, gate, by_sigmoid=True) if gate else result
@@ -76,12 +106,14 @@ class CpuOps(DeclinedOps):
         self.router_logits = router_logits
         router = routing.RouterParams(
             choice_bias=recorder.vector(f"layers.{layer}.router.choice_bias"),
+            expert_scales=recorder.vector(f"layers.{layer}.router.expert_scales"),
             experts=experts.count,
             top_k=experts.top_k,
             groups=experts.groups,
             top_groups=experts.top_groups,
             by_sigmoid=experts.scoring == "sigmoid",
             normalize=experts.normalize,
+            logit_scale=float(experts.logit_scale),
             scale=float(experts.scale),
             scratch_stride=rounded_up(3 * experts.count, LANES),
         )
@@ -117,22 +149,42 @@ class CpuOps(DeclinedOps):
             softcap=spec.logit_softcap,
         )
 
+    def _look_up(self, table: str, scale: float = 1, onto: RowBuffer | None = None) -> RowBuffer:
+        """Each token's row of a table, or else its position's, added to `onto` in place."""
+        recorder = self._recorder
+        result = onto or recorder.rows(recorder.inventory[table].shape[1])
+        call = KernelCall(
+            elementwise.embed,
+            target=result.values,
+            table=recorder.weights[table].values,
+            batch=recorder.batch,
+            by_position=onto is not None,
+            scale=float(scale),
+            width=result.width,
+        )
+        recorder.for_each_token(call)
+        return result
+
+    def _add(self, rows: RowBuffer, updates: elementwise.Updates, factor: float) -> RowBuffer:
+        total = self._recorder.rows(rows.width)
+        call = KernelCall(
+            elementwise.add, total=total.values, residual=rows.values, updates=updates, factor=factor, width=rows.width
+        )
+        self._recorder.for_each_token(call)
+        return total
+
     def _add_norm(
         self, residual: RowBuffer, updates: Sequence[RowBuffer], norm: str, eps: float
     ) -> tuple[RowBuffer, RowBuffer]:
         recorder = self._recorder
         total = recorder.rows(residual.width) if updates else residual
         normed = recorder.rows(residual.width)
-        first, second, third = [update.values for update in updates] + [None] * (3 - len(updates))
         call = KernelCall(
             elementwise.add_norm,
             normed=normed.values,
             total=total.values,
             residual=residual.values,
-            first=first,
-            second=second,
-            third=third,
-            scale=float(self._spec.residual_scale),
+            updates=_updates(updates, self._spec.residual_scale),
             width=residual.width,
             norm=recorder.norm_params(norm, eps),
         )
@@ -160,3 +212,8 @@ class CpuOps(DeclinedOps):
         )
         self._recorder.for_each_token(call)
         return result
+
+
+def _updates(updates: Sequence[RowBuffer], scale: float) -> elementwise.Updates:
+    first, second, third = [update.values for update in updates] + [None] * (3 - len(updates))
+    return elementwise.Updates(first, second, third, float(scale))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from trtkit.kernels.cpu.jit.language import Floats
 from trtkit.kernels.cpu.jit.program import KernelCall, Program
 from trtkit.kernels.cpu.memory import reserve
-from trtkit.kernels.cpu.records import BatchBuffers, NormParams
+from trtkit.kernels.cpu.records import BatchBuffers, Columns, NormParams
 from trtkit.kernels.panels import unpack
 from trtkit.model.formats import to_float32
 from trtkit.model.limits import Limits
@@ -25,6 +25,9 @@ class RowBuffer:
 
     def __init__(self, values: Floats, width: int) -> None:
         self.values, self.width = values, width
+
+    def columns(self, first: int = 0) -> Columns:
+        return Columns(self.values[first:], self.width)
 
 
 class Recorder:
@@ -73,4 +76,6 @@ class Recorder:
         return np.ascontiguousarray(to_float32(unpack(self.weights[name].values, self.inventory[name].shape)))
 
     def norm_params(self, name: str, eps: float) -> NormParams:
-        return NormParams(self.vector(name), self.vector(f"{name}.bias"), float(eps))
+        """Its weight is null if the model has no such norm."""
+        centered = name in self.inventory and self.inventory[name].centered
+        return NormParams(self.vector(name), self.vector(f"{name}.bias"), float(eps), centered)

@@ -24,5 +24,13 @@ class BatchBuffers(NamedTuple):
 
 class NormParams(NamedTuple):
     weight: Floats
-    bias: Floats  # with a bias it is a layer norm, without one an RMS norm
+    bias: Floats  # may be null
     eps: float
+    centered: bool = False  # a layer norm, rather than an RMS norm
+
+
+class Columns(NamedTuple):
+    """Some columns of a buffer's rows."""
+
+    start: Floats  # in the first row
+    stride: int

@@ -118,9 +118,10 @@ def attend(
         for partition in range(first_partition, min(splits, first_partition + per_task)):
             states[_state_index(places, row, splits, partition) * state_size + STATE_DENOMINATOR] = 0.0
         query = queries + places[row] * cache.key_size
-        _pack_query(packed_queries + row * ROW_STRIDE, query, cache, params)
+        scale = params.scale * params.query_scales[positions[row]] if params.query_scales else params.scale
+        _pack_query(packed_queries + row * ROW_STRIDE, query, scale, cache, params)
         if bias.pair_count:
-            pack_bias_inputs(bias_inputs + row * ROW_STRIDE, query, bias, head, params.scale)
+            pack_bias_inputs(bias_inputs + row * ROW_STRIDE, query, bias, head, scale)
 
     for partition in range(first_partition, min(first_partition + per_task, partition_count(low, high))):
         # The positions from `first` to `end`, in pages that hold `count`.
@@ -164,19 +165,27 @@ def attend(
 
     if splits == 1:
         for row in range(rows):
-            write_output(target + places[row] * cache.value_size, states + row * state_size, cache.value_size)
+            output, state = target + places[row] * cache.value_size, states + row * state_size
+            write_output(output, state, cache.value_size, params.sinks, places[row] % tiles.heads)
 
 
 @kernel
 def merge_splits(
-    place: int, thread: int, target: Floats, value_size: int, tiles: QueryTiles, split_states: Floats, state_size: int
+    place: int,
+    thread: int,
+    target: Floats,
+    value_size: int,
+    sinks: Floats,
+    tiles: QueryTiles,
+    split_states: Floats,
+    state_size: int,
 ) -> None:
     """Merges the partitions of one query head, in a step that was split."""
     state = split_states + place * tiles.splits[0] * state_size
     for split in range(1, tiles.splits[0]):
         later = state + split * state_size
         merge_state(state, later[STATE_MAX], later[STATE_DENOMINATOR], later + STATE_VALUES, PANEL, value_size)
-    write_output(target + place * value_size, state, value_size)
+    write_output(target + place * value_size, state, value_size, sinks, place % tiles.heads)
 
 
 @kernel
@@ -194,13 +203,13 @@ def _k_tile_before(cache: PagedKv, end: int) -> int:
 
 
 @kernel
-def _pack_query(packed: Codes, query: Floats, cache: PagedKv, params: AttentionParams) -> None:
+def _pack_query(packed: Codes, query: Floats, scale: float, cache: PagedKv, params: AttentionParams) -> None:
     """From the last K tile to the first, as `_multiply_keys` reads them. The softmax's scale joins the row's own."""
     end = cache.key_size
     while end:
         start = _k_tile_before(cache, end)
         pack_row(packed, query + start, end - start, params.query_quant)
-        as_floats(packed + K_TILE)[0] *= params.scale * params.unit
+        as_floats(packed + K_TILE)[0] *= scale * params.unit
         packed, end = packed + QUERY_ROWS * ROW_STRIDE, start
 
 

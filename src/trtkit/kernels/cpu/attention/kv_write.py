@@ -5,7 +5,15 @@ A key or a value is quantized in scratch memory, and then scattered into its pag
 
 from __future__ import annotations
 
-from trtkit.kernels.cpu.attention.layout import AttentionScratch, KeySmoothing, PagedKv, RopeParams, page_at
+from trtkit.kernels.cpu.attention.layout import (
+    AttentionScratch,
+    HeadNorms,
+    KeySmoothing,
+    PagedKv,
+    QkvColumns,
+    RopeParams,
+    page_at,
+)
 from trtkit.kernels.cpu.elementwise import normalize
 from trtkit.kernels.cpu.gemm.layout import QuantParams
 from trtkit.kernels.cpu.gemm.quantize import quantize
@@ -67,10 +75,9 @@ def write_kv(
     task: int,
     thread: int,
     queries: Floats,
-    qkv: Floats,
+    qkv: QkvColumns,
     group: int,
-    query_norm: NormParams,
-    key_norm: NormParams,
+    norms: HeadNorms,
     smoothing: KeySmoothing,
     rope: RopeParams,
     cache: PagedKv,
@@ -81,22 +88,24 @@ def write_kv(
 ) -> None:
     """One token's key head, its value head and the `group` query heads that read them."""
     row, head, size = task // cache.heads, task % cache.heads, cache.key_size
-    qkv = qkv + row * (group + 2) * cache.heads * size
     key = scratch.key + thread * scratch.stride
     normed = key + (size + LANES)
 
-    # NormParams, smooth and rotate each query, and last the key.
-    for member in range(group + 1):
+    # Normalize, smooth and rotate each query, and last the key.
+    for member in range(group + 1 if qkv.keys.start else group):
         is_key = member == group
-        source = qkv + (group * cache.heads + head if is_key else head * group + member) * size
-        if key_norm.weight:
-            normalize(normed, source, size, key_norm if is_key else query_norm)
+        columns = qkv.keys if is_key else qkv.queries
+        source = columns.start + (row * columns.stride + (head if is_key else head * group + member) * size)
+        if norms.query.weight:
+            normalize(normed, source, size, norms.key if is_key else norms.query)
             source = normed
         if smoothing.factors:
             _smooth(normed, source, size, smoothing, head * size, is_key)
             source = normed
         target = key if is_key else queries + (task * group + member) * size
         _rotate(target, source, size, rope, batch.positions[row])
+    if not qkv.keys.start:
+        return
 
     codes, token = cast_like(normed, cache.pages), batch.cache_slots[row] % BLOCK_SIZE
     page = page_at(cache, batch.cache_slots[row] // BLOCK_SIZE, head)
@@ -106,7 +115,10 @@ def write_kv(
 
     # Quantize the key and then the value, in a loop so that `quantize` is inlined once.
     for is_value in range(2):
-        source = qkv + ((group + 1) * cache.heads + head) * size if is_value else key
+        source = qkv.values.start + (row * qkv.values.stride + head * size) if is_value else key
+        if is_value and norms.value.weight:
+            normalize(key, source, size, norms.value)
+            source = key
         scales[is_value * BLOCK_SIZE] = quantize(codes, source, size, value_quant if is_value else key_quant)
         if not is_value:
             _scatter_key(page, token, codes, size)

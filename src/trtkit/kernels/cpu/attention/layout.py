@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from trtkit.kernels.cpu.gemm.layout import K_TILE, QuantParams
 from trtkit.kernels.cpu.jit.language import LANES, Address, Codes, Floats, Ints, Longs, kernel
+from trtkit.kernels.cpu.records import Columns, NormParams
 
 QUERY_ROWS = 32  # queries that pass over a page while it is in the processor's cache
 # Positions under one softmax. Partitions begin at multiples of this, so no result depends on the batch.
@@ -49,6 +50,22 @@ class RopeParams(NamedTuple):
     interleaved: bool
 
 
+class QkvColumns(NamedTuple):
+    """Where a step's heads are. Keys and values are null in a layer that reads another's."""
+
+    queries: Columns
+    keys: Columns
+    values: Columns
+
+
+class HeadNorms(NamedTuple):
+    """Each is over one head, and its weight is null where there is none."""
+
+    query: NormParams
+    key: NormParams
+    value: NormParams
+
+
 class KeySmoothing(NamedTuple):
     """A `LayerCache`'s key factors and key bias, [KV heads, channels]. Either may be null."""
 
@@ -68,11 +85,13 @@ class RotatedKeyBias(NamedTuple):
 
 
 class AttentionParams(NamedTuple):
-    """Scores are logarithms to base 2, so the first three are the model's times log2(e)."""
+    """Scores are logarithms to base 2, so the first four are the model's times log2(e)."""
 
     scale: float
     softcap: float  # 0 for none
     alibi_slopes: Floats  # for each query head, or null
+    sinks: Floats  # likewise
+    query_scales: Floats  # for each position, or null
     microkernel: Address  # for both GEMMs
     unit: float  # the microkernel's
     query_quant: QuantParams

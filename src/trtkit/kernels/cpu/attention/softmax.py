@@ -126,7 +126,13 @@ def merge_state(
 
 
 @kernel
-def write_output(target: Floats, state: Floats, value_size: int) -> None:
+def write_output(target: Floats, state: Floats, value_size: int, sinks: Floats, head: int) -> None:
+    """A sink is one more score, whose value is zero."""
     inverse = 1.0 / full(state[STATE_DENOMINATOR])
+    if sinks:
+        gap = state[STATE_MAX] - sinks[head]
+        rescale = exp2(-abs(gap))
+        own_factor, sink_factor = where_less(gap, 0.0, rescale, 1.0), where_less(gap, 0.0, 1.0, rescale)
+        inverse = own_factor / fma(state[STATE_DENOMINATOR], own_factor, sink_factor)
     for at in range(0, value_size, LANES):
         store(target + at, load(state + (STATE_VALUES + at), LANES) * inverse, value_size - at)
