@@ -45,7 +45,7 @@ SPECS = {
 CPU_SPECS = {
     "gated_attention": replace(
         BASE, attention_gate=True, qk_norm=True, qkv_bias=True,
-        rope=Rope(8, original_length=16, query_scaling_beta=0.3),
+        rope=Rope(16, original_length=16, query_scaling_beta=0.3),
     ),
     "sinks": replace(
         BASE, attention_sinks=True, activation="clamped_swiglu", swiglu_limit=1.0, swiglu_alpha=1.5,

@@ -16,10 +16,10 @@ from trtkit.model.weights import inventory
 TOLERANCE = 5e-4  # the KV cache and the inputs of GEMMs are rounded to 16 bits
 FORMATS = {"bfloat16": {}, "int8": {"code_format": "int8", "roles": ("ffn", "attention", "head")}}
 VARIANTS = {
-    "head_of_512": replace(BASE, heads=2, kv_heads=1, head_size=512, rope=Rope(512, still_pairs=192), attention_scale=0.04),
+    "head_of_512": replace(BASE, kv_heads=1, head_size=512, rope=Rope(512, still_pairs=192), attention_scale=0.04),
     "512_experts": replace(BASE, layers=1, experts=Experts(512, 10, 8)),
     "unnormalized_choice": replace(BASE, experts=Experts(18, 3, 8, normalize=False, biased_choice=True)),
-    "mla_with_sinks": replace(SPECS["mla"], attention_sinks=True, rope=Rope(16, original_length=16, query_scaling_beta=0.3)),
+    "mla_with_sinks": replace(SPECS["mla"], attention_sinks=True, rope=CPU_SPECS["gated_attention"].rope),
     "wide_keys_as_values": replace(BASE, qk_norm=True, wide_qk_norm=True, keys_as_values=True, attention_gate=True),
     "no_final_norm": replace(BASE, final_norm=False, layer_scalar=True, residual_scale=0.5),
     "no_attention": replace(BASE, has_mixer=False),
