@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import asdict, replace
-from typing import Any, cast
 
 from trtkit.build.job import BuildJob, BuildResult, fusions_off, fusions_on
 from trtkit.build.tensorrt import log
@@ -28,7 +27,7 @@ def write_engine(job: BuildJob, checkpoint: DecoderWeights, target: PlanTarget |
     graph_bytes = model_bytes(spec, "float16", checkpoint.manifest.recipe)
     with atomic_folder(output, source=source, size=graph_bytes * (2 if target else 1)) as folder:
         copy_text_files(checkpoint.folder, folder)
-        model = write_graph(cast(Any, checkpoint), folder, limits.max_seq_len)  # TRANSITIONAL
+        model = write_graph(checkpoint, folder, limits.max_seq_len)
         amax, place = largest_activation(model, folder, spec, folder / "tokenizer.json", limits.max_seq_len)
         fusions = {}
         if target:

@@ -24,10 +24,10 @@ from trtkit.model.decoder import forward
 from trtkit.model.layers import Activation
 from trtkit.model.weights import WeightInfo, weight_name
 from trtkit.progress import progress
-from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.checkpoint import DecoderWeights
 
 
-def write_graph(checkpoint: Checkpoint, folder: Path, max_seq_len: int) -> ModelProto:
+def write_graph(checkpoint: DecoderWeights, folder: Path, max_seq_len: int) -> ModelProto:
     check_graph_support(checkpoint.spec, checkpoint.manifest.recipe)
     values = sum(math.prod(info.shape) for info in checkpoint.inventory.values())
     with (folder / DATA_FILE).open("wb") as data, progress("Writing the graph", values) as advance:
@@ -48,7 +48,7 @@ class GraphValue(NamedTuple):
 
 class GraphOps(DeclinedOps):
     def __init__(
-        self, graph: Graph, checkpoint: Checkpoint, max_seq_len: int, advance: Callable[[float], None]
+        self, graph: Graph, checkpoint: DecoderWeights, max_seq_len: int, advance: Callable[[float], None]
     ) -> None:
         self.graph, self.spec, self._inventory = graph, checkpoint.spec, checkpoint.inventory
         self.weights = GraphWeights(graph, checkpoint, advance)

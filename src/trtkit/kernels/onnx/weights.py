@@ -18,7 +18,7 @@ from trtkit.kernels.onnx.int4 import LEAST_CODE, with_positive_scales
 from trtkit.kernels.onnx.passes import padded_vocabulary
 from trtkit.kernels.onnx.support import overflow
 from trtkit.model.weights import Weight
-from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.checkpoint import DecoderWeights
 
 FP16_MAX = float(np.finfo(np.float16).max)
 
@@ -31,7 +31,7 @@ class GroupOffsets(NamedTuple):
 
 
 class GraphWeights:
-    def __init__(self, graph: Graph, checkpoint: Checkpoint, advance: Callable[[float], None]) -> None:
+    def __init__(self, graph: Graph, checkpoint: DecoderWeights, advance: Callable[[float], None]) -> None:
         """`advance` hears of the number of values moved."""
         self._graph, self._checkpoint, self._advance = graph, checkpoint, advance
         self._biases = {info.bias_of.name: name for name, info in checkpoint.inventory.items() if info.bias_of}
