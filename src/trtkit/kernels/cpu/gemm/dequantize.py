@@ -67,6 +67,38 @@ def as_codes(builder: Any, pairs: Any, dtype: str, rounders: Any) -> Any:
     return emit.shuffle(builder, first, order, second)
 
 
+def fp8_bytes_as_codes(builder: Any, pairs: Any) -> list[Any]:
+    """For AVX2, whose tables hold only 16 bytes: two vectors of the codes that `as_codes` gives with AVX-512.
+
+    The low nibble gives the significand and the exponent's last bit, and the high one a signed power of four.
+    """
+    kind, shorts = pairs.type, ir.VectorType(I16, pairs.type.count // 2)
+    # Unpacking works on each half of a register apart, so the middle quarters change places first.
+    quarters = builder.bitcast(pairs, ir.VectorType(ir.IntType(64), 4))
+    stored = builder.bitcast(emit.shuffle(builder, quarters, (0, 2, 1, 3)), shorts)
+    shifted = stored, builder.lshr(stored, emit.constant(shorts, 4))
+    low, high = (builder.and_(builder.bitcast(nibbles, kind), emit.constant(kind, 15)) for nibbles in shifted)
+    significands = emit.look_up_bytes(builder, [(8 + index % 8) << (2 + index // 8) for index in range(16)], low)
+    powers = [sign * 4**exponent for sign in (1, -1) for exponent in range(8)]
+    power_bytes = [emit.look_up_bytes(builder, [power >> shift & 255 for power in powers], high) for shift in (0, 8)]
+
+    def joined(low_bytes: Any, high_bytes: Any, first: int) -> Any:
+        lanes = (half + first + at + source for half in (0, 16) for at in range(8) for source in (0, kind.count))
+        return builder.bitcast(emit.shuffle(builder, low_bytes, lanes, high_bytes), shorts)
+
+    name = "llvm.x86.avx2.pmul.hr.sw"
+    return [
+        emit.call(
+            builder,
+            name,
+            shorts,
+            joined(kind(None), significands, first),
+            joined(power_bytes[0], power_bytes[1], first),
+        )
+        for first in (0, 8)
+    ]
+
+
 def _fp8_as_codes(builder: Any, codes: Any) -> Any:
     """The significand times a signed power of two, each from a table. Values under 1/64 round to zero."""
     shorts = codes.type

@@ -17,7 +17,13 @@ from numpy.typing import NDArray
 from trtkit.kernels.cpu.gemm import weight_scan
 from trtkit.kernels.cpu.gemm.layout import K_TILE, MAX_WEIGHT_CODE, MAX_WEIGHT_NORM, MIN_AMAX, QuantParams
 from trtkit.kernels.cpu.jit.program import KernelCall
-from trtkit.kernels.cpu.jit.routines import AnyMicrokernel, GroupwiseMicrokernel, Microkernel
+from trtkit.kernels.cpu.jit.routines import (
+    AnyMicrokernel,
+    ByteMicrokernel,
+    ByteQuantizer,
+    GroupwiseMicrokernel,
+    Microkernel,
+)
 from trtkit.kernels.cpu.jit.target import host
 from trtkit.kernels.groupwise import layout_of
 from trtkit.model.formats import Element, WeightFormat, float8_table
@@ -42,6 +48,11 @@ class GemmMode(NamedTuple):
     @property
     def input_dtype(self) -> np.dtype[Any]:
         return np.dtype(np.int16 if self.microkernel.takes_codes else np.float32)
+
+    @property
+    def byte_quantizer(self) -> ByteQuantizer | None:
+        """What takes the place of `input_quant`, if anything does."""
+        return ByteQuantizer(self.microkernel) if isinstance(self.microkernel, ByteMicrokernel) else None
 
 
 class IntegerPath(NamedTuple):

@@ -14,7 +14,7 @@ from llvmlite import ir
 from trtkit.kernels.cpu.gemm import dequantize
 from trtkit.kernels.cpu.jit import emit
 from trtkit.kernels.cpu.jit.emit import F32, I8, I16, I32, ITEMS
-from trtkit.kernels.cpu.jit.routines import GroupwiseMicrokernel
+from trtkit.kernels.cpu.jit.routines import FP4_OFFSET, GroupwiseMicrokernel
 from trtkit.kernels.cpu.jit.target import host
 from trtkit.kernels.groupwise import INT4_OFFSET, PANEL, WORD_CODES
 from trtkit.model.formats import FLOAT4, code_table
@@ -54,6 +54,18 @@ class RecordReader:
         words = builder.bitcast(self._read("codes", I32, step), shorts)
         shifted = [builder.lshr(words, emit.constant(shorts, shift)) for shift in self.layout.shifts[::2]]
         return [builder.and_(pairs, emit.constant(shorts, 15)) for pairs in shifted]
+
+    def float_zero_points(self) -> Any:
+        return self.builder.sitofp(self.zero_points, ir.VectorType(F32, self.lanes))
+
+    def quads(self, step: Any) -> list[Any]:
+        """4-bit codes as unsigned bytes, with their offset: those of a word's low nibbles, and of its high ones."""
+        builder, kind, words = self.builder, ir.VectorType(I8, 4 * self.lanes), self._read("codes", I32, step)
+        halves = words, builder.lshr(words, emit.constant(words.type, 4))
+        nibbles = [builder.and_(builder.bitcast(half, kind), emit.constant(kind, 15)) for half in halves]
+        if self.layout.element == "int4":
+            return nibbles
+        return [emit.look_up_bytes(builder, [value + FP4_OFFSET for value in TWICE_FP4], half) for half in nibbles]
 
     def weights(self, step: Any) -> list[Any]:
         """Codes less their zero points, for WORD_CODES inputs in order: as pairs of int16, or singly as float32."""
@@ -113,8 +125,7 @@ class RecordReader:
 def _twice_fp4(builder: Any, nibbles: Any) -> Any:
     kind = nibbles.type
     if host().has("avx2"):
-        name = "llvm.x86.avx512.pshuf.b.512" if kind.count == 64 else "llvm.x86.avx2.pshuf.b"
-        return emit.call(builder, name, kind, kind(TWICE_FP4 * (kind.count // 16)), nibbles)
+        return emit.look_up_bytes(builder, TWICE_FP4, nibbles)
 
     def beyond(values: Any, knee: int) -> Any:
         limit = emit.constant(kind, knee)

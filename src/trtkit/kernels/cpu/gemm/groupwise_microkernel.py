@@ -8,6 +8,7 @@ Both ways add a row's terms in the same order, so its result does not depend on 
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -31,16 +32,13 @@ LONGEST_FLOAT_RUN = 32
 WORD_PAIRS = WORD_CODES // 2
 
 
-class GroupwiseEmitter(TileEmitter):
-    def __init__(self, module: ir.Module, microkernel: GroupwiseMicrokernel) -> None:
+class RunEmitter(TileEmitter, ABC):
+    """The walk over strips, register tiles and runs, whatever the arithmetic."""
+
+    def __init__(self, module: ir.Module, microkernel: GroupwiseMicrokernel, run_inputs: int) -> None:
         super().__init__(module, microkernel.symbol, microkernel.takes_codes)
-        self.microkernel, self.layout = microkernel, microkernel.layout
-        self.run_inputs = min(self.layout.group_size, K_TILE if self.takes_codes else LONGEST_FLOAT_RUN)
-        self.runs = self.builder.udiv(self.steps, I64(self.run_inputs // 2))
-        # A pair of inputs has one vector of weights as codes, and two as floats.
-        self.halves, self.weight_type = (1, self.shorts) if self.takes_codes else (2, self.floats)
-        self.decoded = self._buffer(self.weight_type, K_TILE // 2 * self.halves * WHOLE_VECTORS)
-        self.decoded_scales = self._buffer(self.floats, K_TILE // self.run_inputs * WHOLE_VECTORS)
+        self.microkernel, self.layout, self.run_inputs = microkernel, microkernel.layout, run_inputs
+        self.runs = self.builder.udiv(self.steps, I64(run_inputs // 2))
 
     def emit(self) -> None:
         builder = self.builder
@@ -51,6 +49,65 @@ class GroupwiseEmitter(TileEmitter):
             with many:
                 self._many_rows()
         builder.ret_void()
+
+    @abstractmethod
+    def _few_rows(self, rows: int) -> None:
+        """All the rows, by weights that are decoded in registers."""
+
+    @abstractmethod
+    def _decode_run(self, run: Any, readers: list[RecordReader]) -> None:
+        """Keeps a strip's weights and scales for `_tile`."""
+
+    @abstractmethod
+    def _tile(self, first_row: Any, rows: int, column: Any, pace: Any) -> None:
+        """A register tile over the decoded strip. It prefetches `pace` bytes for each pair of inputs."""
+
+    def _many_rows(self) -> None:
+        builder, width = self.builder, WHOLE_VECTORS * self.lanes
+        tiles = divided_up(builder, self.rows, I64(self.most_rows))
+        pace = divided_up(builder, I64(self.microkernel.pair_bytes), builder.mul(tiles, I64(PANEL // width)))
+        with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
+            with cgutils.for_range(builder, self.runs) as run:
+                self._decode_run(run.index, self._readers(run.index, column, WHOLE_VECTORS))
+            with cgutils.for_range_slice(builder, I64(0), self.rows, I64(self.most_rows)) as (first_row, _):
+                left = builder.sub(self.rows, first_row)
+                self._switch_on_rows(left, self.most_rows, lambda rows: self._tile(first_row, rows, column, pace))
+
+    def _readers(self, run: Any, column: Any, vectors: int) -> list[RecordReader]:
+        builder = self.builder
+        number = builder.udiv(run, I64(self.layout.group_size // self.run_inputs))
+        record = emit.offset(builder, self.weights, I8, builder.mul(number, I64(self.layout.record.itemsize)))
+        columns = [builder.add(column, I64(vector * self.lanes)) for vector in range(vectors)]
+        return [RecordReader(builder, self.microkernel, record, first, self.lanes) for first in columns]
+
+    @contextmanager
+    def _words(self, run: Any) -> Iterator[tuple[Any, Any]]:
+        """Loops over a run, WORD_CODES inputs at a time. Gives their place in the record, and their first pair's."""
+        builder, count = self.builder, I64(self.run_inputs // WORD_CODES)
+        first = builder.mul(run, count)
+        first_in_record = builder.urem(first, I64(self.layout.group_size // WORD_CODES))
+        with cgutils.for_range(builder, count) as word:
+            yield builder.add(first_in_record, word.index), builder.mul(builder.add(first, word.index), I64(WORD_PAIRS))
+
+    def _buffer(self, kind: Any, count: int) -> Any:
+        buffer = self.builder.alloca(ir.ArrayType(kind, count))
+        buffer.align = CACHE_LINE
+        return buffer
+
+    def _in_strip(self, buffer: Any, line: Any, vector: int) -> Any:
+        """A buffer holds lines of WHOLE_VECTORS vectors."""
+        at = self.builder.add(self.builder.mul(line, I64(WHOLE_VECTORS)), I64(vector))
+        return emit.offset(self.builder, buffer, self.floats, at)
+
+
+class GroupwiseEmitter(RunEmitter):
+    def __init__(self, module: ir.Module, microkernel: GroupwiseMicrokernel) -> None:
+        longest_run = K_TILE if microkernel.takes_codes else LONGEST_FLOAT_RUN
+        super().__init__(module, microkernel, min(microkernel.layout.group_size, longest_run))
+        # A pair of inputs has one vector of weights as codes, and two as floats.
+        self.halves, self.weight_type = (1, self.shorts) if self.takes_codes else (2, self.floats)
+        self.decoded = self._buffer(self.weight_type, K_TILE // 2 * self.halves * WHOLE_VECTORS)
+        self.decoded_scales = self._buffer(self.floats, K_TILE // self.run_inputs * WHOLE_VECTORS)
 
     def _few_rows(self, rows: int) -> None:
         builder, vectors = self.builder, PANEL // self.lanes
@@ -102,29 +159,15 @@ class GroupwiseEmitter(TileEmitter):
         total = emit.call(builder, f"llvm.vector.reduce.add.v{self.lanes}i32", I32, builder.load(sums))
         return emit.broadcast(builder, total, self.lanes)
 
-    def _many_rows(self) -> None:
-        builder, width = self.builder, WHOLE_VECTORS * self.lanes
-        tiles = divided_up(builder, self.rows, I64(self.most_rows))
-        pace = divided_up(builder, I64(self.microkernel.pair_bytes), builder.mul(tiles, I64(PANEL // width)))
-        with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
-            self._decode_strip(column)
-            with cgutils.for_range_slice(builder, I64(0), self.rows, I64(self.most_rows)) as (first_row, _):
-                left = builder.sub(self.rows, first_row)
-                self._switch_on_rows(left, self.most_rows, lambda rows: self._tile(first_row, rows, column, pace))
-
-    def _decode_strip(self, column: Any) -> None:
-        builder = self.builder
-        with cgutils.for_range(builder, self.runs) as run:
-            readers = self._readers(run.index, column, WHOLE_VECTORS)
-            with self._words(run.index) as (word, first_pair):
-                for vector, reader in enumerate(readers):
-                    for part, weights in enumerate(reader.weights(word)):
-                        emit.write(builder, self._decoded_at(first_pair, part, vector), weights)
+    def _decode_run(self, run: Any, readers: list[RecordReader]) -> None:
+        with self._words(run) as (word, first_pair):
             for vector, reader in enumerate(readers):
-                emit.write(builder, self._scales_at(run.index, vector), reader.scales())
+                for part, weights in enumerate(reader.weights(word)):
+                    emit.write(self.builder, self._decoded_at(first_pair, part, vector), weights)
+        for vector, reader in enumerate(readers):
+            emit.write(self.builder, self._in_strip(self.decoded_scales, run, vector), reader.scales())
 
     def _tile(self, first_row: Any, rows: int, column: Any, pace: Any) -> None:
-        """A register tile over the decoded strip."""
         builder, vectors, run_pairs = self.builder, range(WHOLE_VECTORS), I64(self.run_inputs // 2)
         totals = self._float_totals(rows, WHOLE_VECTORS)
         with cgutils.for_range(builder, self.runs) as run:
@@ -135,25 +178,11 @@ class GroupwiseEmitter(TileEmitter):
                 for half in range(self.halves):
                     weights = [emit.read(builder, self._decoded_at(pair, half, v), self.weight_type) for v in vectors]
                     self._step(sums, first_row, pair, weights, half)
-            scales = [emit.read(builder, self._scales_at(run.index, vector), self.floats) for vector in vectors]
+            scales = [
+                emit.read(builder, self._in_strip(self.decoded_scales, run.index, v), self.floats) for v in vectors
+            ]
             self._add_scaled(totals, sums, scales)
         self._write(totals, first_row, column, self.earlier)
-
-    def _readers(self, run: Any, column: Any, vectors: int) -> list[RecordReader]:
-        builder = self.builder
-        number = builder.udiv(run, I64(self.layout.group_size // self.run_inputs))
-        record = emit.offset(builder, self.weights, I8, builder.mul(number, I64(self.layout.record.itemsize)))
-        columns = [builder.add(column, I64(vector * self.lanes)) for vector in range(vectors)]
-        return [RecordReader(builder, self.microkernel, record, first, self.lanes) for first in columns]
-
-    @contextmanager
-    def _words(self, run: Any) -> Iterator[tuple[Any, Any]]:
-        """Loops over a run, WORD_CODES inputs at a time. Gives their place in the record, and their first pair's."""
-        builder, count = self.builder, I64(self.run_inputs // WORD_CODES)
-        first = builder.mul(run, count)
-        first_in_record = builder.urem(first, I64(self.layout.group_size // WORD_CODES))
-        with cgutils.for_range(builder, count) as word:
-            yield builder.add(first_in_record, word.index), builder.mul(builder.add(first, word.index), I64(WORD_PAIRS))
 
     def _float_totals(self, rows: int, vectors: int) -> list[list[Any]]:
         return self._accumulators(rows, vectors, self.floats)
@@ -164,17 +193,8 @@ class GroupwiseEmitter(TileEmitter):
             for total, run_sum, scale in zip(row_totals, row_sums, scales, strict=True):
                 builder.store(emit.multiply_add(builder, self._as_floats(run_sum), scale, builder.load(total)), total)
 
-    def _buffer(self, kind: Any, count: int) -> Any:
-        buffer = self.builder.alloca(ir.ArrayType(kind, count))
-        buffer.align = CACHE_LINE
-        return buffer
-
     def _decoded_at(self, pair: Any, part: int, vector: int) -> Any:
         """`part` counts vectors of weights along the inputs, from that pair's first."""
-        first = self.builder.mul(pair, I64(self.halves * WHOLE_VECTORS))
-        at = self.builder.add(first, I64(part * WHOLE_VECTORS + vector))
-        return emit.offset(self.builder, self.decoded, self.weight_type, at)
-
-    def _scales_at(self, run: Any, vector: int) -> Any:
-        at = self.builder.add(self.builder.mul(run, I64(WHOLE_VECTORS)), I64(vector))
-        return emit.offset(self.builder, self.decoded_scales, self.floats, at)
+        return self._in_strip(
+            self.decoded, self.builder.add(self.builder.mul(pair, I64(self.halves)), I64(part)), vector
+        )

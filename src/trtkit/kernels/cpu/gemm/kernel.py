@@ -7,8 +7,17 @@ and scatters the rows back to their unsorted places.
 
 from __future__ import annotations
 
-from trtkit.kernels.cpu.elementwise import activate, softcapped
-from trtkit.kernels.cpu.gemm.layout import GROUP_ROWS, K_TILE, ROW_STRIDE, Addend, PackedInputs, PanelMatrix, RowGroups
+from trtkit.kernels.cpu.elementwise import CLAMPED_SWIGLU, activate, clamped_swiglu, softcapped
+from trtkit.kernels.cpu.gemm.layout import (
+    GROUP_ROWS,
+    K_TILE,
+    ROW_STRIDE,
+    Addend,
+    Epilogue,
+    PackedInputs,
+    PanelMatrix,
+    RowGroups,
+)
 from trtkit.kernels.cpu.jit.language import (
     LANES,
     Floats,
@@ -38,15 +47,12 @@ def gemm(
     groups: RowGroups,
     packed: PackedInputs,
     matrix: PanelMatrix,
-    activation: int,
     up: PanelMatrix,
-    gated: bool,
     addend: Addend,
-    softcap: float,
+    epilogue: Epilogue,
     scratch: Floats,
     zeros: Floats,
 ) -> None:
-    """`activation(matrix x)`, times `up x` if `gated`, under `softcap` unless that is 0."""
     panels = (outputs + PANEL - 1) // PANEL
     group, panel = task // panels, task % panels
     first = groups.starts[group]
@@ -67,7 +73,7 @@ def gemm(
                 prefetch(addend.up_values + (order[row] * outputs + column))
 
     # The main loop. It is written once for both matrices, so that it is inlined once.
-    for is_up in range(1 + gated):
+    for is_up in range(1 + epilogue.gated):
         own_sums, own_matrix = up_sums if is_up else sums, up if is_up else matrix
         _multiply_panel(own_sums, zeros, packed, first, rows, own_matrix, in_stack * panels + panel)
 
@@ -82,13 +88,20 @@ def gemm(
             value = fma(load(sums + at, LANES), scales, bias)
             if has_addend:
                 value += load(addend.values + (order[row] * outputs + column), left)
-            value = activate(value, activation)
-            if gated:
+            up_value = full(1.0)
+            if epilogue.gated:
                 up_value = fma(load(up_sums + at, LANES), up_scales, up_bias)
                 if has_addend:
                     up_value += load(addend.up_values + (order[row] * outputs + column), left)
-                value *= up_value
-            store(target + (order[row] * stride + column), softcapped(value, softcap) if softcap else value, left)
+            store(target + (order[row] * stride + column), _activated(value, up_value, epilogue), left)
+
+
+@kernel
+def _activated(value: Vector, up_value: Vector, epilogue: Epilogue) -> Vector:
+    if epilogue.activation == CLAMPED_SWIGLU:
+        return clamped_swiglu(value, up_value, epilogue.swiglu_limit, epilogue.swiglu_alpha)
+    value = activate(value, epilogue.activation) * up_value
+    return softcapped(value, epilogue.softcap) if epilogue.softcap else value
 
 
 @kernel

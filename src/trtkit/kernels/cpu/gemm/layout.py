@@ -24,6 +24,7 @@ GROUP_ROWS = 64  # rows that pass over a panel while it is in the processor's ca
 NO_INTS = np.empty(0, np.int32)
 
 MIN_AMAX = 1e-16  # keeps the inverse of a scale finite, and the squares that matter above zero
+MAX_BYTE_CODE = 127  # of an input that is rounded to 8 bits
 MAX_WEIGHT_CODE = 2**13  # of a quantized 16-bit weight, or of a value in a 16-bit KV cache
 MAX_WEIGHT_NORM = 2**15  # the L2 norm of such a weight's codes, over one K tile of one output channel
 
@@ -54,6 +55,14 @@ class RowGroups(NamedTuple):
 class PackedInputs(NamedTuple):
     rows: Codes  # [group, K tile, row of the group, ROW_STRIDE]
     width: int  # K
+
+
+class Epilogue(NamedTuple):
+    activation: int
+    gated: bool  # the activation is multiplied by `up x`
+    swiglu_limit: float
+    swiglu_alpha: float
+    softcap: float  # or 0
 
 
 class Addend(NamedTuple):

@@ -102,8 +102,7 @@ class TileEmitter:
             after = emit.multiply_add(builder, first, second, before)
         else:
             # LLVM joins the multiply and the add where the host has VNNI.
-            name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-            after = builder.add(before, emit.call(builder, name, self.words, first, second))
+            after = builder.add(before, emit.pair_products(builder, first, second))
         builder.store(after, total)
 
     def _as_floats(self, accumulator: Any) -> Any:
@@ -296,6 +295,9 @@ class MicrokernelEmitter(TileEmitter):
             kind = ir.VectorType(ITEMS[dtype], 2 * count)
             return [emit.read(builder, emit.offset(builder, strip, kind, v), kind) for v in range(vectors)]
 
+        if self.microkernel.takes_codes and dtype == "float8_e4m3fn" and lanes == 8:
+            both = (dequantize.fp8_bytes_as_codes(builder, pairs) for pairs in read(2 * lanes, len(rounders) // 2))
+            return [codes for vectors in both for codes in vectors]
         if self.microkernel.takes_codes:
             loaded = zip(read(lanes, len(rounders)), rounders, strict=True)
             return [dequantize.as_codes(builder, pairs, dtype, rounder) for pairs, rounder in loaded]

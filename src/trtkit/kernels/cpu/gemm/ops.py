@@ -16,6 +16,7 @@ from trtkit.kernels.cpu.gemm.layout import (
     NO_INTS,
     ROW_STRIDE,
     Addend,
+    Epilogue,
     PackedInputs,
     PanelMatrix,
     RowGroups,
@@ -68,7 +69,7 @@ class GemmOps:
         up: str | None = None,
         softcap: float = 0,
     ) -> RowBuffer:
-        """`packing.pack_input` explains `picks` and `copies`, and `kernel.gemm` the epilogue."""
+        """`packing.pack_input` explains `picks` and `copies`, and `layout` the epilogue."""
         addend = (self._addends(rows, name, up) if self._addends else None) or Addend()
         recorder, mode = self._recorder, self._modes[name]
         outputs, inputs = recorder.inventory[name].shape[-2:]
@@ -93,6 +94,7 @@ class GemmOps:
             packing.pack_input,
             packed=packed,
             quant=mode.input_quant,
+            byte_quantizer=mode.byte_quantizer or 0,
             groups=groups,
             source=rows.values,
             stride=rows.width,
@@ -103,6 +105,8 @@ class GemmOps:
 
         result = result or recorder.rows(outputs, groups.rows_per_token)
         matrix = self._panel_matrix(name, mode, factor)
+        is_clamped = activation == "clamped_swiglu"
+        swiglu = (float(recorder.spec.swiglu_limit), float(recorder.spec.swiglu_alpha)) if is_clamped else (0.0, 0.0)
         call = KernelCall(
             kernel.gemm,
             target=result.values,
@@ -111,11 +115,11 @@ class GemmOps:
             groups=groups,
             packed=packed,
             matrix=matrix,
-            activation=ACTIVATIONS[activation] if activation else NO_ACTIVATION,
             up=self._panel_matrix(up, mode, factor) if up else matrix,
-            gated=bool(up),
             addend=addend,
-            softcap=float(softcap),
+            epilogue=Epilogue(
+                ACTIVATIONS[activation] if activation else NO_ACTIVATION, bool(up), *swiglu, float(softcap)
+            ),
             scratch=self._sums,
             zeros=self._zeros,
         )

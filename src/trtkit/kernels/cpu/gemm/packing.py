@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from trtkit.kernels.cpu.gemm.layout import GROUP_ROWS, K_TILE, ROW_STRIDE, PackedInputs, QuantParams, RowGroups
 from trtkit.kernels.cpu.gemm.quantize import quantize
-from trtkit.kernels.cpu.jit.language import Codes, Floats, Ints, Longs, as_floats, as_ints, copy, dot_codes, kernel
+from trtkit.kernels.cpu.jit.language import (
+    Address,
+    Codes,
+    Floats,
+    Ints,
+    Longs,
+    as_floats,
+    as_ints,
+    copy,
+    dot_codes,
+    invoke,
+    kernel,
+)
 
 TILE_ROWS = 8  # the most that the microkernel holds in registers
 
@@ -64,6 +76,7 @@ def pack_input(
     thread: int,
     packed: PackedInputs,
     quant: QuantParams,
+    byte_quantizer: Address,
     groups: RowGroups,
     source: Floats,
     stride: int,
@@ -77,8 +90,11 @@ def pack_input(
     source = source + (picks[index] if picks else index) * stride
     for start in range(0, packed.width, K_TILE):
         target, count = _packed_row(packed, groups, index * copies, start // K_TILE), min(K_TILE, packed.width - start)
-        pack_row(target, source + start, count, quant)
-        _write_winograd_correction(target, count)
+        if byte_quantizer:
+            invoke(byte_quantizer, (target, source + start, count))
+        else:
+            pack_row(target, source + start, count, quant)
+            _write_winograd_correction(target, count)
         for row in range(index * copies + 1, (index + 1) * copies):
             copy(_packed_row(packed, groups, row, start // K_TILE), target, ROW_STRIDE)
 

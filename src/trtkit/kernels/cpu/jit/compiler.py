@@ -12,16 +12,31 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from trtkit.kernels.cpu.gemm.byte_inputs import ByteQuantizerEmitter
+from trtkit.kernels.cpu.gemm.byte_microkernel import ByteEmitter
 from trtkit.kernels.cpu.gemm.groupwise_microkernel import GroupwiseEmitter
 from trtkit.kernels.cpu.gemm.microkernel import MicrokernelEmitter
 from trtkit.kernels.cpu.jit import emit, math_intrinsics, memory_intrinsics, thread_intrinsics
 from trtkit.kernels.cpu.jit.emit import ADDRESS, I64, VOID
 from trtkit.kernels.cpu.jit.language import is_kernel
 from trtkit.kernels.cpu.jit.numba_types import PointerType, njit, types
-from trtkit.kernels.cpu.jit.routines import AnyMicrokernel, Microkernel, Routine, SpecializedKernel
+from trtkit.kernels.cpu.jit.routines import (
+    ByteMicrokernel,
+    ByteQuantizer,
+    GroupwiseMicrokernel,
+    Microkernel,
+    Routine,
+    SpecializedKernel,
+)
 from trtkit.kernels.cpu.jit.target import host
 
 INTRINSICS = math_intrinsics.INTRINSICS | memory_intrinsics.INTRINSICS | thread_intrinsics.INTRINSICS
+EMITTERS: dict[type, Any] = {
+    Microkernel: MicrokernelEmitter,
+    GroupwiseMicrokernel: GroupwiseEmitter,
+    ByteMicrokernel: ByteEmitter,
+    ByteQuantizer: ByteQuantizerEmitter,
+}
 
 # Compiled kernels use nothing of numba's or Python's at run time, so they load without either.
 _jit = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
@@ -33,7 +48,7 @@ def compile_routine(routine: Routine) -> bytes:
         # numba has optimized the kernel, which only has to move into its entry.
         module, level = kernel_module(routine), 0
     else:
-        module, level = microkernel_module(routine), 2
+        module, level = emitted_module(routine), 2
     # Objects share one linker, so each shows only its entry.
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:
@@ -45,12 +60,9 @@ def compile_routine(routine: Routine) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-def microkernel_module(microkernel: AnyMicrokernel) -> Any:
+def emitted_module(routine: Routine) -> Any:
     module = ir.Module()
-    if isinstance(microkernel, Microkernel):
-        MicrokernelEmitter(module, microkernel).emit()
-    else:
-        GroupwiseEmitter(module, microkernel).emit()
+    EMITTERS[type(routine)](module, routine).emit()
     return _parsed(module)
 
 

@@ -68,6 +68,30 @@ def multiply_add(builder: Any, first: Any, second: Any, addend: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{first.type.count}f32", first.type, first, second, addend)
 
 
+def pair_products(builder: Any, first: Any, second: Any) -> Any:
+    """`pmaddwd`: the int32 dot product of each pair of int16."""
+    words = ir.VectorType(I32, first.type.count // 2)
+    name = "llvm.x86.avx512.pmaddw.d.512" if words.count == 16 else "llvm.x86.avx2.pmadd.wd"
+    return call(builder, name, words, first, second)
+
+
+def add_quad_products(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    """Adds dot products of bytes: of each four to int32 `sums` (`vpdpbusd`), or of each two to int16 (`pmaddubsw`)."""
+    bits = sums.type.count * sums.type.element.width
+    if sums.type.element == I32:
+        operands = (builder.bitcast(operand, sums.type) for operand in (unsigned, signed))
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", sums.type, sums, *operands)
+    name = "llvm.x86.avx512.pmaddubs.w.512" if bits == 512 else "llvm.x86.avx2.pmadd.ub.sw"
+    return builder.add(sums, call(builder, name, sums.type, unsigned, builder.bitcast(signed, unsigned.type)))
+
+
+def look_up_bytes(builder: Any, table: list[int], nibbles: Any) -> Any:
+    """`pshufb`, in a table of 16."""
+    kind = nibbles.type
+    name = "llvm.x86.avx512.pshuf.b.512" if kind.count == 64 else "llvm.x86.avx2.pshuf.b"
+    return call(builder, name, kind, kind(table * (kind.count // 16)), nibbles)
+
+
 def rounded(builder: Any, values: Any) -> Any:
     """Words whose low halves hold the nearest integers."""
     return builder.bitcast(builder.fadd(values, constant(values.type, ROUNDER)), like(values, I32))

@@ -25,7 +25,7 @@ Ints: TypeAlias = Any  # int32
 Longs: TypeAlias = Any  # int64
 Bytes: TypeAlias = Any
 Float32: TypeAlias = Any  # a scalar. numba computes in float64 once it meets a Python float.
-Address: TypeAlias = Any  # of machine code. Python passes a `Microkernel` in its place.
+Address: TypeAlias = Any  # of machine code. Python passes a `Routine` in its place, or 0 for none.
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -147,6 +147,13 @@ def lane_maximum(vector: Vector) -> Float32: ...
 
 
 def first_lane(vector: Vector) -> Float32: ...
+
+
+def flush_subnormals() -> int:
+    """Makes this thread take subnormals for zero, on x86, where they are slow. Returns the mode to restore."""
+
+
+def restore_float_mode(mode: int) -> None: ...
 
 
 # Calls and threads

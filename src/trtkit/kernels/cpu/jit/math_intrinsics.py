@@ -6,13 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from trtkit.kernels.cpu.jit import emit, language
-from trtkit.kernels.cpu.jit.emit import I32
+from trtkit.kernels.cpu.jit.emit import ADDRESS, I32, VOID
 from trtkit.kernels.cpu.jit.language import LANES, ROUNDER
 from trtkit.kernels.cpu.jit.numba_types import FLOATS, VECTOR, WORDS, Intrinsics, on_vectors, plain, types
+from trtkit.kernels.cpu.jit.target import host
 
 INTRINSICS = Intrinsics()
+_FLUSH_TO_ZERO = 0x8040  # MXCSR's FTZ and DAZ
 
 
 @INTRINSICS.defines(language.full)
@@ -131,3 +134,27 @@ def _exp2(typing: Any, value: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", x, number(-80)), number(0), builder.fmul(series, power))
 
     return VECTOR(value), on_vectors(generate)
+
+
+def _set_float_mode(builder: Any, mode: Any) -> None:
+    if host().is_x86:
+        cell = cgutils.alloca_once_value(builder, mode)
+        emit.call(builder, "llvm.x86.sse.ldmxcsr", VOID, builder.bitcast(cell, ADDRESS))
+
+
+@INTRINSICS.defines(language.flush_subnormals)
+def _flush_subnormals(typing: Any) -> Any:
+    def generate(builder: Any) -> Any:
+        cell = cgutils.alloca_once_value(builder, I32(0))
+        if host().is_x86:
+            emit.call(builder, "llvm.x86.sse.stmxcsr", VOID, builder.bitcast(cell, ADDRESS))
+        mode = builder.load(cell)
+        _set_float_mode(builder, builder.or_(mode, I32(_FLUSH_TO_ZERO)))
+        return mode
+
+    return types.int32(), plain(generate)
+
+
+@INTRINSICS.defines(language.restore_float_mode)
+def _restore_float_mode(typing: Any, mode: Any) -> Any:
+    return types.none(types.int32), plain(_set_float_mode)

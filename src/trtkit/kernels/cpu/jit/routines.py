@@ -1,4 +1,4 @@
-"""Names the two kinds of machine code: kernels, which numba compiles, and GEMM microkernels, which are LLVM IR."""
+"""Names the kinds of machine code: kernels, which numba compiles, and a GEMM's inner loops, which are LLVM IR."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from trtkit.kernels.groupwise import PANEL, GroupwiseLayout
+from trtkit.kernels.groupwise import INT4_OFFSET, PANEL, GroupwiseLayout
+
+FP4_OFFSET = 12  # makes twice any FP4 value an unsigned byte
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,49 @@ class GroupwiseMicrokernel:
     @property
     def unit(self) -> float:
         """`groupwise_decode` reads some codes as an integer's top byte, FP4 doubled, and e4m3 256 times too small."""
+        return self._code_unit * (256 if self.layout.scale_dtype.name == "float8_e4m3fn" else 1)
+
+    @property
+    def _code_unit(self) -> float:
         in_int16 = {"int4": 1.0, "fp4": 2.0**-9, "int8": 1.0}
         in_float32 = {"int4": 2.0**-24, "fp4": 2.0**-25, "int8": 1.0, "fp8": 256.0}
-        codes = (in_int16 if self.takes_codes else in_float32)[self.layout.element]
-        return codes * (256 if self.layout.scale_dtype.name == "float8_e4m3fn" else 1)
+        return (in_int16 if self.takes_codes else in_float32)[self.layout.element]
 
     @property
     def symbol(self) -> str:
         return _symbol(f"groupwise_microkernel_{self.layout.element}", self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ByteMicrokernel(GroupwiseMicrokernel):
+    """The same for 4-bit weights, with inputs that are rounded to 8 bits."""
+
+    takes_codes: bool = True
+    run_inputs: int  # whose products are summed as integers
+    has_vnni: bool
+
+    @property
+    def inputs_per_scale(self) -> int:
+        return self.run_inputs if self.has_vnni else self.run_inputs // 2
+
+    @property
+    def weight_offset(self) -> int:
+        return INT4_OFFSET if self.layout.element == "int4" else FP4_OFFSET
+
+    @property
+    def _code_unit(self) -> float:
+        return 1.0 if self.layout.element == "int4" else 0.5
+
+
+@dataclass(frozen=True)
+class ByteQuantizer:
+    """Rounds a K tile of one row of inputs for a microkernel."""
+
+    microkernel: ByteMicrokernel
+
+    @property
+    def symbol(self) -> str:
+        return _symbol("byte_quantizer", self)
 
 
 @dataclass(frozen=True)
@@ -86,7 +123,7 @@ class SpecializedKernel:
 
 
 AnyMicrokernel = Microkernel | GroupwiseMicrokernel
-Routine = AnyMicrokernel | SpecializedKernel
+Routine = AnyMicrokernel | ByteQuantizer | SpecializedKernel
 
 
 def _symbol(name: str, identity: object) -> str:

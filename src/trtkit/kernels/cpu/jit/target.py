@@ -34,6 +34,11 @@ class HostCpu:
         return self.has("avx2")
 
     @property
+    def has_vnni(self) -> bool:
+        """Whether one instruction adds products of bytes to 32-bit sums, in a whole register."""
+        return self.has("avx512vnni" if self.lanes == 16 else "avxvnni")
+
+    @property
     def gains_from_winograd(self) -> bool:
         """Whether vector adders stand idle beside the multipliers, so that it pays to multiply less and add more."""
         return self.cpu == "znver5" and self.lanes == 16

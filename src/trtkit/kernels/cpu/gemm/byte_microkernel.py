@@ -1,0 +1,136 @@
+"""The GEMM microkernel for 4-bit weights and the 8-bit inputs of `byte_inputs`. It is called as `microkernel` says.
+
+One instruction multiplies a quad of inputs by a quad of weights in each channel, which is twice the work of the 16-bit
+one. It takes the weights unsigned, so they keep an offset, and the accumulators start at minus what that adds.
+`vpdpbusd` sums in 32 bits. `pmaddubsw` sums in two halves of 16, which may wrap around on the way: a run is so short
+that their true values fit. After each run the sums are scaled and added to the result, in the first-level cache.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from trtkit.kernels.cpu.gemm.byte_inputs import MULTIPLIERS, SCALE, START, TOTAL, header_word
+from trtkit.kernels.cpu.gemm.groupwise_decode import RecordReader
+from trtkit.kernels.cpu.gemm.groupwise_microkernel import RunEmitter
+from trtkit.kernels.cpu.gemm.layout import K_TILE
+from trtkit.kernels.cpu.gemm.microkernel import WHOLE_VECTORS
+from trtkit.kernels.cpu.jit import emit
+from trtkit.kernels.cpu.jit.emit import F32, I8, I32, I64
+from trtkit.kernels.cpu.jit.language import CACHE_LINE
+from trtkit.kernels.cpu.jit.routines import ByteMicrokernel
+from trtkit.kernels.groupwise import PANEL, WORD_CODES
+
+QUAD = 4
+Sums = list[list[Any]]  # accumulators, by row and vector
+
+
+class ByteEmitter(RunEmitter):
+    def __init__(self, module: ir.Module, microkernel: ByteMicrokernel) -> None:
+        super().__init__(module, microkernel, microkernel.run_inputs)
+        self.has_vnni, self.bytes = microkernel.has_vnni, ir.VectorType(I8, 4 * self.lanes)
+        runs = K_TILE // self.run_inputs
+        self.decoded = self._buffer(self.bytes, K_TILE // QUAD * WHOLE_VECTORS)
+        self.decoded_scales = self._buffer(self.floats, runs * WHOLE_VECTORS)
+        self.decoded_zero_points = self._buffer(self.floats, runs * WHOLE_VECTORS)
+
+    def _few_rows(self, rows: int) -> None:
+        builder, vectors = self.builder, PANEL // self.lanes
+        while vectors > WHOLE_VECTORS and vectors * rows > self.registers // 2:
+            vectors //= 2
+        width = vectors * self.lanes
+        pace = -(-self.microkernel.pair_bytes * WORD_CODES // 2 * width // PANEL)
+        with (
+            cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _),
+            cgutils.for_range(builder, self.runs) as run,
+        ):
+            readers = self._readers(run.index, column, vectors)
+            sums = self._started_sums(I64(0), rows, vectors, run.index)
+            with self._words(run.index) as (word, first_pair):
+                self._prefetch(I64(pace), pace)
+                for part, weights in enumerate(zip(*(reader.quads(word) for reader in readers), strict=True)):
+                    self._multiply_quad(sums, I64(0), builder.add(builder.lshr(first_pair, I64(1)), I64(part)), weights)
+            zero_points = [reader.float_zero_points() for reader in readers if self.layout.has_zero_points]
+            self._add_run(sums, I64(0), column, run.index, [reader.scales() for reader in readers], zero_points)
+
+    def _decode_run(self, run: Any, readers: list[RecordReader]) -> None:
+        builder = self.builder
+        with self._words(run) as (word, first_pair):
+            for vector, reader in enumerate(readers):
+                for part, weights in enumerate(reader.quads(word)):
+                    quad = builder.add(builder.lshr(first_pair, I64(1)), I64(part))
+                    emit.write(builder, self._in_strip(self.decoded, quad, vector), weights)
+        for vector, reader in enumerate(readers):
+            emit.write(builder, self._in_strip(self.decoded_scales, run, vector), reader.scales())
+            if self.layout.has_zero_points:
+                emit.write(builder, self._in_strip(self.decoded_zero_points, run, vector), reader.float_zero_points())
+
+    def _tile(self, first_row: Any, rows: int, column: Any, pace: Any) -> None:
+        builder, quads = self.builder, I64(self.run_inputs // QUAD)
+        run_pace = builder.mul(pace, I64(self.run_inputs // 2))
+
+        def decoded(buffer: Any, line: Any, kind: Any) -> list[Any]:
+            return [emit.read(builder, self._in_strip(buffer, line, vector), kind) for vector in range(WHOLE_VECTORS)]
+
+        with cgutils.for_range(builder, self.runs) as run:
+            self._prefetch_lines(run_pace)
+            sums = self._started_sums(first_row, rows, WHOLE_VECTORS, run.index)
+            with cgutils.for_range(builder, quads) as within:
+                quad = builder.add(builder.mul(run.index, quads), within.index)
+                self._multiply_quad(sums, first_row, quad, decoded(self.decoded, quad, self.bytes))
+            scales = decoded(self.decoded_scales, run.index, self.floats)
+            zero_points = (
+                decoded(self.decoded_zero_points, run.index, self.floats) if self.layout.has_zero_points else []
+            )
+            self._add_run(sums, first_row, column, run.index, scales, zero_points)
+
+    def _prefetch_lines(self, count: Any) -> None:
+        """The next `count` bytes."""
+        builder = self.builder
+        ahead = builder.load(self.prefetched)
+        with cgutils.for_range_slice(builder, I64(0), count, I64(CACHE_LINE)) as (at, _):
+            emit.prefetch(builder, emit.offset(builder, ahead, I8, at))
+        builder.store(emit.offset(builder, ahead, I8, count), self.prefetched)
+
+    def _header(self, first_row: Any, row: int, run: Any, word: int, item: Any) -> Any:
+        """A vector full of one word of a run's header."""
+        address = header_word(self.builder, self._row(self.inputs, first_row, row), run, word)
+        return emit.broadcast(self.builder, emit.read(self.builder, address, item), self.lanes)
+
+    def _started_sums(self, first_row: Any, rows: int, vectors: int, run: Any) -> Sums:
+        builder, kind = self.builder, self.words if self.has_vnni else self.shorts
+        starts = (builder.bitcast(self._header(first_row, row, run, START, I32), kind) for row in range(rows))
+        return [[cgutils.alloca_once_value(builder, start) for _ in range(vectors)] for start in starts]
+
+    def _multiply_quad(self, sums: Sums, first_row: Any, quad: Any, weights: Any) -> None:
+        builder = self.builder
+        for row, row_sums in enumerate(sums):
+            source = emit.offset(builder, self._row(self.inputs, first_row, row), I32, quad)
+            inputs = emit.broadcast(builder, emit.read(builder, source, I32), self.lanes)
+            for total, weight in zip(row_sums, weights, strict=True):
+                builder.store(emit.add_quad_products(builder, builder.load(total), weight, inputs), total)
+
+    def _add_run(
+        self, sums: Sums, first_row: Any, column: Any, run: Any, scales: list[Any], zero_points: list[Any]
+    ) -> None:
+        builder = self.builder
+        corner = builder.add(builder.mul(first_row, I64(PANEL)), column)
+        so_far = builder.select(builder.icmp_signed("==", run, I64(0)), self.earlier, self.sums)
+        source, target = (emit.offset(builder, result, F32, corner) for result in (so_far, self.sums))
+        for row, row_sums in enumerate(sums):
+            totals = [builder.load(total) for total in row_sums]
+            if not self.has_vnni:
+                multipliers = builder.bitcast(self._header(first_row, row, run, MULTIPLIERS, I32), self.shorts)
+                totals = [emit.pair_products(builder, total, multipliers) for total in totals]
+            scale = self._header(first_row, row, run, SCALE, F32)
+            for vector, total in enumerate(totals):
+                value, at = builder.fmul(builder.sitofp(total, self.floats), scale), row * PANEL + vector * self.lanes
+                if zero_points:
+                    of_inputs = self._header(first_row, row, run, TOTAL, F32)
+                    value = emit.multiply_add(builder, builder.fneg(zero_points[vector]), of_inputs, value)
+                before = emit.read(builder, emit.offset(builder, source, F32, at), self.floats)
+                after = emit.multiply_add(builder, value, scales[vector], before)
+                emit.write(builder, emit.offset(builder, target, F32, at), after)
