@@ -10,7 +10,7 @@ import numpy as np
 from trtkit.kernels.cpu import elementwise, routing
 from trtkit.kernels.cpu.attention.ops import AttentionOps
 from trtkit.kernels.cpu.gemm.layout import RowGroups
-from trtkit.kernels.cpu.gemm.ops import GemmOps
+from trtkit.kernels.cpu.gemm.ops import Addends, GemmOps
 from trtkit.kernels.cpu.jit.language import LANES, Floats
 from trtkit.kernels.cpu.jit.program import KernelCall, LateArray
 from trtkit.kernels.cpu.memory import reserve, rounded_up
@@ -24,9 +24,11 @@ from trtkit.model.layers import Experts
 class CpuOps:
     """Implements `Ops`. `pools` has the number of KV blocks of each cache group."""
 
-    def __init__(self, recorder: Recorder, pools: Mapping[CacheGroup, int], precision: Precision) -> None:
+    def __init__(
+        self, recorder: Recorder, pools: Mapping[CacheGroup, int], precision: Precision, addends: Addends | None = None
+    ) -> None:
         self._recorder, self._spec = recorder, recorder.spec
-        self._gemm = GemmOps(recorder, precision.gemms)
+        self._gemm = GemmOps(recorder, precision.gemms, addends)
         self._attention = AttentionOps(recorder, self._gemm, pools, precision.caches)
         self._by_token = self._gemm.group_rows(self._gemm.reserve_groups(), recorder.batch.token_count)
         self._routing_memory: dict[Experts, tuple[RowGroups, Floats]] = {}

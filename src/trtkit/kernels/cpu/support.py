@@ -16,7 +16,7 @@ _ACTIVATIONS = ("float", "fp8", "nvfp4")
 _OF_THE_MODEL = {
     **any_value("family", "vocab_size", "hidden_size", "layers", "max_positions", "norm_eps", "tied_head"),
     **any_value("embedding_scale", "residual_scale", "logit_scale", "logit_softcap"),
-    **any_value("final_norm", "embedding_size", "layer_embedding_size", "layer_scalar"),
+    **any_value("final_norm", "embedding_size", "layer_embedding_size", "layer_scalar", "swiglu_limit", "swiglu_alpha"),
     "positions": ("rope", "learned", "alibi"),
 }
 _OF_EACH_LAYER = {
@@ -34,11 +34,11 @@ _OF_EACH_LAYER = {
     **any_value("mla", "mla.q_lora_rank", "mla.kv_lora_rank", "mla.qk_nope_head_dim", "mla.v_head_dim", "mla.norm_eps"),
     # FFN
     **any_value("ffn_width", "gated", "ffn_bias"),
-    "activation": ("silu", "gelu", "gelu_tanh", "relu", "relu2"),
+    "activation": ("silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu"),
     **any_value("experts", "experts.count", "experts.top_k", "experts.width", "experts.normalize", "experts.scale"),
     **any_value("experts.groups", "experts.top_groups", "experts.shared_width", "experts.shared_gate"),
     **any_value("experts.router_bias", "experts.logit_scale", "experts.biased_choice", "experts.learned_scales"),
-    **any_value("experts.latent_size", "experts.own_norms"),
+    **any_value("experts.bias", "experts.latent_size", "experts.own_norms"),
     "experts.scoring": ("softmax", "sigmoid"),
 }
 SETTINGS: AllowList = also_by_layer(_OF_THE_MODEL | _OF_EACH_LAYER, *_OF_EACH_LAYER)
