@@ -10,7 +10,7 @@ from support.fake_executor import VOCAB_SIZE, FakeExecutor, logits_of, states, t
 from trtkit.errors import TrtkitError
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.runtime.engine import Engine
-from trtkit.runtime.kv_cache.config import PoolConfig
+from trtkit.runtime.kv_cache.config import PoolConfig, StatePoolConfig
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import RequestGroup
 from trtkit.runtime.sampling import logprobs_of, sample
@@ -36,6 +36,8 @@ def with_draft(engine, lookup=False, **options):
 
 
 def holds_no_block(kv_cache):
+    if kv_cache.states and (kv_cache.states._progress or kv_cache.states._replaceable):
+        return False
     return all(block_pool.free_blocks == config.num_blocks for config, block_pool in kv_cache.pools)
 
 
@@ -131,8 +133,11 @@ actions = st.one_of(
 )
 
 
+state_pools = st.builds(StatePoolConfig, st.integers(1, 6), st.sampled_from([0, 1, 2, 4, 30]), st.sampled_from([0, 4]))
+
+
 @pytest.mark.parametrize("mode", ["plain", "overlaps", "speculates"])
-@settings(max_examples=200)
+@settings(max_examples=260)
 @given(
     first=additions,
     script=st.lists(actions, min_size=3, max_size=12),
@@ -145,6 +150,8 @@ actions = st.one_of(
     third_pool=st.sampled_from([None, None, PoolConfig(3, 9), PoolConfig(30, 64), PoolConfig(30, can_rewind=False)]),
     share=st.sampled_from([None, lambda position: 5]),
     draft_pool=st.sampled_from([PoolConfig(2), PoolConfig(30), PoolConfig(30), PoolConfig(3, window=20)]),
+    state_pool=st.none() | state_pools,
+    draft_state_pool=st.none() | state_pools,
 )
 def test_any_traffic_gives_each_request_its_own_reply(
     mode,
@@ -159,12 +166,15 @@ def test_any_traffic_gives_each_request_its_own_reply(
     third_pool,
     share,
     draft_pool,
+    state_pool,
+    draft_state_pool,
 ):
     pools = [PoolConfig(blocks, window, max_idle_blocks)]
     if window and window_blocks:
         pools = [PoolConfig(blocks, 0, max_idle_blocks), PoolConfig(window_blocks, window, max_idle_blocks)]
     if third_pool:
         pools.append(third_pool)
+    pools[0], draft_pool = replace(pools[0], states=state_pool), replace(draft_pool, states=draft_state_pool)
     engine = make_engine(mode == "overlaps", batch, 130, step_tokens, pools=pools, prompt_share=share)
     if mode == "speculates":
         with_draft(engine, lookup=batch % 2, length=120, step_tokens=50, pools=[draft_pool])
@@ -294,11 +304,13 @@ def test_a_listener_hears_every_token_and_can_end_the_reply(overlaps):
 
 
 @pytest.mark.parametrize("mode", ["plain", "overlaps", "speculates"])
-@pytest.mark.parametrize("broken_step", [0, 1, 2, 3])
-def test_requests_survive_an_interrupted_step(mode, broken_step):
-    engine = make_engine(mode == "overlaps", step_tokens=64)
+@pytest.mark.parametrize("broken_step", [0, 1, 2, 3, 9])
+@pytest.mark.parametrize("state_pool", [None, StatePoolConfig(3, 8, 8)], ids=["attention", "recurrent"])
+def test_requests_survive_an_interrupted_step(mode, broken_step, state_pool):
+    pools = [PoolConfig(200, states=state_pool)]
+    engine = make_engine(mode == "overlaps", step_tokens=64, pools=pools)
     if mode == "speculates":
-        with_draft(engine)
+        with_draft(engine, pools=pools)
     requests = [engine.prepare(text(70), exactly(40, temperature=1, seed=seed), 1) for seed in range(3)]
     Rotating(requests[0], delay=1)
     for request in requests:

@@ -1,9 +1,10 @@
-"""An executor without a model, which checks that every KV slot a chunk attends to holds that request's own past."""
+"""An executor without a model, which checks that every KV slot and state that a chunk reads holds its own past."""
 
-from itertools import pairwise
+from itertools import count, pairwise
 
 import numpy as np
 
+from trtkit.kernels.batch import MAX_TENTATIVE_TOKENS
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.runtime.sampling import reduce_logits
 from trtkit.runtime.step import PENDING, pack
@@ -36,13 +37,16 @@ class FakeExecutor:
         self.most_logit_rows = 0  # in a step
         self.ends = {}  # by request slot: where its last chunk ended
         self.caches = [{} for _ in pools]  # by KV slot: the position, the token, and the state after it
+        self.recurrent = {}  # by state slot: the position, and the state there
+        self.tentative = {}  # by request slot and place in its ring: the position, the token, and the state after it
+        self.replayed = 0
         self.last_sampled = {}  # by request slot, in the last step only
         self.steps = []  # the start and token count of each chunk
         self.closed = False
 
     @property
     def tokens_computed(self):
-        return sum(count for step in self.steps for _, count in step)
+        return sum(length for step in self.steps for _, length in step)
 
     def submit(self, chunks):
         batch = pack(chunks)
@@ -54,6 +58,8 @@ class FakeExecutor:
             for pool, cache, place in zip(self.pools, self.caches, places, strict=False)
         )
         assert all(other == found for other in others)
+        if self.pools[0].states:
+            assert self._recur(self.pools[0].states, batch.states, chunks, tokens) == found
         rows = [found[row] for row in batch.logit_rows]
         logits = logits_of([state + (self.errs and state % 4 == 0) for state in rows])
 
@@ -90,6 +96,32 @@ class FakeExecutor:
             entries += zip(range(chunk.start, chunk.start + len(own)), own, own_states, strict=True)
         cache.update(zip(slots.tolist(), entries, strict=True))
         return [state for _, _, state in entries]
+
+    def _recur(self, pool, steps, chunks, tokens):
+        """Returns the state after each token of the step."""
+        written = [slot for step in steps for _, slot in step.stores]
+        assert len(set(written)) == len(written)
+        assert all(0 <= slot < pool.num_running + pool.num_saved for slot in written)
+        found = []
+        for step, chunk, own in zip(steps, chunks, tokens, strict=True):
+            assert step.slot == chunk.slot < pool.num_running
+            assert step.source == step.slot or (step.source >= pool.num_running and step.source not in written)
+            assert all(slot >= pool.num_running for _, slot in step.stores[:-1])
+            assert not step.stores or step.stores[-1][1] == step.slot
+            position, state = self.recurrent[step.source] if step.position else (0, 0)
+            assert position == step.position <= chunk.start
+            replayed = [self.tentative[step.slot, at % MAX_TENTATIVE_TOKENS] for at in range(position, chunk.start)]
+            all_tokens = [token for _, token, _ in replayed] + own
+            entries = list(zip(count(position), all_tokens, states(all_tokens, state)))
+            assert entries[: len(replayed)] == replayed
+            for at, slot in step.stores:
+                assert at > position
+                self.recurrent[slot] = at, entries[at - position - 1][2]
+            for entry in entries[max(step.settled, chunk.start) - position :]:
+                self.tentative[step.slot, entry[0] % MAX_TENTATIVE_TOKENS] = entry
+            self.replayed += len(replayed)
+            found += [state for _, _, state in entries[len(replayed) :]]
+        return found
 
     def _check_shape(self, chunks, batch):
         assert len(batch.tokens) <= self.limits.max_num_tokens

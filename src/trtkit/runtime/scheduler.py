@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.runtime.kv_cache.block_pool import BlockHash
 from trtkit.runtime.kv_cache.config import PoolConfig
 from trtkit.runtime.kv_cache.manager import KVCacheManager, chunk_of
+from trtkit.runtime.kv_cache.prefixes import common_prefix
 from trtkit.runtime.request import NO_SLOT, Request, RequestGroup
 from trtkit.runtime.step import PENDING, Chunk, Scoring
 from trtkit.runtime.waiting import WaitingQueue
@@ -19,6 +21,7 @@ PromptShare = Callable[[int], int]
 
 MAX_SCORING_TOKENS = 512  # of a prompt in a step, since each has a row of logits as long as the vocabulary
 _MAX_PASSED_OVER = 16  # in a step, so that a long queue costs no more than a short one
+_MAX_COMPARED = 4  # waiting requests, in which one that starts looks for a prefix to save its recurrent state after
 
 
 @dataclass(slots=True)
@@ -31,7 +34,7 @@ class SchedulerOutput:
     sampling_requests: list[Request] = field(default_factory=list)  # of `tokens`
     scoring_requests: list[Request] = field(default_factory=list)  # of `scores`
     logits_requests: list[tuple[Request, int]] = field(default_factory=list)  # of `logits`, with the first position
-    filling: set[BlockHash] = field(default_factory=set)  # cached blocks that hold nothing until this step has run
+    filling: set[BlockHash] = field(default_factory=set)  # cached blocks and states that this step has yet to write
 
 
 class Scheduler:
@@ -51,7 +54,8 @@ class Scheduler:
         self._held: dict[RequestGroup, int] = {}  # slots, by the groups that have any
         self._max_num_tokens = limits.max_num_tokens
         self.prompt_share = prompt_share
-        self._free_slots = list(reversed(range(min(limits.max_batch_size, limits.max_num_tokens))))
+        slots = self.kv_cache.max_requests(min(limits.max_batch_size, limits.max_num_tokens))
+        self._free_slots = list(reversed(range(slots)))
         self._steps = 0
         self._short_of_blocks: Request | None = None  # the first that the last step could not admit for that reason
         self._last_shortage = 0  # the last step in which a running request found no free block
@@ -81,7 +85,12 @@ class Scheduler:
             self._share_slots()
             self._share_blocks()
         step = SchedulerOutput(self._max_num_tokens)
-        if prompts := self._decode(step):
+        prompts = self._decode(step)
+        if states := self.kv_cache.states:
+            states.begin_step()
+            for request, chunk in zip(step.sampling_requests, step.chunks, strict=True):
+                step.filling.update(states.advance(request, chunk, request.computed))
+        if prompts:
             self._continue_prompts(step, prompts)
         if self.waiting.lines:
             self._admit(step, set())
@@ -220,6 +229,9 @@ class Scheduler:
         request.slot = self._free_slots.pop()
         self.running[request] = None
         self._held[request.group] = self._held.get(request.group, 0) + 1
+        if states := self.kv_cache.states:
+            for other in islice(self.waiting.next_up(request.group), _MAX_COMPARED):
+                states.save_at(request, common_prefix(request, other))
         self._prefill(request, step)
 
     def _keep_to_share(self, request: Request, step: SchedulerOutput) -> None:
@@ -237,6 +249,8 @@ class Scheduler:
             step.budget = min(step.budget, MAX_SCORING_TOKENS)
         end = request.computed = self.kv_cache.allocate_slots(request, min(len(request.tokens), start + step.budget))
         step.chunks.append(chunk_of(request, start, end))
+        if states := self.kv_cache.states:
+            step.filling.update(states.advance(request, step.chunks[-1], end))
         _ask_for_rows(request, step)
         step.budget = step.budget - (end - start) if end == len(request.tokens) else 0
         self.kv_cache.cache_full_blocks(request)

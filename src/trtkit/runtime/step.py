@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.kernels.batch import Batch, Paging
+from trtkit.kernels.batch import Batch, Paging, StateStep
 from trtkit.model.limits import BLOCK_SIZE
 from trtkit.runtime.kv_cache.config import PoolConfig
 from trtkit.runtime.params import SamplingParams
@@ -72,6 +72,7 @@ class Chunk:
     scoring: Scoring | None = None
     wants_logits: bool = False  # of every position, unreduced; such a chunk asks for nothing else
     owner: ChunkOwner | None = None
+    state: StateStep | None = None  # for a model with recurrent layers
 
     @property
     def num_logit_rows(self) -> int:
@@ -81,8 +82,9 @@ class Chunk:
 
     @classmethod
     def returning_logits(cls, slot: int, start: int, tokens: list[int], *tables: list[int]) -> Chunk:
-        """For the logits of every position."""
-        return cls(slot, start, tokens, list(tables), wants_logits=True)
+        """For the logits of every position. It goes on from the slot's last chunk, unless `start` is 0."""
+        state = StateStep(slot, slot, start, [(start + len(tokens), slot)])
+        return cls(slot, start, tokens, list(tables), wants_logits=True, state=state)
 
 
 @dataclass(slots=True)
@@ -161,7 +163,8 @@ def pack(chunks: Sequence[Chunk]) -> Batch:
     paging = (
         Paging(slots, tables.reshape(len(chunks), -1)) for slots, tables in zip(arrays[5::2], arrays[6::2], strict=True)
     )
-    return Batch(arrays[0], arrays[1], arrays[2], arrays[3], arrays[4], tuple(paging))
+    states = [chunk.state for chunk in chunks if chunk.state] if chunks[0].state else ()
+    return Batch(arrays[0], arrays[1], arrays[2], arrays[3], arrays[4], tuple(paging), states)
 
 
 def _slots_and_tables(tables: Sequence[list[int]], chunks: Sequence[Chunk], lengths: Sequence[int]) -> list[list[int]]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import heapq
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from itertools import count
+from itertools import chain, count, islice
 
-from trtkit.runtime.request import Request, RequestGroup
+from trtkit.runtime.request import NO_SLOT, Request, RequestGroup
 
 
 class WaitingQueue:
@@ -35,6 +35,12 @@ class WaitingQueue:
             line.pop(request, None)
             if not line:
                 del self.lines[request.group]
+
+    def next_up(self, group: RequestGroup) -> Iterator[Request]:
+        """The first request of each line that has not started, beginning with this group's line."""
+        others = (line for own, line in self.lines.items() if own is not group)
+        for line in chain([self.lines[group]], others):
+            yield from islice((request for request in line if request.slot == NO_SLOT), 1)
 
     def turns(self, held: Mapping[RequestGroup, int], passed_over: set[RequestGroup]) -> Iterator[tuple[int, Request]]:
         """Each request, with the slots that its group holds by then: the fewest first. The queue must not change.

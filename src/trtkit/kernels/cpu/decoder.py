@@ -18,6 +18,8 @@ from trtkit.kernels.cpu.jit.threads import KernelThreads
 from trtkit.kernels.cpu.ops import CpuOps
 from trtkit.kernels.cpu.precision import Precision
 from trtkit.kernels.cpu.recorder import Recorder
+from trtkit.kernels.cpu.recurrent.ops import RecurrentOps
+from trtkit.kernels.cpu.recurrent.state_memory import StateSlots
 from trtkit.kernels.cpu.sampler import Sampler, SamplingTask
 from trtkit.model.cache_spec import CacheGroup, one_group
 from trtkit.model.decoder import forward
@@ -33,7 +35,8 @@ class CpuDecoder:
     """A model with its KV cache and threads. `weights` are as an engine stores them, and are read in place.
 
     `pools` has the number of blocks of each cache group, in the order of a batch's `paging`. A number alone is one pool
-    for all layers. A `precision` that was worked out already replaces `kv_format`.
+    for all layers. A `precision` that was worked out already replaces `kv_format`. Recurrent layers have a slot for
+    each request of a batch, unless `state_slots` says otherwise.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class CpuDecoder:
         threads: int | None = None,
         kv_format: KvFormat = AUTO_KV,
         precision: Precision | None = None,
+        state_slots: StateSlots | None = None,
     ) -> None:
         if threads is not None and threads < 1:
             raise TrtkitError(f"The number of threads must be at least 1, not {threads}.")
@@ -58,7 +62,10 @@ class CpuDecoder:
         )
 
         recorder = Recorder(spec, weights, limits, self.threads)
-        ops = CpuOps(recorder, self.pools, precision)
+        slots = state_slots or StateSlots(limits.max_batch_size)
+        recurrent = RecurrentOps(recorder, slots) if any(spec.states) else None
+        self._state_planner = recurrent.planner if recurrent else None
+        ops = CpuOps(recorder, self.pools, precision, recurrent)
         forward(spec, ops)
         self._buffers = ops.batches
         self._router_logits = ops.router_logits
@@ -69,7 +76,7 @@ class CpuDecoder:
         self._lock = threading.Lock()
 
     def run(self, batch: Batch, tasks: Sequence[SamplingTask] = ()) -> NDArray[np.float32]:
-        """Writes the batch's keys and values to the cache. Returns [len(batch.logit_rows), vocabulary].
+        """Writes the batch's keys, values and states to the cache. Returns [len(batch.logit_rows), vocabulary].
 
         `sampler.sampled_tokens()` then has the tokens of `tasks`.
         """
@@ -89,6 +96,8 @@ class CpuDecoder:
             buffers.logit_rows[: len(logits)] = batch.logit_rows
             buffers.token_count[0], buffers.logit_count[0] = len(batch.tokens), len(logits)
             buffers.request_count[0], buffers.table_width[0] = tables.shape
+            if self._state_planner:
+                self._state_planner.assign(batch)
             self._logits.point_to(logits)
             self.sampler.set_tasks(logits, tasks)
             self._workers.run()

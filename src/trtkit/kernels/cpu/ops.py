@@ -17,6 +17,7 @@ from trtkit.kernels.cpu.memory import reserve, rounded_up
 from trtkit.kernels.cpu.precision import Precision
 from trtkit.kernels.cpu.recorder import Recorder, RowBuffer
 from trtkit.kernels.cpu.records import Columns
+from trtkit.kernels.cpu.recurrent.ops import RecurrentOps
 from trtkit.model.cache_spec import CacheGroup
 from trtkit.model.layers import Experts
 
@@ -25,9 +26,14 @@ class CpuOps:
     """Implements `Ops`. `pools` has the number of KV blocks of each cache group."""
 
     def __init__(
-        self, recorder: Recorder, pools: Mapping[CacheGroup, int], precision: Precision, addends: Addends | None = None
+        self,
+        recorder: Recorder,
+        pools: Mapping[CacheGroup, int],
+        precision: Precision,
+        recurrent: RecurrentOps | None = None,
+        addends: Addends | None = None,
     ) -> None:
-        self._recorder, self._spec = recorder, recorder.spec
+        self._recorder, self._spec, self._recurrent = recorder, recorder.spec, recurrent
         self._gemm = GemmOps(recorder, precision.gemms, addends)
         self._attention = AttentionOps(recorder, self._gemm, pools, precision.caches)
         self._by_token = self._gemm.group_rows(self._gemm.reserve_groups(), recorder.batch.token_count)
@@ -65,10 +71,12 @@ class CpuOps:
         return self._attention.attend_mla(queries, compressed, layer)
 
     def delta_net(self, qkvz: RowBuffer, ba: RowBuffer, layer: int) -> RowBuffer:
-        raise NotImplementedError
+        assert self._recurrent
+        return self._recurrent.delta_net(qkvz, ba, layer)
 
     def mamba(self, projected: RowBuffer, layer: int) -> RowBuffer:
-        raise NotImplementedError
+        assert self._recurrent
+        return self._recurrent.mamba(projected, layer)
 
     def layer_embeddings(self, projected: RowBuffer) -> RowBuffer:
         recorder, spec, size = self._recorder, self._spec, self._spec.layer_embedding_size

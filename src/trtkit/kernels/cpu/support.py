@@ -32,6 +32,11 @@ _OF_EACH_LAYER = {
     **any_value("rope.truncate", "rope.still_pairs", "rope.query_scaling_beta"),
     "rope.scaling": ("none", "linear", "llama3", "yarn", "longrope"),
     **any_value("mla", "mla.q_lora_rank", "mla.kv_lora_rank", "mla.qk_nope_head_dim", "mla.v_head_dim", "mla.norm_eps"),
+    # Recurrent mixers
+    **any_value("delta_net", "delta_net.key_heads", "delta_net.value_heads", "delta_net.key_size"),
+    **any_value("delta_net.value_size", "delta_net.conv_size"),
+    **any_value("mamba", "mamba.heads", "mamba.head_size", "mamba.groups", "mamba.state_size", "mamba.conv_size"),
+    **any_value("mamba.conv_bias", "mamba.bias", "mamba.norm_groups", "mamba.min_step", "mamba.max_step"),
     # FFN
     **any_value("ffn_width", "gated", "ffn_bias"),
     "activation": ("silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu"),

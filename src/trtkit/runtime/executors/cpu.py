@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu import CpuDecoder, Precision
+from trtkit.kernels.cpu.recurrent.state_memory import StateSlots, slot_bytes, tentative_bytes
 from trtkit.kernels.cpu.sampler import SamplingTask
 from trtkit.kernels.cpu.sampling import NOT_FINITE
 from trtkit.memory import available_memory
@@ -16,7 +17,7 @@ from trtkit.model.kv_plan import note_departures
 from trtkit.model.limits import BLOCK_SIZE, Limits
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, total_bytes
-from trtkit.runtime.kv_cache.config import PoolConfig
+from trtkit.runtime.kv_cache.config import SAVED_PER_REQUEST, PoolConfig, StatePoolConfig
 from trtkit.runtime.sampling import is_plain, reduce_logits
 from trtkit.runtime.step import Chunk, StepOutput, pack, rows_by_reduction
 
@@ -24,6 +25,7 @@ from trtkit.runtime.step import Chunk, StepOutput, pack, rows_by_reduction
 MAX_STEP_TOKENS = 512
 _BUSY_ROWS = 16  # for each matrix that is read: from here on, a step's time goes to arithmetic
 _MAX_IDLE_BYTES = 512 * 2**20  # kept for prefix reuse alone
+_IDLE_STATES = (16, 256)  # the fewest and the most saved states that are kept, whatever their size
 
 
 class CpuExecutor:
@@ -40,12 +42,12 @@ class CpuExecutor:
         threads: int | None = None,
     ) -> None:
         precision = Precision(spec, weights, kv_format)
-        size = precision.block_bytes()
-        whole = PoolConfig(_pool_size(size, weights, limits, kv_cache_tokens), 0, _MAX_IDLE_BYTES // size)
+        whole = _whole_pool(spec, precision.block_bytes(), total_bytes(weights), limits, kv_cache_tokens)
         pools = _divided(whole, spec, limits, precision)
         self.pools = list(pools.values())
+        slots = StateSlots(whole.states.num_running, whole.states.num_saved) if whole.states else None
         blocks = {group: pool.num_blocks for group, pool in pools.items()}
-        self._decoder = CpuDecoder(spec, weights, limits, blocks, threads, precision=precision)
+        self._decoder = CpuDecoder(spec, weights, limits, blocks, threads, precision=precision, state_slots=slots)
         self.kv_element_bytes = tuple(cache.dtype.itemsize for cache in precision.caches)  # by layer
         note_departures(kv_format, self._decoder.kv_plan)
 
@@ -78,10 +80,8 @@ def prompt_share(spec: ModelSpec, position: int) -> int:
 def _divided(whole: PoolConfig, spec: ModelSpec, limits: Limits, precision: Precision) -> dict[CacheGroup, PoolConfig]:
     """A pool for each size of window, in the memory of `whole`."""
     longest, *others = groups_by_window(spec.caches, limits.max_seq_len)
-    pools = {
-        group: PoolConfig.for_group(group, spec.caches, whole.num_blocks, whole.max_idle_blocks)
-        for group in (longest, *others)
-    }
+    pools = {longest: replace(whole, window=longest.window)}
+    pools |= {group: replace(whole, window=group.window, states=None) for group in others}
     longest_bytes = precision.block_bytes(longest.layers)
     for group in others:
         # If a request of the greatest length would not fit, the shorter windows give up some of their memory.
@@ -94,16 +94,37 @@ def _divided(whole: PoolConfig, spec: ModelSpec, limits: Limits, precision: Prec
     return pools
 
 
-def _pool_size(size: int, weights: Mapping[str, Weight], limits: Limits, tokens: int | None) -> int:
-    """Memory is touched only when used, so a generous pool costs nothing until the traffic needs it."""
+def _whole_pool(spec: ModelSpec, size: int, held: int, limits: Limits, tokens: int | None) -> PoolConfig:
+    """Memory is touched only when used, so a generous pool costs nothing until the traffic needs it.
+
+    `size` is a block's, and `held` is what the weights take.
+    """
     available = available_memory()
+    budget = max(available_memory(held=held) // 2, available // 8)
+    blocks = limits.usable_blocks if tokens is None else min(limits.usable_blocks, -(-tokens // BLOCK_SIZE))
+    states, state_bytes = None, 0
+    if any(spec.states):
+        # They get half of the memory, and whatever the blocks cannot use of the other half.
+        states = _state_pool(spec, limits, budget - min(blocks * size, budget // 2))
+        state_bytes = (states.num_running + states.num_saved) * slot_bytes(spec)
+        state_bytes += states.num_running * tentative_bytes(spec)
+    if not size:
+        return PoolConfig(blocks, states=states)
     if tokens is None:
-        spare = available_memory(held=total_bytes(weights))
-        return min(limits.usable_blocks, max(1, max(spare // 2, available // 8) // size))
-    blocks = min(limits.usable_blocks, -(-tokens // BLOCK_SIZE))
-    if blocks * size > available:
+        blocks = min(blocks, max(1, (budget - state_bytes) // size))
+    elif (needed := blocks * size + state_bytes) > available:
         raise TrtkitError(
-            f"A KV cache of {tokens:,} tokens needs {blocks * size / 1e6:,.0f} MB, and {available / 1e6:,.0f} MB of "
+            f"A KV cache of {tokens:,} tokens needs {needed / 1e6:,.0f} MB, and {available / 1e6:,.0f} MB of "
             "memory is available. Lower --kv-cache-tokens."
         )
-    return blocks
+    return PoolConfig(blocks, 0, _MAX_IDLE_BYTES // size, states=states)
+
+
+def _state_pool(spec: ModelSpec, limits: Limits, budget: int) -> StatePoolConfig:
+    """If memory is short, fewer requests run at once, so that each can still save a state."""
+    size, tentative = slot_bytes(spec), tentative_bytes(spec)
+    running = min(limits.max_batch_size, max(1, budget // (2 * size + tentative)))
+    fewest, most = _IDLE_STATES
+    idle = min(max(fewest, _MAX_IDLE_BYTES // size), most)
+    fitting = max(0, budget - running * (size + tentative)) // size
+    return StatePoolConfig(running, min(idle + SAVED_PER_REQUEST * running, fitting), idle)

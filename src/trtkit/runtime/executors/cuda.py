@@ -66,7 +66,7 @@ class CudaExecutor:
             else:
                 blocks = _blocks_that_fit(spec, weights, limits, kv_plan)
             self.num_blocks = min(blocks, limits.usable_blocks)
-            pool = PoolConfig.for_group(one_group(spec.caches), spec.caches, self.num_blocks)
+            pool = PoolConfig(self.num_blocks, one_group(spec.caches).window)
             # Attention's tiles of keys are up to two blocks long, so one may begin a block before the window.
             self.pools = [replace(pool, window=pool.window + BLOCK_SIZE) if pool.window else pool]
             self._state = DeviceState(spec, weights, limits, self.num_blocks, kv_plan)

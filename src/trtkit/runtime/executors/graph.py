@@ -52,7 +52,7 @@ class GraphExecutor:
 
     def __init__(self, spec: ModelSpec, session: Session, profiles: Sequence[Size], num_blocks: int) -> None:
         self.num_blocks, self._spec, self._session, self._profiles = num_blocks, spec, session, profiles
-        self.pools = [PoolConfig.for_group(one_group(spec.caches), spec.caches, num_blocks)]
+        self.pools = [PoolConfig(num_blocks, one_group(spec.caches).window)]
         names, width = pool_names(spec), kv_width(spec)
         spaced = num_blocks + -num_blocks % (_ALIGNMENT // (2 * BLOCK_SIZE))
         with _memory_errors(), session.scope():

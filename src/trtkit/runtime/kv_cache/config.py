@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtkit.model.cache_spec import CacheGroup, CacheSpec
 from trtkit.model.limits import BLOCK_SIZE
+
+SAVED_PER_REQUEST = 2  # states: one for its prompt, and one for its reply so far
+
+
+@dataclass(frozen=True)
+class StatePoolConfig:
+    """The slots for the states of recurrent layers. Those of running requests come first, and are their own `slot`."""
+
+    num_running: int
+    num_saved: int  # for prefix reuse
+    max_idle: int  # untouched memory is taken for so many saved states, and `SAVED_PER_REQUEST` for each request
 
 
 @dataclass(frozen=True)
@@ -18,16 +27,7 @@ class PoolConfig:
     max_idle_blocks: int | None = None  # kept for prefix reuse alone, while untouched memory is left
     can_rewind: bool = True  # without it, a request neither resumes from a cached block nor takes draft tokens
     shares_blocks: bool = True  # without it, a request that resumes from cached blocks holds copies of them
-
-    # TRANSITIONAL: begin
-    @classmethod
-    def for_group(
-        cls, group: CacheGroup, caches: Sequence[CacheSpec], num_blocks: int, max_idle_blocks: int | None = None
-    ) -> PoolConfig:
-        """`caches` are those of all the model's layers."""
-        return cls(num_blocks, group.window, max_idle_blocks)
-
-    # TRANSITIONAL: end
+    states: StatePoolConfig | None = None  # in the first pool of a model with recurrent layers
 
     def first_block(self, position: int) -> int:
         """The first entry of a table that the token at `position` reads."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 
 from trtkit.model.limits import BLOCK_SIZE
-from trtkit.runtime.kv_cache.block_pool import BlockHash, BlockPool, hash_block_tokens, root_hash
+from trtkit.runtime.kv_cache.block_pool import BlockHash, BlockPool
 from trtkit.runtime.kv_cache.config import PoolConfig
+from trtkit.runtime.kv_cache.prefixes import prefix_hash
+from trtkit.runtime.kv_cache.states import StateManager
 from trtkit.runtime.request import Request
 from trtkit.runtime.step import Chunk
 
@@ -18,25 +20,15 @@ class KVCacheManager:
         self.pools = [(config, BlockPool(config.num_blocks, config.max_idle_blocks)) for config in pools]
         self.has_window = any(config.window for config in pools)
         self.can_rewind = all(config.can_rewind for config in pools)
+        self.states = StateManager(pools[0].states) if pools[0].states else None
+
+    def max_requests(self, max_batch_size: int) -> int:
+        """That can run at once."""
+        return min(max_batch_size, self.states.max_requests) if self.states else max_batch_size
 
     def find_longest_cache_hit(self, request: Request, length: int) -> list[BlockHash]:
-        """The hashes of the longest cached prefix, of at most `length` tokens, from which the request can resume.
-
-        A pool with a window needs only the blocks within the window of the prefix's end.
-        """
-        run_starts = [0] * len(self.pools)  # in each pool, where the present run of cached blocks began
-        best = 0
-        for index in range(length // BLOCK_SIZE if self.can_rewind else 0):
-            block_hash, usable = _block_hash(request, index), True
-            for number, (config, block_pool) in enumerate(self.pools):
-                if block_hash not in block_pool.cached:
-                    if not config.window:
-                        return request.block_hashes[:best]
-                    run_starts[number] = index + 1
-                usable &= run_starts[number] <= config.first_block((index + 1) * BLOCK_SIZE)
-            if usable:
-                best = index + 1
-        return request.block_hashes[:best]
+        """The hashes of the longest cached prefix, of at most `length` tokens, from which the request can resume."""
+        return self._longest_hit(request, length, self.states.saved.slots if self.states else None)
 
     def can_allocate(self, request: Request, hit: Sequence[BlockHash], others: Collection[Request] = ()) -> bool:
         """Whether there are blocks for all the tokens, or a window of them, and one more for each of `others`."""
@@ -51,12 +43,17 @@ class KVCacheManager:
         """Gives a request that starts its block tables, beginning with the prefix-cache `hit`, if it `can_allocate`."""
         if not self.can_allocate(request, hit, others):
             return False
+        # Found before any block is evicted.
+        seen_before = len(self._longest_hit(request, len(request.tokens) - 1, None)) * BLOCK_SIZE if self.states else 0
         request.tables, reused = [], len(hit) * BLOCK_SIZE
         for block_pool, first, shared, missing in self._needs(request, hit):
             block_pool.touch(shared)
             request.tables.append([0] * first + shared + [block_pool.allocate() for _ in range(missing)])
         request.allocated = min(map(len, request.tables)) * BLOCK_SIZE
         request.cached_blocks, request.computed, request.window_position = len(hit), reused, reused
+        if self.states:
+            self.states.start(request)
+            self.states.save_at(request, seen_before)
         return True
 
     def allocate_slots(self, request: Request, length: int) -> int:
@@ -74,7 +71,7 @@ class KVCacheManager:
             return
         for index in range(request.cached_blocks, request.computed // BLOCK_SIZE):
             for (_, block_pool), table in zip(self.pools, request.tables, strict=True):
-                block_pool.cache_block(table[index], _block_hash(request, index))
+                block_pool.cache_block(table[index], prefix_hash(request, index))
             request.cached_blocks = index + 1
 
     def free_out_of_window(self, request: Request) -> None:
@@ -91,6 +88,24 @@ class KVCacheManager:
         for (config, block_pool), table in zip(self.pools, request.tables, strict=True):
             block_pool.free(table[config.first_block(request.window_position) :])
         request.tables, request.allocated = [], 0
+        if self.states:
+            self.states.free(request)
+
+    def _longest_hit(self, request: Request, length: int, ends: Container[BlockHash] | None) -> list[BlockHash]:
+        """It ends in one of `ends`, if given. A pool with a window needs only the blocks in the window of that end."""
+        run_starts = [0] * len(self.pools)  # in each pool, where the present run of cached blocks began
+        best = 0
+        for index in range(length // BLOCK_SIZE if self.can_rewind else 0):
+            block_hash, usable = prefix_hash(request, index), True
+            for number, (config, block_pool) in enumerate(self.pools):
+                if block_hash not in block_pool.cached:
+                    if not config.window:
+                        return request.block_hashes[:best]
+                    run_starts[number] = index + 1
+                usable &= run_starts[number] <= config.first_block((index + 1) * BLOCK_SIZE)
+            if usable and (ends is None or block_hash in ends):
+                best = index + 1
+        return request.block_hashes[:best]
 
     def _needs(self, request: Request, hit: Sequence[BlockHash]) -> Iterator[tuple[BlockPool, int, list[int], int]]:
         """In each pool: the first entry that the request reads, the cached blocks from there, and how many it lacks."""
@@ -103,11 +118,3 @@ class KVCacheManager:
 
 def chunk_of(request: Request, start: int, end: int) -> Chunk:
     return Chunk(request.slot, start, request.tokens[start:end], request.tables, owner=request)
-
-
-def _block_hash(request: Request, index: int) -> BlockHash:
-    hashes = request.block_hashes
-    if index == len(hashes):
-        tokens = request.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]
-        hashes.append(hash_block_tokens(hashes[-1] if index else root_hash(request.cache_salt), tokens))
-    return hashes[index]

@@ -48,6 +48,7 @@ class DraftModel:
     def restart(self) -> None:
         self._kv_cache = KVCacheManager(self._engine.executor.pools)
         self._states: dict[Request, _DraftState] = {}
+        self._max_requests = self._kv_cache.max_requests(min(MAX_REQUESTS, self._engine.limits.max_batch_size))
 
     def forget(self, request: Request) -> None:
         if state := self._states.pop(request, None):
@@ -59,7 +60,7 @@ class DraftModel:
 
     def propose(self, requests: Sequence[Request], plan: DraftPlan, step_seconds: float) -> None:
         """A token at a time, for the requests that have no draft token yet, while another pass promises to pay."""
-        if len(requests) > min(MAX_REQUESTS, self._engine.limits.max_batch_size):
+        if len(requests) > self._max_requests:
             self.is_in_use = False
             return
         for request in self._states.keys() - requests:
@@ -95,7 +96,8 @@ class DraftModel:
             return None
         if request not in self._states:
             sequence = Request(self._in_own_vocabulary(request.tokens), None, self._engine.max_length, frozenset())
-            sequence.cache_salt = request.cache_salt
+            sequence.cache_salt, sequence.prompt_length = request.cache_salt, request.prompt_length
+            sequence.slot = min(set(range(self._max_requests)) - {own.sequence.slot for own in self._states.values()})
             hit = self._kv_cache.find_longest_cache_hit(sequence, len(sequence.tokens) - 1)
             if not self._kv_cache.allocate(sequence, hit):
                 return None
@@ -126,13 +128,17 @@ class DraftModel:
         """One pass: the likeliest next token and its probability, for each request that it gets to the end of."""
         chunks: list[Chunk] = []
         sampling_requests, budget = [], self._engine.limits.max_num_tokens
+        if recurrent := self._kv_cache.states:
+            recurrent.begin_step()
         for request, state in active.items():
             sequence = state.sequence
-            sequence.slot, start = len(chunks), sequence.computed
+            start = sequence.computed
             most = min(budget, share(start)) if share else budget
             end = self._kv_cache.allocate_slots(sequence, min(len(sequence.tokens), start + most, sequence.max_length))
             if end > start:
                 chunks.append(chunk_of(sequence, start, end))
+                if recurrent:
+                    recurrent.advance(sequence, chunks[-1], min(end, state.known))
                 if end == len(sequence.tokens):
                     chunks[-1].samples = [_GREEDY]
                     sampling_requests.append(request)

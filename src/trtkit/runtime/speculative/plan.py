@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from trtkit.kernels.batch import MAX_TENTATIVE_TOKENS
 from trtkit.runtime.kv_cache.manager import KVCacheManager
 from trtkit.runtime.request import Request
 from trtkit.runtime.scheduler import SchedulerOutput
 
-MAX_DRAFT_TOKENS = 15  # for a request in a step
+MAX_DRAFT_TOKENS = MAX_TENTATIVE_TOKENS - 1  # for a request in a step
 _MARGIN = 1.15  # by which a draft token must promise to repay its cost, as both are only estimates
 
 
