@@ -72,6 +72,10 @@ def load(pointer: Floats, count: int) -> Vector:
     """The first `count` floats, or LANES if that is fewer, and then zeros."""
 
 
+def load_float16(pointer: Pointer) -> Vector:
+    """LANES consecutive float16 values."""
+
+
 def store(pointer: Floats, vector: Vector, count: int) -> None:
     """Writes the first `count` lanes, or all if that is fewer."""
 

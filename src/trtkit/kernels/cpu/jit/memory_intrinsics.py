@@ -49,6 +49,14 @@ def _load(typing: Any, pointer: Any, count: Any) -> Any:
     return VECTOR(PointerType("float32"), types.int64), plain(generate)
 
 
+@INTRINSICS.defines(language.load_float16)
+def _load_float16(typing: Any, pointer: Any) -> Any:
+    def generate(builder: Any, address: Any) -> Any:
+        return emit.to_float32(builder, emit.read(builder, address, ir.VectorType(pointer.item, LANES)), "float16")
+
+    return VECTOR(PointerType("float16")), plain(generate)
+
+
 @INTRINSICS.defines(language.store)
 def _store(typing: Any, pointer: Any, vector: Any, count: Any) -> Any:
     def generate(builder: Any, address: Any, vector: Any, count: Any) -> None:
