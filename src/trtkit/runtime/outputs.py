@@ -65,3 +65,4 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     cached_tokens: int = 0  # of the prompt, reused from the KV cache
     error: str | None = None  # why the prompt was refused, or a reply could not go on
+    prompt_logprobs: list[Logprobs | None] | None = None  # one for each token, but None for the first

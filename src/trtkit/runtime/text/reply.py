@@ -56,6 +56,7 @@ class Preparer:
         engine, tokenizer, salt = self._engine, self._tokenizer, cache_salt_of(prompt, self._cache_salt)
         if params.stop and tokenizer is None:
             raise TrtkitError("This model has no tokenizer, so it cannot find stop strings. Use stop_token_ids.")
+        lora_id = engine.lora_id(prompt.get("lora") if isinstance(prompt, Mapping) else None)
         tokens = token_ids(prompt, tokenizer, engine.max_length)
         requests = [engine.prepare(tokens, params)]
         self._count_prompt_tokens(len(tokens) * params.n)
@@ -65,7 +66,7 @@ class Preparer:
 
         replies = []
         for index, request in enumerate(requests):
-            request.group, request.cache_salt = self._group, salt
+            request.group, request.cache_salt, request.lora_id = self._group, salt, lora_id
             detokenizer = Detokenizer(tokenizer, params, continues=not is_chat(prompt)) if tokenizer else None
             replies.append(Reply(request, params, index, detokenizer, on_piece))
         return replies
