@@ -251,5 +251,8 @@ class PlainOps:
                 result[row] += routing_weight * self.ffn(rows[row], f"{prefix}.experts", expert=expert)
         return result
 
+    def keep_logit_rows(self, values):
+        return values
+
     def logits(self, rows):
         return capped(self.linear(rows, "head") * self.spec.logit_scale, self.spec.logit_softcap)

@@ -151,6 +151,9 @@ class _FirstTokenOps:
             result[routed] += chosen[routed, expert, None] * outputs
         return self._noted(result)
 
+    def keep_logit_rows(self, values: Sequence[Rows]) -> Sequence[Rows]:
+        return values
+
     def logits(self, rows: Rows) -> Rows:
         return rows  # they are float32 on every backend
 

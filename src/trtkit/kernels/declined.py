@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from trtkit.errors import TrtkitError
 
+Rows = TypeVar("Rows")
+
 
 class DeclinedOps:
-    """Completes a backend's `Ops`. Its allow-list lacks the settings that lead here."""
+    """Completes a backend's `Ops`. Its allow-list lacks the settings that lead to those that raise."""
+
+    def keep_logit_rows(self, values: Sequence[Rows]) -> Sequence[Rows]:
+        return values
 
     def add(self, rows: object, updates: Sequence[object], scale: float = 1.0, scalar: str | None = None) -> NoReturn:
         _decline("a sum without a norm")

@@ -9,6 +9,7 @@ from trtkit.model.layers import GatedDeltaNet, Mamba2
 from trtkit.model.spec import ModelSpec
 
 Rows = TypeVar("Rows")
+_OUTPUT_PROJECTIONS: dict[type, str] = {GatedDeltaNet: "delta.out", Mamba2: "mamba.out"}  # attention's is "out"
 
 
 class Ops(Protocol[Rows]):
@@ -56,20 +57,24 @@ class Ops(Protocol[Rows]):
     def experts(self, rows: Rows, router_logits: Rows, layer: int) -> Rows:
         """The weighted sum of each token's routed experts."""
 
+    def keep_logit_rows(self, values: Sequence[Rows]) -> Sequence[Rows]:
+        """Says that no cache or state is written from here on, and that only `values` are still needed.
+
+        The backend may drop the rows whose logits the batch does not ask for, from these and from all later results.
+        """
+
     def logits(self, rows: Rows) -> Rows:
         """The head, `logit_scale` and `logit_softcap`, for the rows whose logits the batch asks for."""
 
 
 def forward(spec: ModelSpec, ops: Ops[Rows]) -> Rows:
-    stream = _ResidualStream(spec, ops, ops.embed())
-    embeddings = None
-    if spec.layer_embedding_size:
-        embeddings = ops.layer_embeddings(ops.linear(stream.summed(), "layer_embedding_in"))
+    stream = _ResidualStream(spec, ops)
     for layer in range(spec.layers):
         _block(spec, ops, stream, layer)
-        if embeddings is not None:
+        if stream.layer_embeddings is not None:
             prefix = f"layers.{layer}"
-            gated = ops.gate_embedding(ops.linear(stream.summed(), f"{prefix}.embedding_gate"), embeddings, layer)
+            gate = ops.linear(stream.summed(), f"{prefix}.embedding_gate")
+            gated = ops.gate_embedding(gate, stream.layer_embeddings, layer)
             update = ops.linear(gated, f"{prefix}.embedding_out")
             stream.updates = [ops.norm(update, f"{prefix}.embedding_post_norm", spec.norm_eps)]
         if spec.layer_scalar:
@@ -81,10 +86,15 @@ def forward(spec: ModelSpec, ops: Ops[Rows]) -> Rows:
 class _ResidualStream(Generic[Rows]):
     """Updates wait to be added until the residual is read, so that the sum and a norm are one operation."""
 
-    def __init__(self, spec: ModelSpec, ops: Ops[Rows], residual: Rows) -> None:
+    def __init__(self, spec: ModelSpec, ops: Ops[Rows]) -> None:
         self._ops, self._scale = ops, spec.residual_scale
-        self.residual = residual
+        writers = (layer for layer, own in enumerate(spec.layer_specs) if own.state or not own.cache.is_empty)
+        self._last_writer = max(writers, default=None)
+        self.residual = ops.embed()
         self.updates: list[Rows] = []
+        self.layer_embeddings: Rows | None = None
+        if spec.layer_embedding_size:
+            self.layer_embeddings = ops.layer_embeddings(ops.linear(self.residual, "layer_embedding_in"))
 
     def normed(self, norm: str) -> Rows:
         self.residual, normed = self._ops.add_norm(self.residual, self.updates, norm)
@@ -96,12 +106,25 @@ class _ResidualStream(Generic[Rows]):
             self.residual, self.updates = self._ops.add(self.residual, self.updates, self._scale, scalar), []
         return self.residual
 
+    def past_mixer(self, layer: int, *values: Rows) -> Sequence[Rows]:
+        """`values`, and the stream itself, with fewer rows if no later layer keeps anything of a token."""
+        if layer != self._last_writer:
+            return values
+        if self.layer_embeddings is None:
+            self.residual, *kept = self._ops.keep_logit_rows([self.residual, *values])
+        else:
+            live = [self.residual, self.layer_embeddings, *values]
+            self.residual, self.layer_embeddings, *kept = self._ops.keep_logit_rows(live)
+        return kept
+
 
 def _block(spec: ModelSpec, ops: Ops[Rows], stream: _ResidualStream[Rows], layer: int) -> None:
     own, prefix = spec.layer_specs[layer], f"layers.{layer}"
+    out = f"{prefix}.{_OUTPUT_PROJECTIONS.get(type(own.mixer), 'out')}"
     if own.block in ("parallel", "parallel_two_norms"):
         normed = stream.normed(f"{prefix}.attention_norm")
-        mixed = _mixer(spec, ops, normed, layer)
+        heads, normed = stream.past_mixer(layer, _mix(spec, ops, normed, layer), normed)
+        mixed = ops.linear(heads, out)
         if own.block == "parallel_two_norms":
             normed = ops.norm(stream.residual, f"{prefix}.ffn_norm", spec.norm_eps)
         stream.updates = [mixed, *_feed_forward(spec, ops, normed, stream.residual, layer)]
@@ -110,7 +133,8 @@ def _block(spec: ModelSpec, ops: Ops[Rows], stream: _ResidualStream[Rows], layer
         norm = f"{prefix}.{half}_norm"
         rows = stream.normed(norm) if own.block in ("sequential", "sandwich") else stream.summed()
         if half == "attention":
-            stream.updates = [_mixer(spec, ops, rows, layer)]
+            (rows,) = stream.past_mixer(layer, _mix(spec, ops, rows, layer))
+            stream.updates = [ops.linear(rows, out)]
         else:
             stream.updates = _feed_forward(spec, ops, rows, stream.residual, layer)
         if own.block in ("sandwich", "output_norms"):
@@ -121,22 +145,21 @@ def _block(spec: ModelSpec, ops: Ops[Rows], stream: _ResidualStream[Rows], layer
             stream.residual = stream.normed(norm)
 
 
-def _mixer(spec: ModelSpec, ops: Ops[Rows], rows: Rows, layer: int) -> Rows:
+def _mix(spec: ModelSpec, ops: Ops[Rows], rows: Rows, layer: int) -> Rows:
+    """The mixer, up to its output projection."""
     prefix = f"layers.{layer}"
     match spec.layer_specs[layer].mixer:
         case GatedDeltaNet():
             qkvz, ba = ops.linear(rows, f"{prefix}.delta.qkvz"), ops.linear(rows, f"{prefix}.delta.ba")
-            return ops.linear(ops.delta_net(qkvz, ba, layer), f"{prefix}.delta.out")
+            return ops.delta_net(qkvz, ba, layer)
         case Mamba2():
-            return ops.linear(ops.mamba(ops.linear(rows, f"{prefix}.mamba.in"), layer), f"{prefix}.mamba.out")
+            return ops.mamba(ops.linear(rows, f"{prefix}.mamba.in"), layer)
     if mla := spec.attention(layer).mla:
         source = rows
         if mla.q_lora_rank:
             source = ops.norm(ops.linear(rows, f"{prefix}.query_down"), f"{prefix}.query_norm", mla.norm_eps)
-        heads = ops.attend_mla(ops.linear(source, f"{prefix}.query"), ops.linear(rows, f"{prefix}.kv_down"), layer)
-    else:
-        heads = ops.attend(ops.linear(rows, f"{prefix}.qkv"), layer)
-    return ops.linear(heads, f"{prefix}.out")
+        return ops.attend_mla(ops.linear(source, f"{prefix}.query"), ops.linear(rows, f"{prefix}.kv_down"), layer)
+    return ops.attend(ops.linear(rows, f"{prefix}.qkv"), layer)
 
 
 def _feed_forward(spec: ModelSpec, ops: Ops[Rows], rows: Rows, residual: Rows, layer: int) -> list[Rows]:

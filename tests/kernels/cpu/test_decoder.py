@@ -262,6 +262,7 @@ def test_only_the_wanted_logits_are_returned():
         ("block_tables", [[]]),
         ("query_starts", [0, 3]),
         ("logit_rows", [2]),
+        ("logit_rows", [1, 0]),
     ],
 )
 def test_indices_out_of_range_are_refused(field, values):

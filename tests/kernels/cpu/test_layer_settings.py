@@ -12,6 +12,7 @@ from trtkit.errors import TrtkitError
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.layers import Experts, Rope
 from trtkit.model.weights import inventory
+from trtkit.runtime.step import Chunk, pack
 
 TOLERANCE = 5e-4  # the KV cache and the inputs of GEMMs are rounded to 16 bits
 FORMATS = {"bfloat16": {}, "int8": {"code_format": "int8", "roles": ("ffn", "attention", "head")}}
@@ -91,6 +92,33 @@ def test_a_long_context_depends_on_neither_chunks_nor_threads(name):
     (found,) = run_sequences(decoder_for(spec, weights, 3), [tokens], [131, 1, 131, 1, 2, 1], seed=1)
     np.testing.assert_array_equal(found, whole)
     assert relative_error(found, plain_logits(spec, weights, tokens)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["shared_kv", "sinks", "post_ln", "half_layers", "alibi", "mla"])
+def test_rows_without_logits_are_dropped_and_change_nothing(name):
+    """Not the other rows, among which one request has none and one has some far apart, nor the cache."""
+    spec = replace((SPECS | CPU_SPECS)[name], max_positions=512)
+    decoder = decoder_for(spec, random_weights(spec), 3)
+    prompts = [(40, [0, 1]), (300, list(range(2, 12))), (5, [12])]
+    step = pack([Chunk.returning_logits(at, 0, random_tokens(spec, n), table) for at, (n, table) in enumerate(prompts)])
+    follow_up = pack([Chunk.returning_logits(at, n, [7], table) for at, (n, table) in enumerate(prompts)])
+    found = []
+    for rows in [], [41, 42, 339, 344], list(range(0, 345, 2)), list(range(345)):
+        found.append((rows, decoder.run(replace(step, logit_rows=np.array(rows, np.int32))), decoder.run(follow_up)))
+    *partial, (_, everything, next_logits) = found
+    for rows, logits, after in partial:
+        np.testing.assert_array_equal(logits, everything[rows])
+        np.testing.assert_array_equal(after, next_logits)
+
+
+@pytest.mark.parametrize("dense_layers", [[], [1]])
+def test_router_logits_are_those_of_the_logit_rows(dense_layers):
+    spec = SPECS["experts"].overriding(dense_layers, experts=None)
+    decoder, step = decoder_for(spec, random_weights(spec)), pack([Chunk.returning_logits(0, 0, [5, 6, 7, 8], [0])])
+    decoder.run(step)
+    everything, rows = decoder.router_logits(step.logit_rows), np.array([1, 3], np.int32)
+    decoder.run(replace(step, logit_rows=rows))
+    np.testing.assert_array_equal(decoder.router_logits(rows), everything[rows])
 
 
 @pytest.mark.parametrize("sink", [-200, 200])

@@ -68,7 +68,7 @@ class CpuDecoder:
         ops = CpuOps(recorder, self.pools, precision, recurrent)
         forward(spec, ops)
         self._buffers = ops.batches
-        self._router_logits = ops.router_logits
+        self._router_logits, self._router_logits_are_narrow = ops.router_logits, ops.router_logits_are_narrow
         self._logits = ops.logits_target
         self.sampler = Sampler(recorder.program, spec.vocab_size, limits.max_num_tokens, self.threads)
         self._workers: KernelThreads | None = KernelThreads(recorder.program, self.threads)
@@ -103,9 +103,10 @@ class CpuDecoder:
             self._workers.run()
         return logits
 
-    def router_logits(self, rows: NDArray[np.int32]) -> NDArray[np.float32]:
-        """[rows, experts]: the last expert layer's, in the latest step."""
+    def router_logits(self, logit_rows: NDArray[np.int32]) -> NDArray[np.float32]:
+        """[logit rows, experts]: the last expert layer's, in the latest step, whose `logit_rows` these are."""
         assert self._router_logits
+        rows = np.arange(len(logit_rows)) if self._router_logits_are_narrow else logit_rows
         return np.asarray(self._router_logits.values.reshape(-1, self._router_logits.width)[rows])
 
     def close(self) -> None:
@@ -129,6 +130,8 @@ class CpuDecoder:
         _check_range("token", batch.tokens, self.spec.vocab_size)
         _check_range("position", batch.positions, min(self._positions, table_width * BLOCK_SIZE))
         _check_range("logit row", batch.logit_rows, tokens)
+        if (logit_rows := batch.logit_rows.tolist()) != sorted(logit_rows):
+            raise ValueError("The logit rows must ascend.")
         for blocks, (slots, tables) in zip(self.pools.values(), batch.paging, strict=True):
             if len(slots) != tokens or tables.shape != (requests, table_width):
                 raise ValueError("The batch's arrays disagree about its size.")

@@ -13,6 +13,7 @@ from trtkit.kernels.cpu.gemm.layout import RowGroups
 from trtkit.kernels.cpu.gemm.ops import Addends, GemmOps
 from trtkit.kernels.cpu.jit.language import LANES, Floats
 from trtkit.kernels.cpu.jit.program import KernelCall, LateArray
+from trtkit.kernels.cpu.logit_rows import gather_rows
 from trtkit.kernels.cpu.memory import reserve, rounded_up
 from trtkit.kernels.cpu.precision import Precision
 from trtkit.kernels.cpu.recorder import Recorder, RowBuffer
@@ -39,9 +40,13 @@ class CpuOps:
         self._by_token = self._gemm.group_rows(self._gemm.reserve_groups(), recorder.batch.token_count)
         self._routing_memory: dict[Experts, tuple[RowGroups, Floats]] = {}
 
+        self._may_narrow = addends is None  # addends are by the rows of the whole batch
+        self._is_narrow = False
+
         self.batches = self._attention.batches  # for each cache group
         self.logits_target = LateArray()
         self.router_logits: RowBuffer | None = None  # of the last expert layer; held, so that its memory is not reused
+        self.router_logits_are_narrow = False  # they have a row for each row of logits, rather than for each token
 
     def embed(self) -> RowBuffer:
         result = self._look_up("embedding", self._spec.embedding_scale)
@@ -113,7 +118,7 @@ class CpuOps:
     def experts(self, rows: RowBuffer, router_logits: RowBuffer, layer: int) -> RowBuffer:
         recorder, experts = self._recorder, self._spec.ffn(layer).experts
         assert experts
-        self.router_logits = router_logits
+        self.router_logits, self.router_logits_are_narrow = router_logits, self._is_narrow
         router = routing.RouterParams(
             choice_bias=recorder.vector(f"layers.{layer}.router.choice_bias"),
             expert_scales=recorder.vector(f"layers.{layer}.router.expert_scales"),
@@ -146,6 +151,20 @@ class CpuOps:
         self._gemm.group_rows(by_expert, recorder.batch.token_count, experts.count, expert_ids)
         outputs = self._ffn(rows, f"layers.{layer}.experts", by_expert, copies=experts.top_k)
         return self._weighted_sum(outputs, routing_weights)
+
+    def keep_logit_rows(self, values: Sequence[RowBuffer]) -> Sequence[RowBuffer]:
+        if not self._may_narrow:
+            return values
+        recorder, picks = self._recorder, self._recorder.batch.logit_rows
+        recorder.narrow()
+        self._attention.follow_narrowing()
+        self._by_token = self._gemm.group_rows(self._gemm.reserve_groups(), recorder.batch.token_count)
+        self._is_narrow = True
+        kept = [recorder.rows(rows.width) for rows in values]
+        for target, source in zip(kept, values, strict=True):
+            call = KernelCall(gather_rows, target=target.values, source=source.values, picks=picks, width=source.width)
+            recorder.for_each_token(call)
+        return kept
 
     def logits(self, rows: RowBuffer) -> RowBuffer:
         spec, batch = self._spec, self._recorder.batch

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from trtkit.kernels.cpu.jit.language import Floats
 from trtkit.kernels.cpu.jit.program import KernelCall, Program
+from trtkit.kernels.cpu.logit_rows import narrow_batch
 from trtkit.kernels.cpu.memory import reserve
 from trtkit.kernels.cpu.records import BatchBuffers, Columns, NormParams
 from trtkit.kernels.panels import unpack
@@ -55,6 +56,18 @@ class Recorder:
             cache_slots=reserve(self.limits.max_num_tokens, np.int32),
             block_tables=reserve(self.limits.max_batch_size * self.limits.blocks_per_request, np.int32),
         )
+
+    def narrow(self) -> None:
+        """Launches that are recorded from here on see only the tokens whose logits are wanted."""
+        whole, tokens = self.batch, self.limits.max_num_tokens
+        self.batch = whole._replace(
+            tokens=reserve(tokens, np.int32),
+            positions=reserve(tokens, np.int32),
+            query_starts=reserve(self.limits.max_batch_size + 1, np.int32),
+            logit_rows=reserve(tokens, np.int32),
+            token_count=whole.logit_count,
+        )
+        self.once(KernelCall(narrow_batch, narrow=self.batch, whole=whole))
 
     def rows(self, width: int, rows_per_token: int = 1) -> RowBuffer:
         free = self._free[width * rows_per_token]

@@ -113,6 +113,12 @@ class AttentionOps:
         result.width *= attention.heads
         return result
 
+    def follow_narrowing(self) -> None:
+        """After `Recorder.narrow`. Only layers that read another's cache are left, so no slots are needed."""
+        narrow = self._recorder.batch
+        self._batch_of = {layer: narrow._replace(block_tables=x.block_tables) for layer, x in self._batch_of.items()}
+        self._tiles.clear()
+
     def _write_kv(self, qkv: RowBuffer, layer: int) -> RowBuffer:
         """Returns the queries, normed and rotated, in a row for each head."""
         recorder, attention, page_format = self._recorder, self._spec.attention(layer), self._formats[layer]
