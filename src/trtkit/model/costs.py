@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from trtkit.model.cache_spec import CacheSpec
 from trtkit.model.kv_format import KvFormat
-from trtkit.model.layers import Experts
+from trtkit.model.layers import Experts, GatedDeltaNet
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import WeightInfo, inventory
@@ -22,6 +22,11 @@ _PARTS = {
     "embedding": "embeddings",
     "head": "embeddings",
 }
+# Of the weights whose role is "other", those that are no part of an FFN.
+_OF_EMBEDDINGS = ("project_in", "project_out", "layer_embedding_in", "embedding_gate", "embedding_out")
+_PARTS_BY_KIND = {"sinks": "attention", "scalar": "norms", **dict.fromkeys(_OF_EMBEDDINGS, "embeddings")}
+# For each value of a state: its decay, and a multiply-add each to update and to read it. The delta rule reads twice.
+_MAMBA_FLOPS, _DELTA_FLOPS = 5, 7
 _NORM_FLOPS = 4  # for each value: square, sum, divide, multiply
 
 
@@ -33,13 +38,17 @@ class Cost:
 
 
 def costs(spec: ModelSpec, weights: Iterable[WeightInfo]) -> dict[str, Cost]:
-    """By part: attention, ffn, norms, embeddings. The head counts among the embeddings, and routers under ffn."""
+    """By part: attention, ffn, norms, embeddings. The head counts among the embeddings, and routers under ffn.
+
+    A recurrent mixer counts as attention.
+    """
     parts: dict[str, Cost] = {}
     for weight in weights:
         size = active = math.prod(weight.shape)
         if experts := _routed_experts(spec, weight):
             active = size // experts.count * experts.top_k
-        cost = parts.setdefault(_PARTS.get((weight.bias_of or weight).role, "ffn"), Cost())
+        part = _PARTS_BY_KIND.get(weight.kind) or _PARTS.get((weight.bias_of or weight).role, "ffn")
+        cost = parts.setdefault(part, Cost())
         cost.flops += active * _flops_per_parameter(spec, weight)
         if not (weight.role == "head" and spec.tied_head):
             cost.parameters += size
@@ -48,9 +57,15 @@ def costs(spec: ModelSpec, weights: Iterable[WeightInfo]) -> dict[str, Cost]:
 
 
 def attention_flops(spec: ModelSpec, length: int) -> int:
-    """Of scores and weighted values, for the last of `length` tokens."""
-    caches = ((own.heads, replace(own, kv_source=None).cache) for own in spec.attentions.values())
-    return sum(2 * heads * (cache.key_size + cache.value_size) * cache.tokens_kept(length) for heads, cache in caches)
+    """Of scores and weighted values for the last of `length` tokens, and of its recurrences."""
+    total = 0
+    for own, cache in zip(spec.layer_specs, spec.caches_read, strict=True):
+        if own.attention:
+            total += 2 * own.attention.heads * (cache.key_size + cache.value_size) * cache.tokens_kept(length)
+        elif own.state:
+            for_each = _DELTA_FLOPS if isinstance(own.mixer, GatedDeltaNet) else _MAMBA_FLOPS
+            total += for_each * own.state.matrix_elements
+    return total
 
 
 def kv_element_bytes(kv_format: KvFormat) -> int:
@@ -63,7 +78,7 @@ def kv_bytes_per_token(caches: Iterable[CacheSpec], kv_format: KvFormat) -> int:
 
 
 def kv_bytes_read(caches: Sequence[CacheSpec], element_bytes: Sequence[int], length: int) -> int:
-    """By the last of `length` tokens. `element_bytes` has each layer's."""
+    """By the last of `length` tokens. `caches` are as `ModelSpec.caches_read`, and `element_bytes` has each one's."""
     return sum(
         cache.tokens_kept(length) * cache.bytes_per_token(size)
         for cache, size in zip(caches, element_bytes, strict=True)

@@ -147,6 +147,12 @@ class ModelSpec:
         return tuple(layer.cache for layer in self.layer_specs)
 
     @cached_property
+    def caches_read(self) -> tuple[CacheSpec, ...]:
+        """What each layer attends over, which is another's cache if it has a `kv_source`."""
+        sources = (own.attention.kv_source if own.attention else None for own in self.layer_specs)
+        return tuple(self.caches[layer if source is None else source] for layer, source in enumerate(sources))
+
+    @cached_property
     def states(self) -> tuple[StateSpec | None, ...]:
         return tuple(layer.state for layer in self.layer_specs)
 
