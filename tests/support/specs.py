@@ -88,7 +88,7 @@ UNEVEN = (
     .overriding([3], sliding_window=70, block="parallel_two_norms", activation="relu")
     .overriding([3], experts=Experts(6, 2, 72, normalize=False, shared_width=88, shared_gate=True))
 )
-# The same without MLA and experts, which make a CPU compute the whole model in float32.
+# The same without MLA and experts.
 UNEVEN_DENSE = UNEVEN.overriding([2, 3], mla=None, experts=None)
 
 

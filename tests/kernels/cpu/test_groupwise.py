@@ -106,7 +106,7 @@ def test_whole_models_with_parts_of_other_formats(name, weight_format):
             stack.group_index[expert] = np.roll(stack.group_index[expert], expert)
             stack.input_factors[expert] = np.roll(stack.input_factors[expert], expert)
     error = relative_error(logits_of(spec, weights, TOKENS, [33, 1, 2]), plain_logits(spec, weights, TOKENS))
-    assert error < (1e-5 if name in ("experts", "mla") else 1e-3)
+    assert error < 1e-3
 
 
 def test_inputs_are_rounded_to_nvfp4():

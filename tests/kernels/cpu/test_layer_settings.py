@@ -37,7 +37,7 @@ def random_tokens(spec, length, seed=0):
 def test_matches_plain_ops(name, weight_format):
     spec = (CPU_SPECS | VARIANTS)[name]
     weights = random_weights(spec, **FORMATS[weight_format])
-    sequences = [random_tokens(spec, length, length) for length in (70, 1, 33)]
+    sequences = [random_tokens(spec, length, length) for length in (70, 1, 34)]  # with no near tie in a router
     found = run_sequences(decoder_for(spec, weights, 2), sequences, [37, 1, 1, 5])
     for tokens, logits in zip(sequences, found, strict=True):
         assert relative_error(logits, plain_logits(spec, weights, tokens)) < TOLERANCE

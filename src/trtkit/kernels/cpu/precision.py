@@ -38,15 +38,16 @@ class Precision:
         if feature := unsupported_on_cpu(spec, (weight.format for weight in weights.values())):
             raise TrtkitError(f"The CPU kernels cannot compute a model with {feature}.")
         check_packed(spec, weights)
-        magnitudes, only_float32 = packed_magnitudes(spec, weights), _needs_float32(spec)
-        own_dtypes = ("float32",) if only_float32 and not kv_format.quantized else ("int16", "float32")
-        plan = plan_kv_cache(magnitudes, kv_format, own_dtypes, adds_bias=True)
+        magnitudes = packed_magnitudes(spec, weights)
+        plan = plan_kv_cache(magnitudes, kv_format, ("int16", "float32"), adds_bias=True)
         self.caches = [PageFormat(cache, held) for cache, held in zip(spec.caches, plan, strict=True)]
         matrices = _matrices_by_gemm(magnitudes.inventory)
         for name, *others in matrices.values():
             _check_shared_input(name, [weights[part] for part in (name, *others)], magnitudes.inventory[name].shape[-1])
+        # A router is small, and its near ties choose between experts.
+        routers = {name for name in matrices if magnitudes.inventory[name].role == "router"}
         self.gemms = {
-            name: float32_mode(weights[name]) if only_float32 else fastest_mode([weights[part] for part in parts])
+            name: float32_mode(weights[name]) if name in routers else fastest_mode([weights[part] for part in parts])
             for name, parts in matrices.items()
         }
         for name in self._too_noisy(magnitudes, weights, matrices):
@@ -78,14 +79,6 @@ class Precision:
         suspects = {(infos[name].layer, infos[name].role) for name in noisy}
         suspects |= {(layer, "attention") for layer, cache in enumerate(self.caches) if cache.is_unusual}
         return noisy + [name for name in per_tensor if (infos[name].layer, infos[name].role) in suspects]
-
-
-def _needs_float32(spec: ModelSpec) -> bool:
-    """Rounding to 16 bits tips a router's near ties, and another expert moves the logits far more than the rounding.
-
-    MLA comes with experts in every trained model, so its GEMMs are not judged apart.
-    """
-    return any(layer.experts or (layer.attention and layer.attention.mla) for layer in spec.layer_specs)
 
 
 def _matrices_by_gemm(inventory: Mapping[str, WeightInfo]) -> dict[str, list[str]]:
@@ -132,7 +125,7 @@ def _noise(magnitudes: Magnitudes, matrix: str, mode: GemmMode) -> float:
     worst = (outliers * (errors + tile_columns / (12 * levels**2))).max()
     return float(
         errors @ inputs.mean_square
-        + worst / (NEURON_DISCOUNT if magnitudes.inventory[matrix].kind == "ffn.down" else 1)
+        + worst / (NEURON_DISCOUNT if magnitudes.inventory[matrix].kind.endswith(".down") else 1)
     )
 
 
