@@ -82,6 +82,12 @@ def test_requests_in_turn_reuse_most_of_a_shared_text_and_then_all_of_it():
     assert [cached(engine, text(2000) + text(100, kind)) for kind in range(1, 5)] == [0, 1824, 1984, 1984]
 
 
+def test_blocks_that_were_computed_again_for_want_of_a_state_last_as_long_as_those_after_them():
+    engine, longer = make_engine(blocks=13), text(70) + text(130, 1)
+    prompts = text(110), text(110, 2), longer, text(200, 3), longer
+    assert [cached(engine, prompt) for prompt in prompts] == [0, 0, 0, 0, 192]
+
+
 def test_a_state_is_shared_only_under_one_salt():
     engine = make_engine()
     assert [cached(engine, text(100), salt) for salt in ("a", "b", None, "a")] == [0, 0, 0, 96]

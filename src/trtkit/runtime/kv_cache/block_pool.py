@@ -85,9 +85,18 @@ class BlockPool:
                 (self._out_of_window if out_of_window and block not in self._reused else self._idle)[block] = None
 
     def cache_block(self, block: int, block_hash: BlockHash) -> None:
-        """Offers a full block for reuse."""
-        if self.cached.setdefault(block_hash, block) == block:
-            self._hashes[block] = block_hash
+        """Offers a full block for reuse.
+
+        It takes the place of a copy that nobody holds, which would be evicted before the blocks that follow this one.
+        """
+        copy = self.cached.get(block_hash)
+        if copy is not None:
+            if self._references[copy]:
+                return
+            del (self._idle if copy in self._idle else self._out_of_window)[copy], self._hashes[copy]
+            self._reused.discard(copy)
+            self._unhashed.append(copy)
+        self.cached[block_hash], self._hashes[block] = block, block_hash
 
     def count_idle(self, blocks: Iterable[int]) -> int:
         return sum(not self._references[block] for block in blocks)
