@@ -44,6 +44,17 @@ def test_a_greedy_reply_follows_the_logits(llm):
     assert [next(iter(entry.top)) for entry in output.logprobs] == output.token_ids
 
 
+def test_prompt_logprobs_follow_the_logits_and_come_once(llm):
+    params = replace(GREEDY, max_tokens=2, n=2, prompt_logprobs=0)
+    [result] = llm.generate("the sea is wide", params)
+    tokens, logits = result.prompt_token_ids, llm.logits(result.prompt_token_ids)
+    expected = (logits - np.log(np.exp(logits).sum(-1, keepdims=True)))[range(len(tokens) - 1), tokens[1:]]
+    first, *others = result.prompt_logprobs
+    assert first is None and [entry.chosen for entry in others] == pytest.approx(expected, abs=1e-4)
+    streamed = [piece.prompt_logprobs for piece in llm.generate(tokens, params, stream=True)]
+    assert list(filter(None, streamed)) == [result.prompt_logprobs]
+
+
 def test_every_form_of_a_prompt(llm):
     tokens = llm.tokenizer.encode("the sea")
     [expected] = replies(llm.generate("the sea", GREEDY))

@@ -27,7 +27,9 @@ from trtkit.runtime.device import choose_device
 from trtkit.runtime.loading import load_engine
 from trtkit.runtime.outputs import CompletionOutput, RequestOutput
 from trtkit.runtime.params import SamplingParams
+from trtkit.runtime.request import Request
 from trtkit.runtime.shared import SharedEngine
+from trtkit.runtime.step import Logprobs
 from trtkit.runtime.text.prompts import CHAT_OPTIONS, Prompt, token_ids
 from trtkit.runtime.text.reply import OnPiece, Preparer, Reply, cache_salt_of
 from trtkit.runtime.text.tokenizer import Message, Tokenizer
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 Prompts = Prompt | Iterable[Prompt]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = str | Sequence[str | None] | None  # an adapter's name, or one for each prompt; None is the base model
 Results = Generator[RequestOutput, None, None]
 _Options = ParamSpec("_Options")
 
@@ -53,6 +56,7 @@ class _Job:
     prompt_token_ids: list[int] = field(default_factory=list)
     replies: list[Reply] = field(default_factory=list)
     error: str | None = None
+    has_streamed: bool = False  # a piece of its first reply
 
     def refusal(self) -> RequestOutput:
         return RequestOutput(self.index, [], [CompletionOutput(0, "", [], "error")], error=self.error)
@@ -80,6 +84,7 @@ class LLM:
     On TensorRT-LLM, logits and log-probabilities need `logits=True`, which turns off the reuse of KV blocks.
     `prompt_lookup`, which is on by default on a CPU, and a smaller `draft` model decode speculatively.
     `tp`, `pp` and `ep` split a model over GPUs, on TensorRT-LLM's PyTorch backend.
+    `loras` maps names to PEFT LoRA adapters, of which each request can choose one with `lora=name`.
     Several threads may call at once, and their requests share steps.
     """
 
@@ -109,57 +114,79 @@ class LLM:
 
     @overload
     def generate(
-        self, prompts: Prompts, sampling_params: Params = None, *, stream: Literal[False] = False
+        self, prompts: Prompts, sampling_params: Params = None, *, stream: Literal[False] = False, lora: Loras = None
     ) -> list[RequestOutput]: ...
     @overload
-    def generate(self, prompts: Prompts, sampling_params: Params = None, *, stream: Literal[True]) -> Results: ...
     def generate(
-        self, prompts: Prompts, sampling_params: Params = None, *, stream: bool = False
+        self, prompts: Prompts, sampling_params: Params = None, *, stream: Literal[True], lora: Loras = None
+    ) -> Results: ...
+    def generate(
+        self, prompts: Prompts, sampling_params: Params = None, *, stream: bool = False, lora: Loras = None
     ) -> list[RequestOutput] | Results:
         """Continues raw text or token ids: a result for each prompt, or with `stream` a piece for each token.
 
         A bad prompt raises if it is the only one. Among others it gets a result with `error`, and they go on.
         A prompt given as `{"prompt": text, "cache_salt": salt}` shares KV blocks only with those of the same salt.
+        `lora` names one of `loras`, or lists a name or None for each prompt. A prompt's own "lora" comes first.
         """
         if stream:
             pieces: deque[RequestOutput] = deque()
-            return self._pieces(self._jobs(prompts, sampling_params, pieces), pieces)
-        jobs = self._jobs(prompts, sampling_params)
+            return self._pieces(self._jobs(prompts, sampling_params, lora, pieces), pieces)
+        jobs = self._jobs(prompts, sampling_params, lora)
         with closing(self._results(jobs)) as results:
             if len(jobs) < 2 or not (sys.stderr and sys.stderr.isatty()):
                 return list(results)
             return list(counted(results, "Generating", len(jobs)))
 
-    def generate_each(self, prompts: Prompts, sampling_params: Params = None) -> Results:
+    def generate_each(self, prompts: Prompts, sampling_params: Params = None, *, lora: Loras = None) -> Results:
         """The results of `generate`, in order, each as soon as it is whole."""
-        return self._results(self._jobs(prompts, sampling_params))
+        return self._results(self._jobs(prompts, sampling_params, lora))
 
     @overload
     def chat(
-        self, messages: Conversations, sampling_params: Params = None, *, stream: Literal[False] = False, **options: Any
+        self,
+        messages: Conversations,
+        sampling_params: Params = None,
+        *,
+        stream: Literal[False] = False,
+        lora: Loras = None,
+        **options: Any,
     ) -> list[RequestOutput]: ...
     @overload
     def chat(
-        self, messages: Conversations, sampling_params: Params = None, *, stream: Literal[True], **options: Any
+        self,
+        messages: Conversations,
+        sampling_params: Params = None,
+        *,
+        stream: Literal[True],
+        lora: Loras = None,
+        **options: Any,
     ) -> Results: ...
     def chat(
-        self, messages: Conversations, sampling_params: Params = None, *, stream: Any = False, **options: Any
+        self,
+        messages: Conversations,
+        sampling_params: Params = None,
+        *,
+        stream: Any = False,
+        lora: Loras = None,
+        **options: Any,
     ) -> Any:
         """`generate` for one conversation or a list of them.
 
-        The options are `tools`, `chat_template_kwargs`, `add_generation_prompt`, `continue_final_message`,
-        `add_special_tokens` and `cache_salt`.
+        The options are `tools`, `tool_choice`, `parallel_tool_calls`, `reasoning_effort`, `chat_template_kwargs`,
+        `add_generation_prompt`, `continue_final_message`, `add_special_tokens` and `cache_salt`.
         """
         if unknown := options.keys() - CHAT_OPTIONS:
             raise TypeError(f"chat() got an unexpected keyword argument {min(unknown)!r}")
         is_one = isinstance(messages, str | Mapping) or any(isinstance(message, Mapping) for message in messages[:1])
         prompts = [{"messages": conversation, **options} for conversation in ([messages] if is_one else messages)]
-        return self.generate(prompts, sampling_params, stream=stream)
+        return self.generate(prompts, sampling_params, stream=stream, lora=lora)
 
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+    def logits(self, prompt: Prompt, *, lora: str | None = None) -> NDArray[np.float32]:
         """[positions, vocabulary]: row i scores the token that follows token i."""
         request = self.engine.prepare(token_ids(prompt, self.tokenizer, self.engine.max_length), None)
         request.cache_salt = cache_salt_of(prompt)
+        request.lora_id = self.engine.lora_id(prompt.get("lora", lora) if isinstance(prompt, Mapping) else lora)
         with self.shared.running([request]):
             self.shared.run_until(lambda: request.finish_reason)
         if request.error:
@@ -179,8 +206,9 @@ class LLM:
                 error = next((reply.request.error for reply in job.replies if reply.request.error), None)
                 if error:
                     logging.getLogger("trtkit").warning("Prompt %d of %d failed. %s", job.index + 1, len(jobs), error)
-                cached = job.replies[0].request.cached_tokens
-                yield RequestOutput(job.index, job.prompt_token_ids, outputs, cached, error)
+                first = job.replies[0].request
+                scores = _prompt_logprobs(first)
+                yield RequestOutput(job.index, job.prompt_token_ids, outputs, first.cached_tokens, error, scores)
 
     def _pieces(self, jobs: list[_Job], pieces: deque[RequestOutput]) -> Results:
         yield from (job.refusal() for job in jobs if job.error)
@@ -194,8 +222,16 @@ class LLM:
                 unfinished -= piece.outputs[0].finish_reason is not None
                 yield piece
 
-    def _jobs(self, prompts: Prompts, params: Params, pieces: deque[RequestOutput] | None = None) -> list[_Job]:
+    def _jobs(
+        self, prompts: Prompts, params: Params, lora: Loras, pieces: deque[RequestOutput] | None = None
+    ) -> list[_Job]:
         listed = _listed(prompts)
+        if isinstance(lora, Sequence) and not isinstance(lora, str):
+            if len(lora) != len(listed):
+                raise TrtkitError(f"Give one lora, or one for each of the {len(listed)} prompts.")
+            listed = list(map(_with_lora, listed, lora))
+        elif self.engine.lora_id(lora):
+            listed = [_with_lora(prompt, lora) for prompt in listed]
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(listed)
         if len(each) != len(listed) or not all(isinstance(entry, SamplingParams) for entry in each):
             raise TrtkitError(f"Give one SamplingParams, or one for each of the {len(listed)} prompts.")
@@ -233,9 +269,29 @@ def _exported_draft(source: Source, main: EngineFolder, config: EngineConfig) ->
 
 
 def _collector(job: _Job, pieces: deque[RequestOutput]) -> OnPiece:
-    return lambda piece, request: pieces.append(
-        RequestOutput(job.index, job.prompt_token_ids, [piece], request.cached_tokens, request.error)
-    )
+    def collect(piece: CompletionOutput, request: Request) -> None:
+        scores = None
+        if piece.index == 0 and not job.has_streamed:
+            scores, job.has_streamed = _prompt_logprobs(request), True
+        pieces.append(
+            RequestOutput(job.index, job.prompt_token_ids, [piece], request.cached_tokens, request.error, scores)
+        )
+
+    return collect
+
+
+def _prompt_logprobs(request: Request) -> list[Logprobs | None] | None:
+    """Of a prompt's first reply, which alone scores it."""
+    is_scored = request.prompt_top_k is not None and len(request.prompt_logprobs) == request.prompt_length - 1
+    return [None, *request.prompt_logprobs] if is_scored else None
+
+
+def _with_lora(prompt: Prompt, lora: str | None) -> Prompt:
+    if isinstance(prompt, Mapping):
+        return {"lora": lora, **prompt}
+    if isinstance(prompt, str):
+        return {"lora": lora, "prompt": prompt}
+    return {"lora": lora, "prompt_token_ids": list(prompt) if isinstance(prompt, range) else prompt}
 
 
 def _listed(prompts: Any) -> list[Prompt]:

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+from support.adapters import save_adapter
 from support.tiny_models import assert_matches, reference_model, save_tiny_model, stored_weights
 from trtkit.cli import app
 from trtkit.convert import convert
@@ -17,18 +18,6 @@ from trtkit.quantize import quantize
 from trtkit.storage.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
-
-
-def save_adapter(source, folder, safe_serialization=True, seed=0, **settings):
-    """Returns the adapted model."""
-    torch.manual_seed(seed)
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
-    model = peft.get_peft_model(reference_model(source), config)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += torch.randn_like(parameter) / 20
-    model.save_pretrained(folder, safe_serialization=safe_serialization)
-    return model.eval()
 
 
 @pytest.mark.parametrize(

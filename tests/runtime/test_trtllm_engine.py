@@ -154,6 +154,34 @@ def test_what_the_pytorch_backend_would_ignore_is_refused(setting, model, trtllm
     assert setting.items() <= vars(trtllm.llm.results[0].params).items()
 
 
+def test_a_prompt_is_scored_with_or_without_a_reply(backend, model, native):
+    def scored(llm, params, streams):
+        request = llm.engine.prepare(TOKENS[:9], params)
+        request.listener = (lambda *_: False) if streams else None
+        with llm.shared.running([request]):
+            llm.shared.run_until(lambda: request.finish_reason)
+        assert len(request.reply) == params.max_tokens and request.finish_reason == "length"
+        return request.prompt_logprobs
+
+    with opened(model, logits=True) as llm:
+        for max_tokens, streams in (0, False), (3, True):
+            params = replace(GREEDY, max_tokens=max_tokens, prompt_logprobs=2, ignore_eos=True)
+            found, expected = scored(llm, params, streams), scored(native, params, streams)
+            assert [x.chosen for x in found] == pytest.approx([x.chosen for x in expected], abs=0.02)
+            assert [list(x.top) for x in found] == [list(x.top) for x in expected]
+    with opened(model) as llm, pytest.raises(TrtkitError, match="neither logits nor"):
+        llm.generate("Hello", params)
+
+
+def test_logit_bias_is_passed_on_and_min_tokens_only_where_it_cannot_fail(backend, model):
+    with opened(model, logits=True) as llm:
+        params = replace(GREEDY, logit_bias={7: 100}, min_tokens=2, ignore_eos=True)
+        assert llm.generate("Hello", params)[0].outputs[0].token_ids == [7] * 6
+        for change, cause in ({"ignore_eos": False}, "min_tokens"), ({"logprobs": 0}, "count logit_bias"):
+            with pytest.raises(TrtkitError, match=cause):
+                llm.generate("Hello", replace(params, **change))
+
+
 def test_logits_must_be_asked_for_and_cost_block_reuse(backend, trtllm, tmp_path):
     """Among so few tokens, the zero logit that pads them would take a large share of the probability."""
     trtllm.set_gpus(count=2)

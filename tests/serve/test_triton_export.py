@@ -38,7 +38,7 @@ def described(tensor):
 def test_the_front_has_the_tensors_of_nvidias_ensemble(llm, tmp_path):
     config = config_of(export_triton(llm.folder, tmp_path / "models").folder / "ensemble")
     for kind, tensors, own in [
-        ("inputs", config.input, {"ignore_eos", "add_special_tokens", "cache_salt"}),
+        ("inputs", config.input, {"ignore_eos", "add_special_tokens", "cache_salt", "lora_name"}),
         ("outputs", config.output, {"finish_reason"}),
     ]:
         for tensor in tensors:

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from trtkit.errors import TrtkitError
 from trtkit.runtime.config import option_defaults
 
 FORMAT_NAMES = "int8, fp8, fp8-w8a8, int4, nvfp4, nvfp4-w4a4"
@@ -39,6 +41,10 @@ Dtype = Annotated[
     str, Option(metavar="auto|bfloat16|float16|float32", help="Of the float weights. auto keeps a 16-bit model's own.")
 ]
 Lora = Annotated[list[str] | None, Option(metavar="ADAPTER", help="A PEFT LoRA adapter to merge in. Repeatable.")]
+Loras = Annotated[
+    list[str] | None,
+    Option("--lora", metavar="NAME=ADAPTER", help="A PEFT LoRA adapter that requests can choose. Repeatable."),
+]
 
 
 def count(text: str, panel: str | None = None) -> Any:
@@ -94,8 +100,24 @@ _ENGINE_OPTIONS = {
     "tp": Tp,
     "pp": Pp,
     "ep": Ep,
+    "loras": Loras,
 }
 _CommandFunction = Callable[..., None]
+
+
+def named_loras(values: list[str]) -> dict[str, str]:
+    loras: dict[str, str] = {}
+    for value in values:
+        name, _, adapter = value.partition("=")
+        if not (name and adapter):
+            raise TrtkitError(
+                f"--lora {value} is not NAME=ADAPTER. Give the name by which requests choose it, or merge it into the "
+                "model with `trtkit quantize MODEL --lora ADAPTER`."
+            )
+        if name in loras:
+            raise TrtkitError(f"Two adapters are named {name}. Give each --lora a name of its own.")
+        loras[name] = adapter
+    return loras
 
 
 def engine_options(*, without: tuple[str, ...] = ()) -> Callable[[_CommandFunction], _CommandFunction]:
@@ -108,9 +130,16 @@ def engine_options(*, without: tuple[str, ...] = ()) -> Callable[[_CommandFuncti
             for name, default in option_defaults().items()
             if name not in without
         ]
+
+        @wraps(command)
+        def with_options(**options: Any) -> None:
+            if "loras" not in without:
+                options["loras"] = named_loras(options["loras"] or [])
+            command(**options)
+
         # Typer reads a function's signature and its annotations.
-        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
-        return command
+        with_options.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        return with_options
 
     return decorate

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from trtkit.cli.options import Model, count, engine_options, sampling
+from trtkit.cli.options import Model, count, engine_options, named_loras, sampling
 from trtkit.errors import TrtkitError
 
 
-@engine_options(without=("logits",))
+@engine_options(without=("logits", "loras"))
 def run(
     model: Model,
     prompt: Annotated[
@@ -22,6 +22,10 @@ def run(
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="The chat's system message.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each request.")] = False,
+    lora: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]ADAPTER", help='A PEFT LoRA adapter. Repeatable, for lines of --input with a "lora".'),
+    ] = None,
     max_tokens: Annotated[int, count("The longest reply.", "Sampling")] = 512,
     temperature: Annotated[
         float | None, sampling("0 (greedy) by default, or 1 with --top-k, --top-p, --min-p or --seed.")
@@ -71,9 +75,14 @@ def run(
     if as_json and not entries:
         raise TrtkitError("--json needs a prompt or --input.")
 
-    logits = any(entry.params.logprobs is not None for entry in entries)
-    with LLM(model, logits=logits, **options) as llm:
-        runner = Runner(llm, raw, system)
+    logits = any((entry.params.logprobs, entry.params.prompt_logprobs) != (None, None) for entry in entries)
+    # An adapter without a name goes by its folder or hub id.
+    loras = named_loras([value if "=" in value else f"{value}={value}" for value in lora or ()])
+    lines_choose = any("lora" in entry.prompt for entry in entries)
+    if len(loras) > 1 and not lines_choose:
+        raise TrtkitError('Give one --lora, or choose among them with "lora": NAME in the lines of --input.')
+    with LLM(model, logits=logits, loras=loras, **options) as llm:
+        runner = Runner(llm, raw, system, None if lines_choose else next(iter(loras), None))
         if not entries:
             runner.converse(params)
         elif input_file or as_json:

@@ -23,6 +23,7 @@ class Runner:
     llm: LLM
     raw: bool
     system: str | None
+    lora: str | None = None  # the adapter of every request
 
     def __post_init__(self) -> None:
         if self.system is not None and not self._chats:
@@ -31,7 +32,8 @@ class Runner:
     def stream(self, entry: Entry) -> str:
         """Prints one reply as it comes, then its speed, and returns its text."""
         started, times, texts = time.perf_counter(), [], []
-        with closing(self.llm.generate(self._dressed(entry.prompt), entry.params, stream=True)) as pieces:
+        pieces = self.llm.generate(self._dressed(entry.prompt), entry.params, stream=True, lora=self.lora)
+        with closing(pieces):
             for piece in pieces:
                 times.append(time.perf_counter())
                 texts.append(self._shown(piece.outputs[0], end=" "))
@@ -53,7 +55,7 @@ class Runner:
         """Prints the results in the order of the requests."""
         started, generated, refused = time.perf_counter(), 0, 0
         prompts = [self._dressed(entry.prompt) for entry in entries]
-        with closing(self.llm.generate_each(prompts, [entry.params for entry in entries])) as results:
+        with closing(self.llm.generate_each(prompts, [entry.params for entry in entries], lora=self.lora)) as results:
             # At a terminal the results themselves show the progress, and a bar would be painted over them.
             shows_bar = len(entries) > 1 and not sys.stdout.isatty()
             for result in counted(results, "Generating", len(entries)) if shows_bar else results:
@@ -113,6 +115,8 @@ def _json_line(result: RequestOutput, output: CompletionOutput) -> str:
     }
     if output.logprobs is not None:
         line["logprobs"] = [asdict(entry) for entry in output.logprobs]
+    if result.prompt_logprobs is not None:
+        line["prompt_logprobs"] = [entry and asdict(entry) for entry in result.prompt_logprobs]
     if result.error:
         line["error"] = result.error
     return json.dumps(line)

@@ -46,6 +46,7 @@ class Batch:
     logit_rows: NDArray[np.int32]  # the rows whose logits are wanted, ascending; may be empty
     paging: tuple[Paging, ...]  # for each of the executor's cache groups
     states: Sequence[StateStep] = ()  # [requests], for a model with recurrent layers
+    lora_ids: Sequence[int] = ()  # [requests]: each one's adapter, or 0. Empty if none has one
 
     @property
     def cache_slots(self) -> NDArray[np.int32]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, get_type_hints
@@ -13,9 +15,11 @@ from trtkit.errors import TrtkitError
 if TYPE_CHECKING:
     from trtkit.build.backend import Feature
     from trtkit.build.choice import Demands
+    from trtkit.convert.lora import Adapter
 
 LIMIT_OPTIONS = ("max_batch_size", "max_seq_len", "max_num_tokens")
 _BOOLEANS = {"true": True, "false": False}
+_EXPECTED = {bool: "true or false", int: "a whole number", dict: "a JSON object"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class EngineConfig:
     tp: int | None = None
     pp: int | None = None
     ep: int | None = None
+    loras: Mapping[str, str | Path] | None = None  # PEFT adapters, by the names that requests choose them with
 
     def __post_init__(self) -> None:
         """Refuses a misspelling before anything is downloaded."""
@@ -53,6 +58,7 @@ class EngineConfig:
             if not (isinstance(size, Integral) and int(size) >= 1):
                 raise TrtkitError(f"{name} must be a whole number, 1 or more, not {size!r}.")
             object.__setattr__(self, name, int(size))  # it may be one of NumPy's
+        object.__setattr__(self, "loras", _checked_loras(self.loras))
         backends_for(self.backend)
         check_device(self.device)
         Recipe(self.quant or "none", self.layers or DEFAULT_LAYERS, kv_cache=KvFormat(self.kv_cache))
@@ -74,6 +80,15 @@ class EngineConfig:
             return {}
         return {"tp": self.tp or self.ep or 1, "pp": self.pp or 1, "ep": self.ep or 1}
 
+    @cached_property
+    def adapters(self) -> dict[str, Adapter]:
+        """`loras`, downloaded if need be. `demands` reads them, so a bad one is refused before any engine is built."""
+        if not self.loras:
+            return {}
+        from trtkit.convert.lora import Adapter
+
+        return {name: Adapter(adapter) for name, adapter in self.loras.items()}
+
     @property
     def demands(self) -> Demands:
         from trtkit.build.choice import Demands
@@ -82,9 +97,11 @@ class EngineConfig:
             "speculation": self.speculates,
             "logits": self.logits,
             "splitting": any(size > 1 for size in self.split.values()),
+            "lora": bool(self.loras),
         }
         features = tuple(feature for feature, is_wanted in wanted.items() if is_wanted)
-        return Demands(self.backend, self.device, self.kv_cache, features, tuple(self.split.items()))
+        modules = frozenset(name.rpartition(".")[2] for adapter in self.adapters.values() for name in adapter.updates)
+        return Demands(self.backend, self.device, self.kv_cache, features, tuple(self.split.items()), modules)
 
     def chosen_options(self) -> dict[str, Any]:
         """Those that do not have their defaults."""
@@ -104,10 +121,22 @@ def check_device(device: str) -> None:
         raise TrtkitError(f"Unknown device {device!r}. Choose auto, cpu or cuda.")
 
 
+def _checked_loras(loras: object) -> dict[str, str | Path] | None:
+    if loras is None:
+        return None
+    if not (isinstance(loras, Mapping) and all(isinstance(adapter, str | Path) for adapter in loras.values())):
+        raise TrtkitError(f"loras must map names to adapters' folders or hub ids, not {loras!r:.100}.")
+    for name in loras:
+        if not (isinstance(name, str) and name.strip() and name.isprintable()):
+            raise TrtkitError(f"{name!r:.100} cannot name an adapter. Use printable text.")
+    return dict(loras) or None
+
+
 def parse_options(texts: Mapping[str, str], **other_types: type) -> dict[str, Any]:
     """Options that were stored as text, each read as its field's type. `other_types` are the caller's own options."""
     hints = get_type_hints(EngineConfig)
-    types = {name: (*get_args(hints[name]), hints[name])[0] for name in option_defaults()} | other_types
+    types = {name: (*get_args(hints[name]), hints[name])[0] for name in option_defaults()}
+    types |= {"loras": dict, **other_types}
     if unknown := texts.keys() - types.keys():
         raise TrtkitError(f"Unknown option {min(unknown)!r}. Choose from {', '.join(types)}.")
     return {name: _parsed(name, text, types[name]) for name, text in texts.items()}
@@ -115,7 +144,8 @@ def parse_options(texts: Mapping[str, str], **other_types: type) -> dict[str, An
 
 def _parsed(name: str, text: str, kind: type) -> Any:
     try:
+        if kind is dict:
+            return {**json.loads(text)}
         return _BOOLEANS[text.strip().lower()] if kind is bool else kind(text)
-    except (KeyError, ValueError):
-        expected = "true or false" if kind is bool else "a whole number"
-        raise TrtkitError(f"{name} must be {expected}, not {text!r}.") from None
+    except (KeyError, ValueError, TypeError):
+        raise TrtkitError(f"{name} must be {_EXPECTED[kind]}, not {text!r}.") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
@@ -16,6 +16,7 @@ from trtkit.build.backends import backend_of
 from trtkit.errors import TrtkitError, Unsupported, install_extra
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
+from trtkit.model.lora import Lora
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 from trtkit.progress import note
@@ -24,11 +25,15 @@ from trtkit.runtime.engine import Engine
 from trtkit.storage.engine_folder import EngineFolder, choose_limits
 
 
-def device_for(stored: EngineFolder, asked: str) -> str:
+def device_for(stored: EngineFolder, asked: str, *, has_loras: bool = False) -> str:
     """A backend that has only one device finds out by itself whether that works."""
     backend = backend_of(stored)
     if obstacle := backend.unsupported_device(asked):
         raise obstacle.error()
+    if has_loras and backend.packs_weights and asked == "auto":
+        if machine.driver().gpus:
+            note("Running on the CPU: trtkit's GPU kernels have no LoRA at run time.")
+        return "cpu"
     return choose_device(asked) if len(backend.devices) > 1 else backend.devices[0]
 
 
@@ -85,18 +90,22 @@ def open_engine(
     kv_format: KvFormat = AUTO_KV,
     kv_cache_tokens: int | None = None,
     threads: int | None = None,
+    loras: Sequence[Lora] = (),
 ) -> Engine:
     """`weights` are as an engine stores them, and `device` comes from `choose_device`."""
     if device == "cuda":
         from trtkit.runtime.executors.cuda import open_cuda_executor
 
+        assert not loras
         gpu = open_cuda_executor(spec, weights, limits, kv_format, kv_cache_tokens)
         return Engine(gpu, limits, vocab_size=spec.vocab_size, end_tokens=end_tokens)
 
     from trtkit.runtime.executors.cpu import MAX_STEP_TOKENS, CpuExecutor, prompt_share
 
     limits = replace(limits, max_num_tokens=min(limits.max_num_tokens, MAX_STEP_TOKENS))
-    cpu = CpuExecutor(spec, weights, limits, kv_format=kv_format, kv_cache_tokens=kv_cache_tokens, threads=threads)
+    cpu = CpuExecutor(
+        spec, weights, limits, kv_format=kv_format, kv_cache_tokens=kv_cache_tokens, threads=threads, loras=loras
+    )
     share = partial(prompt_share, spec)
     return Engine(cpu, limits, vocab_size=spec.vocab_size, end_tokens=end_tokens, prompt_share=share)
 

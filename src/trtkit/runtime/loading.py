@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from trtkit.build.backend import Backend
 from trtkit.errors import TrtkitError
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.limits import Limits
+from trtkit.model.lora import Lora
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.config import EngineConfig
 from trtkit.runtime.device import device_for, kv_format_for, limits_for, open_engine
@@ -51,7 +52,7 @@ def open_folder(folder: Path, **options: Any) -> LoadedEngine:
 
 def load_engine(stored: EngineFolder, config: EngineConfig, open_draft: DraftOpener | None = None) -> LoadedEngine:
     config.demands.check_met_by(stored)
-    device = device_for(stored, config.device)
+    device = device_for(stored, config.device, has_loras=bool(config.loras))
     on_cpu_kernels = backends.backend_of(stored).packs_weights and device == "cpu"
     if on_cpu_kernels:
         stored.prefetch_weights()  # while the tokenizer loads
@@ -77,10 +78,22 @@ def load_engine(stored: EngineFolder, config: EngineConfig, open_draft: DraftOpe
 
 def open_stored(stored: EngineFolder, config: EngineConfig, device: str, end_tokens: Iterable[int] = ()) -> BaseEngine:
     """The engine alone, without a tokenizer or speculation. `device` comes from `device_for`."""
-    opening = _Opening(
-        stored, config, device, limits_for(stored, config.limits), kv_format_for(stored, config.kv_cache), end_tokens
+    limits, kv_format = limits_for(stored, config.limits), kv_format_for(stored, config.kv_cache)
+    loras = loras_for(stored, config)
+    engine = OPENERS[backends.backend_of(stored)](
+        _Opening(stored, config, device, limits, kv_format, end_tokens, loras)
     )
-    return OPENERS[backends.backend_of(stored)](opening)
+    engine.lora_ids = {lora.name: lora_id for lora_id, lora in enumerate(loras, 1)}
+    return engine
+
+
+def loras_for(stored: EngineFolder, config: EngineConfig) -> Sequence[Lora]:
+    """Refuses adapters that this engine cannot apply."""
+    if not config.loras:
+        return ()
+    from trtkit.runtime.lora import read_loras
+
+    return read_loras(stored, config)
 
 
 class _Opening(NamedTuple):
@@ -90,6 +103,7 @@ class _Opening(NamedTuple):
     limits: Limits
     kv_format: KvFormat
     end_tokens: Iterable[int]
+    loras: Sequence[Lora]
 
 
 def _open_native(opening: _Opening) -> BaseEngine:
@@ -103,6 +117,7 @@ def _open_native(opening: _Opening) -> BaseEngine:
         kv_format=opening.kv_format,
         kv_cache_tokens=config.kv_cache_tokens,
         threads=config.threads,
+        loras=opening.loras,
     )
 
 
@@ -131,7 +146,9 @@ def _open_on_trtllm(opening: _Opening) -> BaseEngine:
     from trtkit.runtime.trtllm.engine import TrtllmEngine
 
     stored, limits, config = opening.stored, opening.limits, opening.config
-    return TrtllmEngine(stored, limits, config, end_tokens=opening.end_tokens, kv_format=opening.kv_format)
+    return TrtllmEngine(
+        stored, limits, config, end_tokens=opening.end_tokens, kv_format=opening.kv_format, loras=opening.loras
+    )
 
 
 # The other half of each `Backend`. It is here because `build` lies below the runtime.

@@ -56,6 +56,7 @@ class ChunkOwner(Protocol):
 
     tokens: list[int]
     cache_salt: str | None
+    lora_id: int
     slot: int  # negative once it has stopped running
 
 

@@ -11,6 +11,7 @@ from trtkit.errors import Unsupported
 
 if TYPE_CHECKING:
     from trtkit.build.build_input import BuildInput
+    from trtkit.build.choice import Demands
     from trtkit.build.job import BuildJob, BuildResult
     from trtkit.model.formats import WeightFormat
     from trtkit.model.recipe import Recipe
@@ -96,7 +97,7 @@ class TrtllmPytorchBackend(_OnTrtllm):
 
     name = "trtllm-pytorch"
     title = "TensorRT-LLM, PyTorch"
-    features = frozenset({"logits", "json_schema", "speculation", "splitting"})
+    features = frozenset({"logits", "json_schema", "speculation", "splitting", "lora"})
     fixes_limits = False
     fixes_kv_format = False
     needs_family = False
@@ -115,6 +116,11 @@ class TrtllmPytorchBackend(_OnTrtllm):
         from trtkit.build.trtllm.pytorch.support import pytorch_obstacle
 
         return pytorch_obstacle(subject)
+
+    def unsupported_lora(self, subject: BuildInput, demands: Demands) -> Unsupported | None:
+        from trtkit.build.trtllm.pytorch.lora import lora_obstacle
+
+        return lora_obstacle(subject, demands)
 
     def unsupported_on(self, gpu: machine.Gpu, subject: BuildInput) -> Unsupported | None:
         from trtkit.build.trtllm.pytorch.support import pytorch_gpu_obstacle, pytorch_uses

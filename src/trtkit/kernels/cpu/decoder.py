@@ -25,6 +25,7 @@ from trtkit.model.cache_spec import CacheGroup, one_group
 from trtkit.model.decoder import forward
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import BLOCK_SIZE, Limits
+from trtkit.model.lora import Lora
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 
@@ -49,6 +50,7 @@ class CpuDecoder:
         kv_format: KvFormat = AUTO_KV,
         precision: Precision | None = None,
         state_slots: StateSlots | None = None,
+        loras: Sequence[Lora] = (),
     ) -> None:
         if threads is not None and threads < 1:
             raise TrtkitError(f"The number of threads must be at least 1, not {threads}.")
@@ -65,8 +67,15 @@ class CpuDecoder:
         slots = state_slots or StateSlots(limits.max_batch_size)
         recurrent = RecurrentOps(recorder, slots) if any(spec.states) else None
         self._state_planner = recurrent.planner if recurrent else None
-        ops = CpuOps(recorder, self.pools, precision, recurrent)
+        self._lora = None
+        if loras:
+            from trtkit.kernels.cpu.lora.ops import LoraOps
+
+            self._lora = LoraOps(recorder, loras)
+        ops = CpuOps(recorder, self.pools, precision, recurrent, addends=self._lora.addend if self._lora else None)
         forward(spec, ops)
+        if self._lora:
+            self._lora.check_all_applied()
         self._buffers = ops.batches
         self._router_logits, self._router_logits_are_narrow = ops.router_logits, ops.router_logits_are_narrow
         self._logits = ops.logits_target
@@ -100,6 +109,8 @@ class CpuDecoder:
                 self._state_planner.assign(batch)
             self._logits.point_to(logits)
             self.sampler.set_tasks(logits, tasks)
+            if self._lora:
+                self._lora.assign(batch)
             self._workers.run()
         return logits
 
@@ -113,7 +124,7 @@ class CpuDecoder:
         """Ends the threads, and lets go of the cache and the weights."""
         with self._lock:
             self._stop_threads()
-            self._workers = None
+            self._workers = self._lora = None
 
     def _check(self, batch: Batch) -> None:
         """Kernels check no bounds, so every index is checked here."""

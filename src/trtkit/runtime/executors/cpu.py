@@ -15,6 +15,7 @@ from trtkit.model.cache_spec import CacheGroup, groups_by_window
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import note_departures
 from trtkit.model.limits import BLOCK_SIZE, Limits
+from trtkit.model.lora import Lora
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight, total_bytes
 from trtkit.runtime.kv_cache.config import SAVED_PER_REQUEST, PoolConfig, StatePoolConfig
@@ -40,6 +41,7 @@ class CpuExecutor:
         kv_format: KvFormat = AUTO_KV,
         kv_cache_tokens: int | None = None,
         threads: int | None = None,
+        loras: Sequence[Lora] = (),
     ) -> None:
         precision = Precision(spec, weights, kv_format)
         whole = _whole_pool(spec, precision.block_bytes(), total_bytes(weights), limits, kv_cache_tokens)
@@ -47,7 +49,10 @@ class CpuExecutor:
         self.pools = list(pools.values())
         slots = StateSlots(whole.states.num_running, whole.states.num_saved) if whole.states else None
         blocks = {group: pool.num_blocks for group, pool in pools.items()}
-        self._decoder = CpuDecoder(spec, weights, limits, blocks, threads, precision=precision, state_slots=slots)
+        self._decoder = CpuDecoder(
+            spec, weights, limits, blocks, threads, precision=precision, state_slots=slots, loras=loras
+        )
+        self._has_loras = bool(loras)
         self.kv_element_bytes = tuple(cache.dtype.itemsize for cache in precision.caches)  # by layer
         note_departures(kv_format, self._decoder.kv_plan)
 
@@ -60,7 +65,10 @@ class CpuExecutor:
             for row, own in zip(rows_by_reduction(chunks).sampled, samples, strict=True)
             if is_plain(own)
         ]
-        logits = self._decoder.run(pack(chunks), tasks)
+        batch = pack(chunks)
+        if self._has_loras:
+            batch = replace(batch, lora_ids=[chunk.owner.lora_id if chunk.owner else 0 for chunk in chunks])
+        logits = self._decoder.run(batch, tasks)
         tokens = zip(tasks, sampler.sampled_tokens(), strict=True)
         output = reduce_logits(logits, chunks, {task.row: token for task, token in tokens if token != NOT_FINITE})
         return lambda: output

@@ -14,9 +14,10 @@ BlockHash: TypeAlias = bytes  # stands for all the tokens up to the end of a blo
 _MAX_OUT_OF_WINDOW = 128
 
 
-def root_hash(cache_salt: str | None) -> BlockHash:
-    """Its 33 bytes are no multiple of a token's 8, so no salt can stand for another's first blocks."""
-    return b"\0" + sha256((cache_salt or "").encode(errors="surrogatepass")).digest()
+def root_hash(cache_salt: str | None, lora_id: int = 0) -> BlockHash:
+    """Its 41 bytes are no multiple of a token's 8, so no salt or adapter can stand for another's first blocks."""
+    salt = sha256((cache_salt or "").encode(errors="surrogatepass")).digest()
+    return b"\0" + salt + lora_id.to_bytes(8, "little")
 
 
 def hash_block_tokens(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:

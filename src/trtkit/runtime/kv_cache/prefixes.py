@@ -11,7 +11,7 @@ def prefix_hash(request: Request, index: int) -> BlockHash:
     """Of the tokens up to the end of the block at `index`, which must all be final."""
     hashes = request.block_hashes
     while (count := len(hashes)) <= index:
-        parent = hashes[-1] if count else root_hash(request.cache_salt)
+        parent = hashes[-1] if count else root_hash(request.cache_salt, request.lora_id)
         hashes.append(hash_block_tokens(parent, request.tokens[count * BLOCK_SIZE : (count + 1) * BLOCK_SIZE]))
     return hashes[index]
 

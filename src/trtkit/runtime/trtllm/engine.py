@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
@@ -20,11 +20,13 @@ from trtkit.build.trtllm.pytorch.tree import class_of
 from trtkit.errors import TrtkitError
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.limits import Limits
+from trtkit.model.lora import Lora
 from trtkit.progress import note, progress
 from trtkit.runtime.config import EngineConfig
 from trtkit.runtime.request import Request
 from trtkit.runtime.step import Logprobs
 from trtkit.runtime.trtllm.abilities import Abilities, check_split
+from trtkit.runtime.trtllm.lora import StagedLoras
 from trtkit.runtime.trtllm.options import TOKENS_ONLY, kv_cache_options, llm_options, longest_prompt, sampling_options
 from trtkit.runtime.trtllm.remote import RemoteEngine, RemoteResponse
 from trtkit.runtime.trtllm.schemas import schema_options, with_layout
@@ -45,6 +47,7 @@ class TrtllmEngine(RemoteEngine):
         *,
         end_tokens: Iterable[int] = (),
         kv_format: KvFormat | None = None,
+        loras: Sequence[Lora] = (),
     ) -> None:
         """`config.draft` must be the folder of an export."""
         abilities = Abilities.of(stored, config.logits)
@@ -72,6 +75,9 @@ class TrtllmEngine(RemoteEngine):
             kv_cache["dtype"] = subject.recipe.kv_cache.dtype
         if abilities.is_pytorch and ((theirs := class_of(subject)) is None or theirs.follows_schemas):
             options |= schema_options(stored.folder, self._vocab_size, self._end_tokens)
+        self._loras = StagedLoras(stored, loras) if loras else None
+        if self._loras:
+            options |= self._loras.llm_options()
         self._abilities = replace(abilities, follows_schemas="guided_decoding_backend" in options)
         check = StartCheck(stored, subject, min(max_length, self._longest_prompt))
         self._start_checked(options, kv_cache, config, check if abilities.is_pytorch and check.is_due else None)
@@ -136,6 +142,8 @@ class TrtllmEngine(RemoteEngine):
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
+            if self._loras:
+                self._loras.close()
 
     def abandon(self, request: Request) -> None:
         if follower := self._followers.get(request):
@@ -163,7 +171,10 @@ class TrtllmEngine(RemoteEngine):
                 guide = self._llmapi.GuidedDecodingParams(json=with_layout(request.params.json_schema))
                 options = options | {"guided_decoding": guide}
             params = self._llmapi.SamplingParams(**options)
-            result = self._llm.generate_async(prompt, params, streaming=streams, cache_salt=request.cache_salt)
+            lora = self._loras.request(self._llmapi, request.lora_id) if self._loras and request.lora_id else None
+            result = self._llm.generate_async(
+                prompt, params, lora_request=lora, streaming=streams, cache_salt=request.cache_salt
+            )
             seen = 0
             try:
                 async for _ in result:
@@ -184,6 +195,11 @@ class TrtllmEngine(RemoteEngine):
         response = RemoteResponse(request, output.token_ids[seen:], cached_tokens=getattr(result, "cached_tokens", 0))
         if result.finished:
             response.finish_reason = output.finish_reason or "none"
+        if request.prompt_top_k is not None and response.tokens and not seen and result.context_logits is not None:
+            # Row i scores token i + 1. A row at a time, so that the logits are not held twice.
+            for row, token in zip(result.context_logits, request.tokens[1 : request.prompt_length], strict=False):
+                top = _top(row[: self._vocab_size].float().log_softmax(-1), token, request.prompt_top_k)
+                response.prompt_logprobs.append(_logprobs(top, token, request.prompt_top_k))
         if request.params is None:
             if result.finished:
                 response.logits = (

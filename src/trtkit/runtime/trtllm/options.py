@@ -7,6 +7,8 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
+
 from trtkit.build.build_input import BuildInput
 from trtkit.build.trtllm import support
 from trtkit.build.trtllm.pytorch.support import pytorch_environment
@@ -27,7 +29,7 @@ _ONCE_IGNORED_BY_PYTORCH = ("min_p", *_PENALTIES, "seed")
 _UNDERSTOOD = {
     *_ONCE_IGNORED_BY_PYTORCH,
     *("max_tokens", "temperature", "top_k", "top_p", "logprobs", "stop_token_ids", "ignore_eos"),
-    *("stop", "n", "skip_special_tokens", "json_schema"),
+    *("stop", "n", "skip_special_tokens", "json_schema", "logit_bias", "min_tokens", "prompt_logprobs"),
 }
 
 
@@ -102,7 +104,8 @@ def check_prompt_length(length: int, longest: int) -> None:
 def sampling_options(request: Request, abilities: Abilities, vocab_size: int, known: Collection[str]) -> dict[str, Any]:
     """`known` holds the keywords of the installed `SamplingParams`. What it would get wrong is refused."""
     params = request.params
-    if not abilities.logits and (params is None or params.logprobs is not None):
+    scores = {name for name in ("logprobs", "prompt_logprobs") if getattr(params, name, None) is not None}
+    if not abilities.logits and (params is None or scores):
         remedy = "Open it with logits=True" if abilities.is_pytorch else "Build it again with --logits"
         raise TrtkitError(
             f"This TensorRT-LLM engine returns neither logits nor log-probabilities. {remedy}, which turns off the "
@@ -112,6 +115,10 @@ def sampling_options(request: Request, abilities: Abilities, vocab_size: int, kn
         return TOKENS_ONLY | {"max_tokens": 1, "top_k": 1, "return_context_logits": True}
 
     _check_understood(params, abilities)
+    if params.min_tokens and request.end_tokens:  # without any, it has nothing to hold back
+        raise TrtkitError(
+            "TensorRT-LLM would not hold back the end tokens for min_tokens. Use ignore_eos, or --backend native."
+        )
     changed = {name for name in _ONCE_IGNORED_BY_PYTORCH if getattr(params, name) != getattr(SamplingParams, name)}
     if not params.temperature:
         changed -= {"min_p", "seed"}
@@ -120,7 +127,7 @@ def sampling_options(request: Request, abilities: Abilities, vocab_size: int, kn
             f"Before 1.4, TensorRT-LLM's PyTorch backend would ignore {min(changed)}. Leave it out, or use an engine."
         )
     if abilities.draft_tokens:
-        _check_with_drafts(changed | ({"logprobs"} if params.logprobs is not None else set()), abilities)
+        _check_with_drafts(changed | scores | ({"logit_bias"} if params.logit_bias else set()), abilities)
     options = TOKENS_ONLY | {name: getattr(params, name) for name in changed} | _randomness(params, vocab_size)
     if changed & {"presence_penalty", "frequency_penalty"}:
         if "prompt_ignore_length" not in known:
@@ -129,15 +136,29 @@ def sampling_options(request: Request, abilities: Abilities, vocab_size: int, kn
                 "Use repetition_penalty, or --backend native."
             )
         options["prompt_ignore_length"] = request.prompt_length
+    if params.logit_bias:
+        options["embedding_bias"] = _dense_bias(params, abilities, vocab_size)
+    if params.prompt_logprobs is not None:  # its own prompt_logprobs can leave out the prompt's token
+        options["return_context_logits"] = True
     if params.logprobs is not None and abilities.pads_logits:
         options["return_generation_logits"] = True
     elif params.logprobs is not None:
         options["logprobs"] = max(params.logprobs, 1)  # some releases take 0 for none
     return options | {
-        "max_tokens": request.max_length - request.prompt_length,
+        "max_tokens": max(1, request.max_length - request.prompt_length),
         "stop_token_ids": sorted(token for token in request.end_tokens if 0 <= token < vocab_size) or None,
         "include_stop_str_in_output": True,
     }
+
+
+def _dense_bias(params: SamplingParams, abilities: Abilities, vocab_size: int) -> np.typing.NDArray[np.float32]:
+    if params.logprobs is not None:
+        raise TrtkitError("TensorRT-LLM would count logit_bias in the log-probabilities. Ask for only one of them.")
+    if abilities.pads_logits:
+        raise TrtkitError("TensorRT-LLM takes no logit_bias where --tp does not divide the vocabulary. Leave it out.")
+    bias, (tokens, values) = np.zeros(vocab_size, np.float32), params.bias_arrays
+    bias[tokens] = values
+    return bias
 
 
 def _check_with_drafts(asked: set[str], abilities: Abilities) -> None:

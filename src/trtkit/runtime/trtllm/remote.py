@@ -28,6 +28,7 @@ class RemoteResponse:
     request: Request
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # with the first token
     logits: NDArray[np.float32] | None = None
     cached_tokens: int = 0
     finish_reason: str | None = None  # TensorRT-LLM's, on the last response
@@ -65,9 +66,7 @@ class RemoteEngine(BaseEngine):
         """Starts the request, without waiting for it."""
 
     def _check_supported(self, request: Request) -> None:
-        if request.prompt_top_k is not None:
-            raise TrtkitError("prompt_logprobs needs trtkit's own scheduler. Use --backend native.")
-        if request.wants_logits:
+        if request.max_length == request.prompt_length:
             self._check_length(request.prompt_length, reply_room=1)  # it always generates a token
         check_prompt_length(request.prompt_length, self._longest_prompt)
 
@@ -84,12 +83,15 @@ class RemoteEngine(BaseEngine):
             self._finish(request, "length")
         elif request.params.logprobs is not None and len(response.logprobs) < len(response.tokens):
             self._fail(request, "it gave no log-probability for the token that it chose")
+        elif response.tokens and _lacks_prompt_logprobs(response):
+            self._fail(request, "it gave no logits for the prompt")
         else:
             self._extend_by(response)
 
     def _extend_by(self, response: RemoteResponse) -> None:
         request, reason = response.request, response.finish_reason
         request.cached_tokens = response.cached_tokens
+        request.prompt_logprobs += response.prompt_logprobs
         if reason == "length":  # short of KV memory, the PyTorch backend lowers its own limit
             request.max_length = min(request.max_length, len(request.tokens) + len(response.tokens))
         for index, token in enumerate(response.tokens):
@@ -103,3 +105,9 @@ class RemoteEngine(BaseEngine):
     def _fail(self, request: Request, cause: str) -> None:
         request.error = f"TensorRT-LLM failed this request: {cause}"
         self._finish(request, "error")
+
+
+def _lacks_prompt_logprobs(response: RemoteResponse) -> bool:
+    request = response.request
+    count = len(request.prompt_logprobs) + len(response.prompt_logprobs)
+    return request.prompt_top_k is not None and count != request.prompt_length - 1

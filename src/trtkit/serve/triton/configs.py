@@ -59,7 +59,13 @@ def _config(
     # One instance holds the one scheduler, and chooses its devices itself.
     config.instance_group.add(count=1, kind=schema.ModelInstanceGroup.KIND_CPU)
     for key, tensor in inputs.items():
-        config.input.add(name=key, data_type=f"TYPE_{tensor.type}", dims=tensor.dims, optional=not tensor.required)
+        config.input.add(
+            name=key,
+            data_type=f"TYPE_{tensor.type}",
+            dims=tensor.dims,
+            optional=not tensor.required,
+            allow_ragged_batch=tensor.ragged,
+        )
     for key, tensor in outputs.items():
         config.output.add(name=key, data_type=f"TYPE_{tensor.type}", dims=tensor.dims)
     for key, value in parameters.items():

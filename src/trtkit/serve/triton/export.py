@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +23,11 @@ from trtkit.errors import TrtkitError
 from trtkit.progress import progress
 from trtkit.runtime.config import EngineConfig
 from trtkit.runtime.device import kv_format_for, limits_for
+from trtkit.runtime.loading import loras_for
 from trtkit.serve.limits import DEFAULT_MAX_QUEUE
 from trtkit.serve.triton import container
 from trtkit.serve.triton.configs import backend_config, front_config
-from trtkit.serve.triton.contract import BACKEND_MODEL, ENGINE, VERSION
+from trtkit.serve.triton.contract import BACKEND_MODEL, ENGINE, LORAS, VERSION
 from trtkit.serve.triton.repository import (
     CONFIG,
     DOCKERFILE,
@@ -81,6 +84,7 @@ def export_triton(
     """Builds an engine first if `model` is not one. `output` may be a repository already, whose other models stay.
 
     `options` are those of `LLM`, but for `draft` and `logits`. Those that an engine does not fix apply in the server.
+    The adapters of `loras` are copied into the repository.
     """
     _check_words(name, image)
     config = EngineConfig(model, **options)
@@ -89,8 +93,12 @@ def export_triton(
     check_replaceable(folder, folders_of(folder, name))
     stored, device = EngineFolder(cached_engine(config)), config.device
     _check_engine(stored, config)
+    if config.loras and backend_of(stored).packs_weights:
+        device = "cpu"  # only its kernels apply adapters
+    lora_folders = {lora: f"{LORAS}/{number}" for number, lora in enumerate(config.adapters, 1)}
     parameters = replace(config, quant=None, layers=None, backend="auto").chosen_options()
     parameters |= {"max_queue": max_queue, "device": device, "share_prefixes": share_prefixes or None}
+    parameters["loras"] = json.dumps(lora_folders) if lora_folders else None
 
     size = sum(file["size"] for file in stored.manifest.files.values())
     with turn_to_write(folder):
@@ -106,6 +114,10 @@ def export_triton(
             elif container.needs_own_image(stored):
                 (staging / DOCKERFILE).write_text(container.dockerfile(image, engines), encoding="utf-8")
             _copy_engine(stored, version / ENGINE, size)
+            for lora, adapter in config.adapters.items():
+                (target := version / lora_folders[lora]).mkdir(parents=True)
+                for file in adapter.files:
+                    shutil.copyfile(file, target / file.name)
 
     uses_gpu = _uses_gpu(stored, device) or any(_uses_gpu(others[x], _device_of(folder / x)) for x in others)
     start = container.start_commands(folder, stored, image, uses_gpu)
@@ -160,6 +172,9 @@ def _check_engine(stored: EngineFolder, config: EngineConfig) -> None:
         raise TrtkitError(f"{stored.manifest.source} has no tokenizer, and Triton's clients send text. Add its own.")
     kv_format_for(stored, config.kv_cache)
     limits_for(stored, config.limits)
+    for lora in loras_for(stored, config):
+        for update in chain.from_iterable(lora.updates.values()):
+            update.read()
     check_contents(stored.folder, stored.manifest)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.text.prompts import Prompt
 from trtkit.serve.service import check_stops
 
-_SAME_NAME = ("max_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos")
+_SAME_NAME = ("max_tokens", "min_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos")
+_GUIDE_INPUTS = ("guided_decoding_guide_type", "guided_decoding_guide")
 _NO_SEED = 2**64 - 1  # what -1 becomes in a UINT64
 
 
@@ -45,14 +47,35 @@ def read_inputs(tensors: Mapping[str, list[Any]], parameters: Collection[str]) -
         stop=[_text(word, "stop_words") for word in tensors.get("stop_words", ()) if word],
         stop_token_ids=tensors.get("end_id", ()),
         **filters,
+        **_guide(*(_text(single.get(name, b""), name) for name in _GUIDE_INPUTS)),
         **{name: single[name] for name in _SAME_NAME if name in single},
     )
     prompt = {
         "prompt": _text(single["text_input"], "text_input"),
         "add_special_tokens": single.get("add_special_tokens"),
+        "lora": _text(single.get("lora_name", b""), "lora_name") or None,
     }
     salt = _text(single.get("cache_salt", b""), "cache_salt") or None
     return Inputs(prompt, params, single.get("stream", False), salt)
+
+
+def _guide(kind: str, guide: str) -> dict[str, Any]:
+    """From NVIDIA's spelling to the field of `SamplingParams`."""
+    match kind, bool(guide):
+        case "", False:
+            return {}
+        case "json", False:
+            return {"json_schema": {"type": "object"}}
+        case "regex", True:
+            return {"regex": guide}
+        case "json_schema", True:
+            try:
+                return {"json_schema": {**json.loads(guide)}}
+            except (ValueError, TypeError, RecursionError) as error:
+                raise TrtkitError(f"guided_decoding_guide is not a JSON object: {error}.") from None
+    raise TrtkitError(
+        "guided_decoding_guide_type must be json, without a guided_decoding_guide, or json_schema or regex, with one."
+    )
 
 
 def _text(data: bytes, name: str) -> str:

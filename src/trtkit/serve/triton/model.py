@@ -53,7 +53,8 @@ class TritonPythonModel:
 
         with ExitStack() as stack:
             if (own := folder / args["model_version"] / ENGINE).exists():
-                llm = stack.enter_context(LLM(own, **options))
+                loras = {name: own.parent / path for name, path in options.pop("loras", {}).items()}
+                llm = stack.enter_context(LLM(own, loras=loras, **options))
                 self._service = Service(llm.shared, llm.tokenizer, max_queue)
             else:
                 engine = BackendEngine(folder.parent / BACKEND_MODEL / VERSION / ENGINE, options)

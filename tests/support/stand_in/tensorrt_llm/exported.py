@@ -23,7 +23,7 @@ _FIXED = {
 }
 
 
-def exported_model(folder, tp=1, ep=1):
+def exported_model(folder, tp=1, ep=1, deltas=None):
     """A function from tokens to logits. It does not round activations."""
     import transformers
 
@@ -35,6 +35,7 @@ def exported_model(folder, tp=1, ep=1):
         for name in [name for name, tensor in tensors.items() if tensor.ndim == 2 and name.endswith(".weight")]:
             _dequantize(tensors, name.removesuffix(".weight"), quantization, tp // ep if ".experts." in name else tp)
     assert all(tensor.element_size() > 1 for tensor in tensors.values())
+    tensors |= {name: tensors[name].float() + delta for name, delta in (deltas or {}).items()}
     if tp > fields["num_key_value_heads"]:
         assert not any(name.endswith("k_proj.bias") for name in tensors), "it repeats each value, and not each head"
 

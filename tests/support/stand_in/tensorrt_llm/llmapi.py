@@ -5,6 +5,7 @@ import inspect
 import json
 import math
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import torch
 from tensorrt_llm._torch.models.modeling_all import MODEL_CLASS_MAPPING
 from tensorrt_llm.engine import engine_model
 from tensorrt_llm.exported import exported_model
+from tensorrt_llm.lora import adapter_deltas
 from tensorrt_llm.strict import API, check_names, is_before_1_4
 
 OPENED = []
@@ -22,6 +24,13 @@ _WINDOWED_CHUNK = 256
 
 class RequestError(RuntimeError):
     """Of one request. The executor goes on."""
+
+
+@dataclass
+class LoRARequest:
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
 
 
 class _Settings:
@@ -67,9 +76,10 @@ if not is_before_1_4():
 
 
 class Result:
-    def __init__(self, llm, prompt, params, streaming, cache_salt):
+    def __init__(self, llm, prompt, params, streaming, cache_salt, lora_request):
         self._llm, self.prompt, self.params, self.streaming = llm, prompt, params, streaming
-        self.cache_salt = cache_salt
+        self.cache_salt, self.lora_request = cache_salt, lora_request
+        self._model = llm.adapted(lora_request) if lora_request else llm.model
         self.outputs = [SimpleNamespace(token_ids=[], logprobs=[], generation_logits=None, finish_reason=None)]
         self.finished, self.aborted, self.context_logits = False, False, None
         self._matcher = params.guided_decoding and llm.matcher(params.guided_decoding.json)
@@ -106,13 +116,15 @@ class Result:
             raise RequestError("Assertion failed: topP.value() > 0.f")
         if len(self.prompt) >= self._llm.lowered_max_seq_len:
             raise RequestError("`default_max_tokens` must be greater than 0")
-        logits = torch.tensor(self._llm.model(self.prompt + output.token_ids))  # an engine's are padded with zeros
+        logits = torch.tensor(self._model(self.prompt + output.token_ids))  # an engine's are padded with zeros
         if params.return_context_logits:
             self.context_logits = logits
         if params.return_generation_logits:  # a response has those of its own tokens
             earlier = [] if self.streaming or output.generation_logits is None else [output.generation_logits]
             output.generation_logits = torch.cat([*earlier, logits[-1:]])
         real = logits[-1, : self._llm.vocab_size].numpy()
+        if params.embedding_bias is not None:
+            real = real + np.asarray(params.embedding_bias)
         if self._matcher:
             bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
             real = np.where(np.unpackbits(bits, count=len(real), bitorder="little"), real, -np.inf)
@@ -150,7 +162,7 @@ class _LLM:
         self.reports_usage = os.environ.get("TRTLLM_NO_USAGE_STATS") != "1"
         OPENED.append(self)
 
-    def generate_async(self, inputs, sampling_params, streaming=False, cache_salt=None):
+    def generate_async(self, inputs, sampling_params, lora_request=None, streaming=False, cache_salt=None):
         assert not self.is_shut_down and all(type(token) is int for token in inputs)
         assert sampling_params.end_id is not None, "without a tokenizer, end_id is required"
         assert 1 <= sampling_params.max_tokens <= self.max_seq_len - len(inputs)
@@ -159,7 +171,7 @@ class _LLM:
             assert self.max_num_tokens >= self.chunk, "it would get a chunk of 0 tokens, and never be scheduled"
         assert (sampling_params.top_k or 0) <= 1024
         self._check(sampling_params)
-        self.results.append(Result(self, list(inputs), sampling_params, streaming, cache_salt))
+        self.results.append(Result(self, list(inputs), sampling_params, streaming, cache_salt, lora_request))
         return self.results[-1]
 
     def shutdown(self):
@@ -203,6 +215,10 @@ class TorchLLM(_LLM):
         is_hybrid = self.saved["model_type"] in ("qwen3_next", "nemotron_h")
         assert not (is_hybrid and self.kv_cache.enable_block_reuse), "a Mamba cache needs block reuse to be off"
         self.model = exported_model(self.folder, *sizes)
+
+    def adapted(self, request):
+        deltas = adapter_deltas(Path(request.lora_path), self.options["lora_config"], self.saved)
+        return exported_model(self.folder, deltas=deltas)
 
     def matcher(self, schema):
         from llguidance import LLMatcher, LLTokenizer
