@@ -145,9 +145,13 @@ class Engine(BaseEngine):
             del self._awaiting_masks[request]
 
     def _keep_logits(self, request: Request, start: int, rows: NDArray[np.float32]) -> None:
-        if request.logits is None:
-            request.logits = np.empty((request.prompt_length, rows.shape[1]), np.float32)
-        request.logits[start : start + len(rows)] = rows
+        if request.on_logits:
+            request.on_logits(rows[request.logit_rows - start :])  # a preempted request computes some again
+        else:
+            if request.logits is None:
+                request.logits = np.empty((request.prompt_length, rows.shape[1]), np.float32)
+            request.logits[start : start + len(rows)] = rows
+        request.logit_rows = max(request.logit_rows, start + len(rows))
         if start + len(rows) == request.prompt_length:
             self._finish(request, "length")
 

@@ -107,6 +107,8 @@ class Request:
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] = []  # of each of the prompt's tokens but the first
         self.logits: NDArray[np.float32] | None = None
+        self.on_logits: Callable[[NDArray[np.float32]], None] | None = None  # takes them a step at a time instead
+        self.logit_rows = 0  # so far
         self.cached_tokens = 0  # of the prompt, found in the KV cache when the request first ran
         self.preemptions = 0
 
