@@ -16,6 +16,7 @@ from support.tiny_chat import save_chat_model
 from support.tiny_tokenizers import byte_level, save_tokenizer, sentencepiece
 from trtkit import LLM, SamplingParams, TrtkitError
 from trtkit.runtime.guided.grammar import Matchers
+from trtkit.runtime.guided.reply_grammar import reply_grammar
 from trtkit.runtime.guided.worker_pool import pool_of
 from trtkit.runtime.text.tokenizer import Tokenizer
 
@@ -166,7 +167,9 @@ def followed(llm):
     """A constraint that has seen one token of a reply, and the reply's next three."""
     reply = llm.generate("a", SamplingParams(json_schema=SCHEMA, seed=1))[0].outputs[0].token_ids
     matchers = Matchers(pool_of(llm.engine, llm.tokenizer))
-    with closing(matchers.follow(matchers.grammar(SCHEMA), [])) as constraint:
+    with closing(
+        matchers.follow(matchers.grammar(reply_grammar(SamplingParams(json_schema=SCHEMA), None), "schema"), [])
+    ) as constraint:
         constraint.tokens.append(reply[0])
         next_mask(constraint)
         yield constraint, reply[1:4]

@@ -108,10 +108,6 @@ class BaseEngine(ABC):
         """Refuses a request that this engine would get wrong."""
 
     def _sampling_request(self, tokens: list[int], params: SamplingParams) -> Request:
-        # TRANSITIONAL: begin
-        if params.guide in ("regex", "choices"):
-            raise TrtkitError(f"{params.guide} is not supported yet.")
-        # TRANSITIONAL: end
         if params.logit_bias and (token := max(params.logit_bias)) >= self._vocab_size:
             raise TrtkitError(f"logit_bias names token {token}, outside the vocabulary, 0 to {self._vocab_size - 1}.")
         end_tokens = (frozenset() if params.ignore_eos else self._end_tokens).union(params.stop_token_ids)

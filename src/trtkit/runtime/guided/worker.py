@@ -7,7 +7,6 @@ one call at a time, and the system kills it if it passes a limit.
 from __future__ import annotations
 
 import gc
-import json
 import os
 import resource
 import signal
@@ -28,8 +27,6 @@ MEMORY = 256 * 2**20  # beyond the vocabulary
 MEMORY_PER_REPLY = 4 * 2**20
 _LOOKAHEAD_SECONDS = 0.005  # after which no further mask is begun for draft tokens, since real ones wait behind it
 _SLOW_SECONDS = 0.05  # a hundred times an ordinary mask
-# Given free whitespace, a model that is unsure what to write next can write spaces until its length limit.
-JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance's defaults fail in mid-reply on an object of 500 optional properties.
 _PARSER_LIMITS: Any = {"max_items_in_row": 50_000, "step_max_items": 500_000}
 
@@ -39,7 +36,7 @@ class Orders(NamedTuple):
 
     is_new_call: bool  # nothing of the one before is kept
     ended: list[int]  # replies, by their keys
-    gained: Sequence[tuple[int, str | None, list[int]]]  # a key, its schema if it is new, and its new tokens
+    gained: Sequence[tuple[int, str | None, list[int]]]  # a key, its grammar if it is new, and its new tokens
     lookaheads: Sequence[tuple[int, list[int]]]  # a key, and draft tokens that may follow
 
 
@@ -91,11 +88,11 @@ class _Worker:
                 self._compiled.cache_clear()
             for key in orders.ended:
                 self._matchers.pop(key, None)
-            for key, schema, tokens in orders.gained:
+            for key, grammar, tokens in orders.gained:
                 try:
-                    if schema is not None:
+                    if grammar is not None:
                         self._limit_memory()
-                        self._matchers[key] = self._compiled(schema).deep_copy()
+                        self._matchers[key] = self._compiled(grammar).deep_copy()
                 except ValueError as error:
                     connection.send(Mask(b"", False, str(error), is_worn=False))
                 else:
@@ -103,10 +100,9 @@ class _Worker:
             for key, tokens in orders.lookaheads:
                 connection.send(self._masks_ahead(self._matchers[key], tokens))
 
-    def _compile(self, schema: str) -> LLMatcher:
+    def _compile(self, lark: str) -> LLMatcher:
         with _at_most(COMPILE_SECONDS):
-            json.loads(schema, object_hook=_check_constants)
-            grammar = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_LAYOUT)
+            grammar = LLMatcher.grammar_from_lark(lark)
             return LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS))
 
     def _masks_ahead(self, matcher: LLMatcher, draft_tokens: list[int]) -> list[Mask]:
@@ -135,17 +131,6 @@ class _Worker:
         limit = self._size_at_birth + MEMORY + MEMORY_PER_REPLY * len(self._matchers)
         with suppress(ValueError):  # a lower limit is in force already
             resource.setrlimit(resource.RLIMIT_AS, (limit, resource.getrlimit(resource.RLIMIT_AS)[1]))
-
-
-def _check_constants(schema: dict[str, Any]) -> dict[str, Any]:
-    """llguidance keeps numbers as doubles, and would write a 64-bit id as a round number near it."""
-    values = [schema.get("const"), schema.get("enum")]
-    while values:
-        if isinstance(value := values.pop(), list):
-            values += value
-        elif isinstance(value, int) and abs(value) > 2**53:
-            raise ValueError(f"{value} in an enum or const is too large to be written exactly. Make it a string.")
-    return schema
 
 
 def _peak_memory() -> int:

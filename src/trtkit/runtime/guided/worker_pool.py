@@ -1,4 +1,4 @@
-"""Starts the processes of `grammar_worker`, and lends them out."""
+"""Starts the processes of `worker.py`, and lends them out."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class WorkerPool:
         self.vocab_size = vocab_size
         self.ends = sorted(token for token in end_tokens if 0 <= token < vocab_size)
         if not self.ends:
-            raise TrtkitError("This model has no end token, which JSON output needs to end its reply.")
+            raise TrtkitError("This model has no end token, which a reply needs when it is held to a grammar.")
         self.owner = os.getpid()
         self._tokenizer = tokenizer
         self._idle: deque[Connection] = deque()
@@ -83,7 +83,7 @@ class _Forker:
         except (EOFError, OSError):
             raise TrtkitError(f"llguidance did not start. Check that {sys.executable} can import it.") from None
         if error:
-            raise TrtkitError(f"JSON output does not work with this model's tokenizer: {error}")
+            raise TrtkitError(f"JSON output and tools do not work with this model's tokenizer: {error}")
 
     def fork(self) -> Connection:
         ours, theirs = socket.socketpair()

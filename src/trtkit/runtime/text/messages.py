@@ -6,11 +6,11 @@ import hashlib
 import json
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trtkit.errors import TrtkitError
-from trtkit.runtime.text.template_shape import Message, TemplateShape
+from trtkit.runtime.text.template_shape import CallForm, Message, TemplateShape
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -21,7 +21,9 @@ _ROLE = re.compile(r"[\w -]{1,64}")  # templates build control tokens from it
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
-def template_messages(messages: Sequence[Any], shape: TemplateShape) -> list[Message]:
+def template_messages(
+    messages: Sequence[Any], shape: TemplateShape, can_write_calls: Callable[[], bool] = lambda: False
+) -> list[Message]:
     """Refuses what the template would leave out. The caller's messages stay as they are."""
     conversation = _with_one_system_turn([_standard(message) for message in messages], shape)
     for index, message in enumerate(conversation):
@@ -31,7 +33,11 @@ def template_messages(messages: Sequence[Any], shape: TemplateShape) -> list[Mes
                 "Put its text in a user message."
             )
     if any("tool_calls" in message for message in conversation):
-        conversation = _with_tool_calls_shaped(conversation, shape)
+        if (form := shape.call_form or (CallForm() if can_write_calls() else None)) is None:
+            raise TrtkitError(
+                "The model's chat template has no place for tool calls. Write them as text, or use another model."
+            )
+        conversation = _with_tool_calls_shaped(conversation, form, shape)
     if shape.needs_content_parts:
         for message in conversation:
             message["content"] = [{"type": "text", "text": message.get("content") or ""}]
@@ -122,11 +128,7 @@ def _with_one_system_turn(conversation: list[Message], shape: TemplateShape) -> 
     return [conversation[0] | {"content": text}, *conversation[count:]]
 
 
-def _with_tool_calls_shaped(conversation: list[Message], shape: TemplateShape) -> list[Message]:
-    if (form := shape.call_form) is None:
-        raise TrtkitError(
-            "The model's chat template has no place for tool calls. Write them as text, or use another model."
-        )
+def _with_tool_calls_shaped(conversation: list[Message], form: CallForm, shape: TemplateShape) -> list[Message]:
     shaped, waiting, number = list[Message](), deque(conversation), 0
     while waiting:
         message = waiting.popleft()

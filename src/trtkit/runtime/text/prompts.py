@@ -17,7 +17,8 @@ PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids")
 # These may stand beside "messages" or among its "chat_template_kwargs".
 _CHAT_FLAGS = ("add_generation_prompt", "continue_final_message")
 _CHAT_KEYS = ("tools", *_CHAT_FLAGS)
-CHAT_OPTIONS = frozenset((*_CHAT_KEYS, "chat_template_kwargs", "add_special_tokens", "cache_salt"))
+_REPLY_KEYS = ("tool_choice", "parallel_tool_calls", "reasoning_effort")
+CHAT_OPTIONS = frozenset((*_CHAT_KEYS, *_REPLY_KEYS, "chat_template_kwargs", "add_special_tokens", "cache_salt"))
 # Arguments of transformers' `apply_chat_template` that would change the prompt, and that no template acts on.
 _NOT_VARIABLES = {"messages", "conversation", "truncation", "padding", "sanitize_control_tokens", "tokenizer_kwargs"}
 
@@ -52,15 +53,18 @@ def token_ids(prompt: Prompt, tokenizer: Tokenizer | None, max_length: int) -> S
     if tokenizer is None:
         raise TrtkitError("This model has no tokenizer, so it takes only token ids (prompt_token_ids).")
     options = prompt if isinstance(prompt, Mapping) else {}
-    adds_special_tokens = _flag(options, "add_special_tokens", default=not is_chat(prompt))
+    adds_special_tokens = flag(options, "add_special_tokens", default=not is_chat(prompt))
     if is_chat(prompt):
-        return tokenizer.encode_chat(content, _template_variables(options), adds_special_tokens, max_length)
-    if given := [key for key in _CHAT_KEYS if options.get(key)]:
+        variables = template_variables(options)
+        if (effort := options.get("reasoning_effort")) is not None:
+            variables = tokenizer.chat_template(variables).effort_variables(effort) | variables
+        return tokenizer.encode_chat(content, variables, adds_special_tokens, max_length)
+    if given := [key for key in (*_CHAT_KEYS, *_REPLY_KEYS) if options.get(key)]:
         raise TrtkitError(f'"{given[0]}" is for a conversation. Give "messages" instead of "prompt", or leave it out.')
     return tokenizer.encode(content, adds_special_tokens, max_length)
 
 
-def _template_variables(prompt: Mapping[str, Any]) -> dict[str, Any]:
+def template_variables(prompt: Mapping[str, Any]) -> dict[str, Any]:
     variables = prompt.get("chat_template_kwargs") or {}
     if not (isinstance(variables, Mapping) and all(isinstance(name, str) for name in variables)):
         raise TrtkitError('"chat_template_kwargs" must map names to values.')
@@ -70,10 +74,10 @@ def _template_variables(prompt: Mapping[str, Any]) -> dict[str, Any]:
     for key in _CHAT_KEYS:
         if prompt.get(key) is not None and merged.setdefault(key, prompt[key]) != prompt[key]:
             raise TrtkitError(f'"{key}" has another value in "chat_template_kwargs". Give it once.')
-    return merged | {key: _flag(merged, key, False) for key in _CHAT_FLAGS if key in merged}
+    return merged | {key: flag(merged, key, False) for key in _CHAT_FLAGS if key in merged}
 
 
-def _flag(options: Mapping[str, Any], key: str, default: bool) -> bool:
+def flag(options: Mapping[str, Any], key: str, default: bool) -> bool:
     if (value := options.get(key)) not in (None, True, False):
         raise TrtkitError(f'"{key}" must be true or false, not {value!r:.100}.')
     return default if value is None else bool(value)

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import reprlib
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from trtkit.errors import TrtkitError
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.outputs import CompletionOutput
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import FinishReason, Request, RequestGroup
+from trtkit.runtime.step import Logprobs
 from trtkit.runtime.text.detokenizer import Detokenizer
-from trtkit.runtime.text.prompts import Prompt, is_chat, token_ids
+from trtkit.runtime.text.prompts import Prompt, is_chat, template_variables, token_ids
 from trtkit.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from trtkit.runtime.guided.grammar import Grammar, Matchers
+    from trtkit.runtime.guided.constraints import Constraints
+    from trtkit.runtime.tools.plan import ReplyPlan
 
 # Takes what a reply has gained, and its request.
 OnPiece = Callable[[CompletionOutput, Request], None]
@@ -48,8 +49,7 @@ class Preparer:
         self._engine, self._tokenizer, self._group = engine, tokenizer, RequestGroup(priority)
         self._max_prompt_tokens, self._prompt_tokens = max_prompt_tokens, 0
         self._cache_salt = cache_salt
-        self._matchers: Matchers | None = None
-        self._last_schema: tuple[Mapping[str, Any], Grammar] | None = None
+        self._constraints: Constraints | None = None
 
     def replies(self, prompt: Prompt, params: SamplingParams, on_piece: OnPiece | None = None) -> list[Reply]:
         """The `n` replies to a prompt."""
@@ -61,12 +61,21 @@ class Preparer:
         requests = [engine.prepare(tokens, params)]
         self._count_prompt_tokens(len(tokens) * params.n)
         requests += [engine.prepare(tokens, params.for_reply(index)) for index in range(1, params.n)]
-        if params.json_schema is not None:
-            self._constrain(requests, params.json_schema)
+        plan = _plan_of(prompt, tokens, params, tokenizer)
+        if params.guide or (plan and plan.format.calls):
+            from trtkit.runtime.guided.constraints import Constraints
 
+            self._constraints = self._constraints or Constraints(engine, tokenizer)
+            self._constraints.apply(requests, params, plan)
+        for request in requests:
+            request.group, request.cache_salt, request.lora_id = self._group, salt, lora_id
+
+        if plan and tokenizer:
+            from trtkit.runtime.text.parsed_reply import ParsedReply
+
+            return [ParsedReply(each, params, index, tokenizer, plan, on_piece) for index, each in enumerate(requests)]
         replies = []
         for index, request in enumerate(requests):
-            request.group, request.cache_salt, request.lora_id = self._group, salt, lora_id
             detokenizer = Detokenizer(tokenizer, params, continues=not is_chat(prompt)) if tokenizer else None
             replies.append(Reply(request, params, index, detokenizer, on_piece))
         return replies
@@ -79,20 +88,18 @@ class Preparer:
                 "limit for one request. Lower n, or send the prompts in several requests."
             )
 
-    def _constrain(self, requests: list[Request], schema: Mapping[str, Any]) -> None:
-        if self._tokenizer is None:
-            raise TrtkitError("This model has no tokenizer, so it cannot write JSON.")
-        if not hasattr(os, "fork"):
-            raise TrtkitError("JSON output needs a system that can fork a process. On Windows, use WSL.")
-        if self._matchers is None:
-            from trtkit.runtime.guided.grammar import Matchers
-            from trtkit.runtime.guided.worker_pool import pool_of
 
-            self._matchers = Matchers(pool_of(self._engine, self._tokenizer))
-        if self._last_schema is None or self._last_schema[0] is not schema:  # often all prompts have the same
-            self._last_schema = (schema, self._matchers.grammar(schema))
-        for request in requests:
-            request.constraint = self._matchers.follow(self._last_schema[1], request.tokens)
+def _plan_of(
+    prompt: Prompt, tokens: Sequence[int], params: SamplingParams, tokenizer: Tokenizer | None
+) -> ReplyPlan | None:
+    if not (tokenizer and isinstance(prompt, Mapping) and is_chat(prompt)):
+        return None
+    is_plain = all(prompt.get(key) is None for key in ("tools", "tool_choice", "parallel_tool_calls"))
+    if is_plain and not tokenizer.reply_format(template_variables(prompt), with_calls=False):
+        return None
+    from trtkit.runtime.tools.plan import plan_reply
+
+    return plan_reply(prompt, tokens, params, tokenizer)
 
 
 class Reply:
@@ -141,7 +148,12 @@ class Reply:
             if logprobs:
                 self.request.logprobs.clear()  # they are the listener's to keep or drop
             tokens = [] if token is None else [token]
-            self._on_piece(CompletionOutput(self._index, text, tokens, reason, logprobs, text), self.request)
+            self._on_piece(self._piece(text, tokens, reason, logprobs), self.request)
         else:
             self._texts.append(text)
         return reason == "stop"
+
+    def _piece(
+        self, text: str, tokens: list[int], reason: FinishReason | None, logprobs: list[Logprobs] | None
+    ) -> CompletionOutput:
+        return CompletionOutput(self._index, text, tokens, reason, logprobs, text)

@@ -123,8 +123,8 @@ class TemplateShape:
 
     @cached_property
     def takes_text_arguments(self) -> bool:
-        assert self.call_form
-        return _VALUE in self._call_trial(CallForm(True, self.call_form.blank_contents))
+        form = self.call_form
+        return form is not None and _VALUE in self._call_trial(CallForm(True, form.blank_contents))
 
     def _call_trial(
         self,

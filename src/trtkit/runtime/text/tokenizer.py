@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,12 +14,13 @@ import tokenizers
 
 from trtkit.errors import TrtkitError
 from trtkit.runtime.text.encoding import check_length, encode
-from trtkit.storage.auto_tokenizer import RESOLVED, TOKENIZER, read_optional
+from trtkit.storage.auto_tokenizer import RESOLVED, TOKENIZER, TOKENIZER_CONFIG, read_optional
 from trtkit.storage.files import read_json
 from trtkit.storage.text_files import GENERATION_CONFIG, as_token_ids, resolved_tokenizer
 
 if TYPE_CHECKING:
     from trtkit.runtime.text.chat_template import ChatTemplate
+    from trtkit.runtime.tools.reply_format import ReplyFormat
 
 Message = Mapping[str, Any]
 
@@ -67,6 +70,14 @@ class Tokenizer:
         self._pieces: dict[int, str] = {}
         self._templates: dict[str, ChatTemplate] = {}
 
+        # These tell how a reply is laid out. The settings can take a megabyte, and few have a response_template.
+        self._response_template, self._turn_ends = None, set(self.end_token_ids)
+        with suppress(OSError, ValueError):
+            if b'"response_template"' in (config := (folder / TOKENIZER_CONFIG).read_bytes()):
+                self._response_template = json.loads(config).get("response_template")
+        with suppress(TrtkitError):  # which loading the engine reports
+            self._turn_ends = end_tokens(folder, self)
+
     def encode(self, text: str, add_special_tokens: bool = True, max_length: int | None = None) -> list[int]:
         """A text that is far over `max_length` tokens is refused without being read to its end."""
         check_length(text, self._backend, max_length)
@@ -80,7 +91,7 @@ class Tokenizer:
         max_length: int | None = None,
     ) -> list[int]:
         """The tokens of `render_chat`, but control tokens that a user or a tool wrote stay text."""
-        template = self._template(variables)
+        template = self.chat_template(variables)
         chat = template.prepare(messages, variables, max_length)
         text = template.render(chat)
         check_length(text, self._backend, max_length)
@@ -139,11 +150,26 @@ class Tokenizer:
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
         """The text up to where the assistant's reply begins. It spells out its own special tokens, BOS included."""
-        template = self._template(variables or {})
+        template = self.chat_template(variables or {})
         return template.render(template.prepare(messages, variables or {}, None))
 
-    def _template(self, variables: Mapping[str, Any]) -> ChatTemplate:
-        from trtkit.runtime.text.chat_template import TOOL_USE, ChatTemplate
+    def set_chat_template(self, source: str) -> None:
+        """In the place of all the model's own."""
+        self._templates = {"default": self._compiled("default", source)}
+        self._template_sources = {"default": source}
+
+    def reply_format(self, variables: Mapping[str, Any], with_calls: bool) -> ReplyFormat | None:
+        return self.chat_template(variables).reply_format(with_calls)
+
+    def describe_replies(self) -> str:
+        """One line on how the model writes tool calls and reasoning."""
+        try:
+            return str(self.reply_format({"tools": True}, with_calls=True))
+        except TrtkitError:  # there is no usable template, which a conversation is told
+            return "Tool calls: no known format; reasoning: none"
+
+    def chat_template(self, variables: Mapping[str, Any]) -> ChatTemplate:
+        from trtkit.runtime.text.chat_template import TOOL_USE
 
         sources = self._template_sources
         if not sources:
@@ -156,8 +182,13 @@ class Tokenizer:
                 f'Set "chat_template" in "chat_template_kwargs" to one of: {", ".join(sorted(sources))}.'
             )
         if name not in self._templates:
-            self._templates[name] = ChatTemplate(name, sources[name], self._named_tokens, self._backend)
+            self._templates[name] = self._compiled(name, sources[name])
         return self._templates[name]
+
+    def _compiled(self, name: str, source: str) -> ChatTemplate:
+        from trtkit.runtime.text.chat_template import ChatTemplate
+
+        return ChatTemplate(name, source, self._named_tokens, self._backend, self._response_template, self._turn_ends)
 
 
 def _tokens_in(tokens: Mapping[int, str], texts: tuple[str, ...]) -> list[tuple[int, str]]:

@@ -32,7 +32,7 @@ def schema_options(folder: Path, vocab_size: int, end_tokens: Iterable[int]) -> 
 
 def with_layout(schema: Mapping[str, Any]) -> dict[str, Any]:
     """TensorRT-LLM passes no options to llguidance, which also reads them from the schema."""
-    from trtkit.runtime.guided.worker import JSON_LAYOUT
+    from trtkit.runtime.guided.lark import json_options
 
     own = schema.get("x-guidance")
-    return {**schema, "x-guidance": {**JSON_LAYOUT, **(own if isinstance(own, Mapping) else {})}}
+    return {**schema, "x-guidance": {**json_options(), **(own if isinstance(own, Mapping) else {})}}
