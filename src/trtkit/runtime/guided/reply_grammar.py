@@ -73,7 +73,9 @@ class _ReplyGrammar:
             answer = lark.rule(*alternatives, content)
             if not found.preamble or self._value:
                 return answer
-            return lark.rule(answer, f"{lark.literal(found.preamble)} {self._through(found.reasoning.close)} {answer}")
+            return lark.rule(
+                answer, f"{_SPACE} {lark.literal(found.preamble)} {self._through(found.reasoning.close)} {answer}"
+            )
         if self._value:
             return lark.rule(*alternatives, f"/\\n{{1,2}}/? {self._value}" if follows_thought else self._value)
         bare = [syntax for syntax in found.calls if syntax.is_bare]

@@ -134,6 +134,11 @@ class Tokenizer:
     def token_id(self, spelled: str) -> int | None:
         return self._backend.token_to_id(spelled)
 
+    def named_token_id(self, name: str) -> int | None:
+        """Of "bos_token" or the like."""
+        spelled = self._named_tokens.get(name)
+        return self.token_id(spelled) if isinstance(spelled, str) else None
+
     @property
     def size(self) -> int:
         return int(self._backend.get_vocab_size())

@@ -46,7 +46,7 @@ def call_syntax(write: CallWriter) -> CallSyntax | None:
         after_name = after_name[: brace.start()]
     else:
         no_arguments = _general(write([(FUNCTION, {})]).partition(FUNCTION)[2]).removesuffix(closing)
-        nested = write([(FUNCTION, {KEYS[0]: {KEYS[1]: _TEXT}})])
+        nested = write([(FUNCTION, {KEYS[0]: {KEYS[1]: _TEXT}, KEYS[2]: [{KEYS[1]: _TEXT}]})])
         is_python = quote == "'" or f"'{KEYS[1]}'" in nested
         awkward = write([(FUNCTION, {KEYS[0]: _AWKWARD_TEXT, KEYS[1]: _NUMBER})])
         around = f"{KEYS[0]}{re.escape(before_text)}(.+){_AWKWARD_TEXT}(.+){re.escape(after_text)}{KEYS[1]}"

@@ -84,13 +84,16 @@ class _Trials:
             yield in_words, "chat template"
 
     def _with_variants(self, found: ReplyFormat) -> ReplyFormat:
-        """Adds the forms that Llama 3 and gpt-oss are known to write, and that their templates never show."""
+        """Adds the forms that Llama 3, Granite and gpt-oss are known to write, and that their templates never show."""
         [syntax] = found.calls
         if syntax.opening == '{"name": "':
             openings = [syntax.opening, '{"type": "function", "name": "']
             if "<|python_tag|>" in self._evidence.template_source:
                 openings += [self._marked("<|python_tag|>") + opening for opening in openings]
             return replace(found, calls=tuple(replace(syntax, opening=opening) for opening in openings))
+        if (opening := self._markers.spelled(syntax.opening)).startswith("<|tool_call|>["):
+            spelled_out = replace(syntax, opening=self._marked(opening.replace("|", "")))
+            return replace(found, calls=(syntax, spelled_out))
         if self._markers.spelled(syntax.after_name[0]) == _HARMONY_CALL:
             kinds = (" <|constrain|>json", "<|constrain|>json", " json", "")
             after_name = tuple(self._marked(f"{kind}<|message|>") for kind in kinds)
