@@ -101,9 +101,10 @@ class Scheduler:
         # The hot loop: it runs for every request in every step.
         chunks, sampling_requests, prompts = step.chunks, step.sampling_requests, []
         for request in list(self.running):
-            slot, tokens, start, sampling = request.slot, request.tokens, request.computed, request.sampling
+            slot = request.slot
             if slot == NO_SLOT:
                 continue
+            tokens, start, sampling = request.tokens, request.computed, request.sampling
             left = len(tokens) - start
             if not left and start + 1 >= request.max_length:
                 self.remove(request)  # its last result is in flight
