@@ -455,6 +455,22 @@ def test_bad_prompt_logprobs_are_refused(params, top_k):
         make_engine().prepare([1, 2], params, top_k)
 
 
+@pytest.mark.parametrize("kind", ["in turn", "overlapping", "drafting"])
+def test_min_tokens_and_replies_of_no_tokens_however_steps_run(kind):
+    engine = with_draft(make_engine(), lookup=True) if kind == "drafting" else make_engine(kind == "overlapping")
+    bias = {END_TOKEN: 100, END_TOKEN + 1: 50}
+    lengths = range(12)
+    held = [engine.prepare(text(33), SamplingParams(min_tokens=n, logit_bias=bias, temperature=0)) for n in lengths]
+    scored = [engine.prepare(text(n), SamplingParams(max_tokens=0, prompt_logprobs=1)) for n in (1, 32, 33, 600, 600)]
+    for requests in ([*held[:6], *scored], *([request] for request in held[6:])):  # a steady batch gets draft tokens
+        run(engine, *requests)
+    assert [request.reply for request in held] == [[END_TOKEN + 1] * n + [END_TOKEN] for n in lengths]
+    assert all((request.reply, request.finish_reason) == ([], "length") for request in scored)
+    assert all(request.prompt_logprobs == prompt_logprobs_alone(request) for request in scored)
+    assert holds_no_block(engine.scheduler.kv_cache)
+    assert kind != "drafting" or engine.speculator.num_draft_tokens
+
+
 def test_draft_tokens_are_verified_under_penalties_and_masks_without_returning_logits():
     engine = with_draft(make_engine())
     request = engine.prepare(text(5), exactly(300, temperature=0.5, seed=1, frequency_penalty=0.1))

@@ -2,22 +2,20 @@
 
 import json
 import random
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Literal
 
 import openai
 import psutil
 import pytest
 from pydantic import BaseModel, Field
+from scipy.special import log_softmax
 
 from support.servers import HOST, events, openai_server, wait_until
-from support.tiny_tokenizers import TEMPLATE, save_tokenizer
 from trtkit import SamplingParams, TrtkitError
-from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.serve import serve
-from trtkit.serve.openai.reasoning import reasoning_variables
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as OpenAI's client calls /v1/completions
 
@@ -41,15 +39,26 @@ BAD_BODIES = [
     (CHAT, {}, "messages"),
     (CHAT, {"messages": []}, "at least one"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "of text"),
-    (CHAT, {"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools is not supported"),
-    (CHAT, {"messages": MESSAGES, "logit_bias": {"5": 1}}, "logit_bias is not supported"),
+    (CHAT, {"messages": MESSAGES, "tools": [{"type": "function", "function": {"name": "f"}}]}, "tool"),
+    (CHAT, {"messages": MESSAGES, "functions": [{"name": "f"}]}, "Use tools"),
+    (CHAT, {"messages": MESSAGES, "echo": True}, "echo is not supported"),
+    (CHAT, {"messages": MESSAGES, "guided_regex": "a", "structured_outputs": {"choice": ["a"]}}, "only one"),
+    (CHAT, {"messages": MESSAGES, "structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar is not"),
+    (CHAT, {"messages": MESSAGES, "guided_json": "{"}, "cannot be read"),
+    (CHAT, {"messages": MESSAGES, "prompt_logprobs": 1, "stream": True}, "no place for prompt_logprobs"),
+    (CHAT, {"messages": MESSAGES, "logit_bias": dict.fromkeys(range(1025), 1)}, "at most 1,024"),
+    ("/tokenize", {}, "either prompt or messages"),
+    ("/detokenize", {"tokens": [1, 10**6]}, "list of token ids"),
+    ("/detokenize", {"tokens": "ab"}, "tokens must be a list"),
+    (CHAT, {"messages": MESSAGES, "logit_bias": {"5000": 1}}, "logit_bias names token 5000"),
     (CHAT, {"messages": MESSAGES, "temprature": 0}, "temprature is not supported"),
     (CHAT, {"messages": MESSAGES, "reasoning_effort": "high"}, "no levels of reasoning_effort"),
     (CHAT, {"messages": MESSAGES, "cache_salt": ""}, "cache_salt"),
     (CHAT, {"messages": MESSAGES, "top_logprobs": 2}, "needs logprobs"),
     (CHAT, {"messages": MESSAGES, "response_format": {"type": "json_schema"}}, "go together"),
     (CHAT, {"messages": MESSAGES, "response_format": json_format({"type": 1})}, "cannot be enforced"),
-    (COMPLETIONS, {"prompt": "a", "echo": True}, "echo is not supported"),
+    (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
+    (COMPLETIONS, {"prompt": "a", "echo": True, "logprobs": 1, "prompt_logprobs": -1}, "prompt_logprobs must"),
     (COMPLETIONS, {"prompt": "a", "temperature": -1, "stream": True}, "temperature"),
     (COMPLETIONS, {"prompt": "a", "max_tokens": "many"}, "max_tokens"),
     (COMPLETIONS, {"prompt": "a", "n": 1000}, "1000 replies"),
@@ -134,6 +143,101 @@ def test_completions_take_every_form_of_prompt(client, llm, prompt):
         assert (top[token], len(top)) == (logprob, 3 if logprob in sorted(top.values())[-3:] else 4)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_echo_scores_each_prompt_for_all_its_replies(server, llm, stream, max_tokens):
+    prompts = ["the 你好 END" * 60, "<turn>a"]  # the first takes several steps, and its second reply finds it cached
+    body = {"prompt": prompts, "echo": True, "logprobs": 2, "n": 2, "max_tokens": max_tokens, "temperature": 0}
+    _, text = server.ask(COMPLETIONS, body | {"stream": stream, "ignore_eos": True})
+    parts = [choice for chunk in (events(text) if stream else [json.loads(text)]) for choice in chunk["choices"]]
+    for index in range(4):
+        own, prompt = [part for part in parts if part["index"] == index], prompts[index // 2]
+        columns = {name: [x for part in own for x in part["logprobs"][name]] for name in own[0]["logprobs"]}
+        [result] = llm.generate(prompt, SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True))
+        assert "".join(part["text"] for part in own) == prompt + result.outputs[0].text
+        assert own[-1]["finish_reason"] == "length"
+
+        tokens = result.prompt_token_ids + result.outputs[0].token_ids
+        expected = log_softmax(llm.logits(tokens), axis=1)[:-1]
+        assert {len(column) for column in columns.values()} == {len(tokens)}
+        assert columns["token_logprobs"][0] is columns["top_logprobs"][0] is None
+        assert columns["token_logprobs"][1:] == pytest.approx(expected[range(len(expected)), tokens[1:]], abs=1e-3)
+        assert [max(top.values()) for top in columns["top_logprobs"][1:]] == pytest.approx(expected.max(1), abs=1e-3)
+        placed = list(zip(columns["tokens"], columns["text_offset"], strict=True))[1 : len(result.prompt_token_ids)]
+        assert all(prompt.startswith(token, offset) for token, offset in placed if not token.startswith("bytes:"))
+        assert not max_tokens or columns["text_offset"][-max_tokens] == len(prompt)
+
+
+def test_echo_spells_out_token_ids(client, llm):
+    tokens = llm.tokenizer.encode("the END")
+    answer = client.completions.create(model="owner/tiny", prompt=tokens, echo=True, max_tokens=0)
+    assert (answer.choices[0].text, answer.choices[0].logprobs, answer.usage.completion_tokens) == (
+        "<s>the END",
+        None,
+        0,
+    )
+
+
+def test_prompt_logprobs_have_vllms_form(server, llm):
+    fields = {"max_tokens": 0, "prompt_logprobs": 2}
+    found = json.loads(server.ask(CHAT, {"messages": MESSAGES} | fields)[1])["prompt_logprobs"]
+    tokens = json.loads(server.ask("/tokenize", {"messages": MESSAGES})[1])["tokens"]
+    completed = json.loads(server.ask(COMPLETIONS, {"prompt": tokens, "echo": True, "logprobs": 5} | fields)[1])
+    for first, *entries in (found, completed["choices"][0]["prompt_logprobs"]):
+        assert first is None
+        for entry, token, row in zip(entries, tokens[1:], log_softmax(llm.logits(tokens), axis=1)[:-1], strict=True):
+            second, best = row.argsort()[-2:].tolist()
+            assert {int(key): own["rank"] for key, own in entry.items()} == {token: None, best: 1, second: 2}
+            assert entry[str(token)]["logprob"] == pytest.approx(row[token], abs=1e-3)
+
+
+def test_too_many_prompt_logprobs_are_refused_at_once(server):
+    status, text = server.ask(COMPLETIONS, {"prompt": [1] * 50_000, "prompt_logprobs": 20})
+    assert (status, "1,048,576 tokens and alternatives" in text) == (400, True)
+
+
+def test_logit_bias_and_min_tokens(client, llm):
+    bias = {str(llm.tokenizer.token_id("</s>")): 100, str(llm.tokenizer.token_id("a")): 50}
+    [choice] = chat(client, logit_bias=bias, extra_body={"min_tokens": 4}).choices
+    assert (choice.message.content, choice.finish_reason) == ("aaaa", "stop")
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"regex": "[0-9]{3}-x"}}, "[0-9]{3}-x"),
+        ({"guided_regex": "[0-9]{3}-x"}, "[0-9]{3}-x"),
+        ({"structured_outputs": {"choice": ["a.b", "你"]}}, r"a\.b|你"),
+        ({"guided_choice": ["a.b", "你"]}, r"a\.b|你"),
+        ({"structured_outputs": {"json": {"type": "boolean"}}}, "true|false"),
+        ({"guided_json": '{"type": "boolean"}'}, "true|false"),
+    ],
+)
+def test_vllms_guides(client, fields, pattern):
+    texts = [choice.message.content for choice in chat(client, n=3, extra_body=fields).choices]
+    texts.append(client.completions.create(model="owner/tiny", prompt="a", extra_body=fields).choices[0].text)
+    assert all(re.fullmatch(pattern, text) for text in texts), texts
+
+
+def test_tokenize_and_detokenize(server, client, llm):
+    def ask(path, **body):
+        return json.loads(server.ask(path, body)[1])
+
+    tokens = llm.tokenizer.encode("a the 你")
+    assert ask("/tokenize", prompt="a the 你") == {
+        "count": len(tokens),
+        "max_model_len": 2**16,
+        "tokens": tokens,
+        "token_strs": None,
+    }
+    assert ask("/detokenize", model="owner/tiny", tokens=tokens) == {"prompt": "<s>a the 你"}
+    spelled = ask("/tokenize", prompt="a the", add_special_tokens=False, return_token_strs=True)
+    assert spelled["token_strs"] == ["a", "Ġthe"]
+    assert ask("/tokenize", messages=MESSAGES)["count"] == chat(client, max_tokens=0).usage.prompt_tokens
+    assert ask("/tokenize", prompt="a" * 70_000)["count"] == 70_001  # more than the engine takes
+    assert ask("/tokenize", prompt="a", model="other")["error"]["code"] == "model_not_found"
+
+
 def test_no_part_of_a_stop_string_is_sent(client):
     options = {"model": "owner/tiny", "prompt": "the", "seed": 3, "max_tokens": 60, "extra_body": {"ignore_eos": True}}
     text = client.completions.create(**options).choices[0].text
@@ -166,6 +270,14 @@ def test_a_bad_body_is_refused_with_its_cause(server, path, body, cause):
         {"temperature": 1, "top_p": 0},
         {"temperature": 1, "top_p": 1e-50},
         {"reasoning_effort": "none", "function_call": "none", "prompt_cache_retention": "24h", "priority": -3},
+        {
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": False,
+            "logit_bias": {},
+            "min_tokens": 0,
+            "store": True,
+        },
         {"add_generation_prompt": True, "add_special_tokens": False, "continue_final_message": False},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": MESSAGES[0]["content"]}], "name": None}]},
     ],
@@ -214,23 +326,6 @@ def test_a_long_prompt_gets_openais_error(client, length):
     assert "This model's maximum context length is 65536 tokens" in refusal.value.message  # LiteLLM goes by these words
 
 
-@pytest.mark.parametrize(
-    ("ending", "taken"),
-    [
-        ("", ["none"]),
-        ("<think>\n", []),
-        ("<think>{% if enable_thinking is false %}</think>{% endif %}", ["none"]),
-        ("Reasoning: {{ reasoning_effort }}", ["none", "low", "high"]),
-    ],
-)
-def test_a_reasoning_effort_is_taken_only_if_the_template_heeds_it(tmp_path, ending, taken):
-    tokenizer, found = Tokenizer(save_tokenizer(tmp_path, chat_template=TEMPLATE + ending)), []
-    for effort in ("none", "low", "high"):
-        with suppress(TrtkitError):
-            found.append(reasoning_variables(effort, tokenizer)["reasoning_effort"])
-    assert found == taken
-
-
 def test_other_errors_have_the_same_shape(server):
     for path, body, expected in [("/v1/embeddings", {}, 404), (CHAT, None, 405)]:
         status, text = server.ask(path, body)
@@ -269,8 +364,14 @@ def test_metrics_count_tokens(server, client):
 
 def test_a_key_guards_all_but_health_and_a_shutdown_drains(llm):
     key = {"Authorization": "Bearer secret"}
+    posted = (CHAT, "/v1/responses", "/v1/responses/x", "/tokenize", "/detokenize")
     with openai_server(llm.folder, "--api-key", "secret", "--threads", 1) as server:
-        for path, body in [("/v1/models", None), ("/v1/models/x", None), ("/metrics", None), (CHAT, {})]:
+        for path, body in [
+            ("/v1/models", None),
+            ("/v1/models/x", None),
+            ("/metrics", None),
+            *((x, {}) for x in posted),
+        ]:
             assert server.ask(path, body)[0] == server.ask(path, body, headers={"Authorization": "Bearer é"})[0] == 401
         body = ENDLESS | {"max_tokens": 3000, "stream": True, "stream_options": {"include_usage": True}}
         with server.opened(COMPLETIONS, body, key) as connection:

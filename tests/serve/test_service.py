@@ -169,3 +169,13 @@ def test_it_drives_tensorrt_llm_too(trtllm, tmp_path):
                 start(service, ["Hello"], json_schema={})
         with pytest.raises(TrtkitError, match="prompt_logprobs needs"):
             llm.engine.prepare([1, 2], SamplingParams(), prompt_logprobs=0)
+
+
+def test_no_reply_is_taken_before_its_prompt_is_scored(service):
+    call = service.prepare([[1, 2]], SamplingParams(n=2, prompt_logprobs=0), streams=True)
+    first, second = call.unstarted
+    assert (first.prompt_top_k, second.prompt_top_k) == (0, None)
+    second.listener(3, None)
+    assert call.take() == []
+    first.listener(4, None)
+    assert [list(piece.token_ids) for piece in call.take()] == [[4], [3]]

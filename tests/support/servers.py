@@ -24,11 +24,11 @@ class Server:
     log: Path
 
     @contextmanager
-    def opened(self, path, body=None, headers=None, port="http"):
+    def opened(self, path, body=None, headers=None, port="http", method=None):
         """Yields the connection once the request is sent. Leaving the block disconnects."""
         with closing(HTTPConnection(HOST, self.ports[port], timeout=300)) as connection:
             data = json.dumps(body).encode() if isinstance(body, dict) else body
-            connection.request("GET" if body is None else "POST", path, data, headers or {})
+            connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
             yield connection
 
     def ask(self, path, body=None, **options):

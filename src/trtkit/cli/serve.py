@@ -26,6 +26,16 @@ def serve(
         list[str] | None, Option(metavar="KEY", help="Clients must give one. May be repeated. Or set TRTKIT_API_KEY.")
     ] = None,
     share_prefixes: SharePrefixes = False,
+    allowed_origins: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Whose pages may call from a browser. May be repeated.")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, Option(metavar="FILE", help="A Jinja template, in place of the model's own.")
+    ] = None,
+    generation_config: Annotated[
+        bool, Option(help="Sample as the model's generation_config.json says, where a request is silent.")
+    ] = True,
+    log_requests: Annotated[bool, Option(help="Write a line for each request, without its text.")] = True,
     max_queue: MaxQueue = limits.DEFAULT_MAX_QUEUE,
     max_body_bytes: Annotated[int, count("The largest request.", "Limits")] = limits.DEFAULT_MAX_BODY_BYTES,
     drain_seconds: Annotated[
@@ -44,6 +54,10 @@ def serve(
         # Read here, since Typer would take an empty variable for none, and open the server to all.
         api_key=api_key or os.environ.get("TRTKIT_API_KEY"),
         share_prefixes=share_prefixes,
+        allowed_origins=allowed_origins or (),
+        chat_template=chat_template,
+        generation_config=generation_config,
+        log_requests=log_requests,
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
         drain_seconds=drain_seconds,

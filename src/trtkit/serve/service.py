@@ -19,7 +19,15 @@ from trtkit.runtime.text.prompts import Prompt
 from trtkit.runtime.text.reply import Preparer
 from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.serve.call import ClientCall, Outcome
-from trtkit.serve.limits import DEFAULT_MAX_QUEUE, MAX_BACKLOG, MAX_PROMPT_TOKENS, MAX_STOP_LENGTH, MAX_STOPS
+from trtkit.serve.limits import (
+    DEFAULT_MAX_QUEUE,
+    MAX_BACKLOG,
+    MAX_LOGIT_BIASES,
+    MAX_PROMPT_LOGPROBS,
+    MAX_PROMPT_TOKENS,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+)
 
 __all__ = ["DEFAULT_MAX_QUEUE", "Load", "Overloaded", "Service", "check_stops"]
 
@@ -33,6 +41,10 @@ _THREADS_FOR_LARGE, _THREADS_FOR_SMALL = 2, 16
 _TOO_LARGE = (
     f"An answer may hold {MAX_BACKLOG:,} tokens and alternatives in all. Stream it, or lower n, max_tokens or the "
     "number of log-probabilities."
+)
+_TOO_MANY_SCORES = (
+    f"The prompts' log-probabilities may hold {MAX_PROMPT_LOGPROBS:,} tokens and alternatives in all. Ask for fewer "
+    "alternatives, or send the prompts in several requests."
 )
 _READ_TOO_SLOWLY = f"The stream was read so slowly that it fell {MAX_BACKLOG:,} tokens and alternatives behind."
 
@@ -97,12 +109,16 @@ class Service:
         check_stops(len(params.stop) + len(params.stop_token_ids))
         if any(len(stop) > MAX_STOP_LENGTH for stop in params.stop):
             raise TrtkitError(f"A stop string may have at most {MAX_STOP_LENGTH} characters.")
+        if len(params.logit_bias or ()) > MAX_LOGIT_BIASES:
+            raise TrtkitError(f"logit_bias may name at most {MAX_LOGIT_BIASES:,} tokens.")
         values_per_token = 1 + (params.logprobs or 0)
         call = ClientCall(streams, values_per_token)
         preparer = Preparer(self.engine, self.tokenizer, priority, MAX_PROMPT_TOKENS, cache_salt)
         for prompt in prompts:
             replies = preparer.replies(prompt, params, partial(call.hear, call.replies))
             call.add_prompt([reply.request for reply in replies])
+            if call.scored_prompts and call.prompt_tokens * (1 + (params.prompt_logprobs or 0)) > MAX_PROMPT_LOGPROBS:
+                raise TrtkitError(_TOO_MANY_SCORES)
         # Without a stated length, or without alternatives, replies mostly end long before the limit.
         most_tokens = sum(request.max_length - request.prompt_length for request in call.unstarted)
         if not streams and params.logprobs and params.max_tokens and most_tokens * values_per_token > MAX_BACKLOG:

@@ -81,7 +81,14 @@ def test_matches_plain_ops(name, weight_format):
 @pytest.mark.parametrize("name", ODD_SPECS)
 def test_odd_sizes(name, weight_format):
     spec = ODD_SPECS[name]
-    check(spec, random_weights(spec, **FORMATS[weight_format]), lengths=[45, 3], chunks=[19, 1], tolerance=2 * TOLERANCE, seed=2)
+    check(
+        spec,
+        random_weights(spec, **FORMATS[weight_format]),
+        lengths=[45, 3],
+        chunks=[19, 1],
+        tolerance=2 * TOLERANCE,
+        seed=2,
+    )
 
 
 @pytest.mark.parametrize("threads", [1, 3])

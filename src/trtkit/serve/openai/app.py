@@ -6,23 +6,39 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from hashlib import sha256
+from typing import Any, TypeVar
 
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from trtkit.errors import ContextLengthError, TrtkitError
+from trtkit.runtime.text.prompts import ChatOptionError
 from trtkit.serve.metrics import SECONDS_BUCKETS, Kind, Metrics
-from trtkit.serve.openai.answers import Answer, ChatAnswer, CompletionAnswer, Json
-from trtkit.serve.openai.bodies import Body, ChatBody, CompletionBody
+from trtkit.serve.openai.answers import Answer
+from trtkit.serve.openai.bodies import Body
+from trtkit.serve.openai.chat import ChatBody
+from trtkit.serve.openai.completions import CompletionBody
 from trtkit.serve.openai.delivery import Delivery
 from trtkit.serve.openai.errors import ApiError
+from trtkit.serve.openai.json_text import Json
+from trtkit.serve.openai.origins import with_origins
+from trtkit.serve.openai.request_log import RequestLog, record_of
+from trtkit.serve.openai.responses.body import ResponseBody
+from trtkit.serve.openai.responses.items import STATELESS
+from trtkit.serve.openai.strict import SomeBody
+from trtkit.serve.openai.tokenization import DetokenizeBody, Tokenization, TokenizeBody
 from trtkit.serve.service import Overloaded, Service
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -31,20 +47,28 @@ class ApiSettings:
     api_keys: tuple[str, ...]  # none lets everyone in
     max_body_bytes: int
     share_prefixes: bool
+    allowed_origins: tuple[str, ...] = ()
+    log_requests: bool = True
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)  # for requests that are silent
 
 
-def make_app(service: Service, settings: ApiSettings) -> FastAPI:
+def make_app(service: Service, settings: ApiSettings) -> ASGIApp:
     api = _Api(service, settings)
     app = FastAPI(openapi_url=None)
     app.add_route("/v1/chat/completions", api.chat, ["POST"])
     app.add_route("/v1/completions", api.complete, ["POST"])
+    app.add_route("/v1/responses", api.respond, ["POST"])
+    app.add_route("/v1/responses/{stored:path}", api.stored_response, ["GET", "POST", "DELETE"])
+    app.add_route("/tokenize", api.tokenize, ["POST"])
+    app.add_route("/detokenize", api.detokenize, ["POST"])
     app.add_route("/v1/models", api.models)
     app.add_route("/v1/models/{name:path}", api.model)
     app.add_route("/metrics", api.metrics)
     app.add_route("/health", api.health)
     for kind in (TrtkitError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, api.refuse)
-    return app
+    # Around the whole app, so that even the answer to a crash has an id and can be read by a page.
+    return RequestLog(with_origins(app, settings.allowed_origins), settings.log_requests)
 
 
 class _Api:
@@ -54,28 +78,43 @@ class _Api:
         self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self._registry)
         self._metrics = Metrics(service, self._make_metric)
-        self._card: Json = {
+        self._tokenization = Tokenization(service.engine, service.tokenizer)
+        base: Json = {
             "id": settings.name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "trtkit",
             "max_model_len": service.engine.max_length,
         }
+        adapters = {name: base | {"id": name, "parent": settings.name} for name in service.engine.lora_ids}
+        self._cards = {settings.name: base, **adapters}
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(request, ChatBody, ChatAnswer)
+        return await self._generate(request, ChatBody)
 
     async def complete(self, request: Request) -> Response:
-        return await self._generate(request, CompletionBody, CompletionAnswer)
+        return await self._generate(request, CompletionBody)
+
+    async def respond(self, request: Request) -> Response:
+        return await self._generate(request, ResponseBody)
+
+    async def stored_response(self, request: Request) -> Response:
+        self._check_key(request)
+        raise ApiError(404, f"Only POST /v1/responses is served. {STATELESS}")
+
+    async def tokenize(self, request: Request) -> Response:
+        return await self._convert(request, TokenizeBody, self._tokenization.tokenize)
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._convert(request, DetokenizeBody, self._tokenization.detokenize)
 
     async def models(self, request: Request) -> Response:
         self._check_key(request)
-        return JSONResponse({"object": "list", "data": [self._card]})
+        return JSONResponse({"object": "list", "data": list(self._cards.values())})
 
     async def model(self, request: Request) -> Response:
         self._check_key(request)
-        self._check_name(request.path_params["name"])
-        return JSONResponse(self._card)
+        return JSONResponse(self._card(request.path_params["name"]))
 
     async def metrics(self, request: Request) -> Response:
         self._check_key(request)
@@ -93,27 +132,43 @@ class _Api:
             self._metrics.count_refusal()
         return refusal.response()
 
-    async def _generate(self, request: Request, kind: type[Body], answer: type[Answer]) -> Response:
+    async def _generate(self, request: Request, kind: type[Body]) -> Response:
         key = self._check_key(request)
         # A proxy's word tells its clients apart. It adds to the address and never replaces it, as anyone can send it.
         caller = key or (request.client and request.client.host, request.headers.getlist("x-forwarded-for"))
-        text = await self._read(request)
+        answer = await self._with_body(request, kind, partial(self._prepare, caller))
+        record_of(request.scope).call = answer.call
+        return Delivery(self._service, self._metrics, answer)
 
-        def prepare() -> Answer:
+    def _prepare(self, caller: object, body: Body) -> Answer:
+        params, salt = body.sampling_params(self._settings.sampling_defaults), self._cache_salt(caller, body)
+        model, prompts = body.model or self._settings.name, body.prompts()
+        if model != self._settings.name:
+            prompts = [prompt | {"lora": model} for prompt in prompts]
+        try:
+            call = self._service.prepare(prompts, params, body.stream, salt, body.priority)
+        except ContextLengthError as error:
+            # OpenAI's code, and its opening words, by which LiteLLM knows this error.
+            message = f"This model's maximum context length is {self._service.engine.max_length} tokens. {error}"
+            raise ApiError(400, message, param=body.prompt_field, code="context_length_exceeded") from None
+        return body.answer(call, model, self._tokenizer, params)
+
+    async def _convert(self, request: Request, kind: type[SomeBody], convert: Callable[[SomeBody], Json]) -> Response:
+        self._check_key(request)
+        text = await self._with_body(request, kind, lambda body: to_json(convert(body)))
+        return Response(text, media_type="application/json")
+
+    async def _with_body(self, request: Request, kind: type[SomeBody], work: Callable[[SomeBody], _Result]) -> _Result:
+        """In a thread, since a long prompt or a large schema must not hold up the streams of others."""
+        text, record = await self._read(request), record_of(request.scope)
+
+        def parse_and_work() -> _Result:
             body = kind.parse(text)
-            self._check_name(body.model)
-            params, salt = body.sampling_params(), self._cache_salt(caller, body)
-            try:
-                call = self._service.prepare(body.prompts(self._tokenizer), params, body.stream, salt, body.priority)
-            except ContextLengthError as error:
-                # OpenAI's code, and its opening words, by which LiteLLM knows this error.
-                message = f"This model's maximum context length is {self._service.engine.max_length} tokens. {error}"
-                raise ApiError(400, message, param=kind.prompt_field, code="context_length_exceeded") from None
-            return answer(call, self._settings.name, self._tokenizer, body.stream_options)
+            record.given_id = record.given_id or body.request_id
+            record.model = self._card(body.model)["id"]
+            return work(body)
 
-        # A long prompt or a large schema must not hold up the streams of others.
-        prepared = await asyncio.get_running_loop().run_in_executor(self._service.threads_for(len(text)), prepare)
-        return Delivery(self._service, self._metrics, prepared)
+        return await asyncio.get_running_loop().run_in_executor(self._service.threads_for(len(text)), parse_and_work)
 
     def _cache_salt(self, caller: object, body: Body) -> str:
         """Whoever shares KV blocks with a request can guess its prompt, from `cached_tokens` or from the delay."""
@@ -144,10 +199,11 @@ class _Api:
             raise ApiError(401, "Give this server's key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
         return matches[0]
 
-    def _check_name(self, name: str | None) -> None:
-        if name and name != self._settings.name:
-            message = f"This server has the model {self._settings.name!r}, not {name!r:.100}."
-            raise ApiError(404, message, param="model", code="model_not_found")
+    def _card(self, name: str | None) -> Json:
+        if card := self._cards.get(name or self._settings.name):
+            return card
+        message = f"This server has the model {' and '.join(map(repr, self._cards))}, not {name!r:.100}."
+        raise ApiError(404, message, param="model", code="model_not_found")
 
     def _make_metric(self, kind: Kind, name: str, description: str) -> Callable[[float], None]:
         if kind == "counter":
@@ -163,6 +219,8 @@ def _as_api_error(error: Exception) -> ApiError:
             return error
         case Overloaded():
             return ApiError(429, str(error), code="queue_full")
+        case ChatOptionError():
+            return ApiError(400, str(error), param=error.option, code="unsupported_value")
         case TrtkitError():
             return ApiError(400, str(error))
         case HTTPException():

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 
-from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -72,12 +71,8 @@ class Delivery(Response):
             await self._news.wait()
             self._news.clear()
             is_over = self._call.outcome is not None  # read first: no piece comes after it
-            events = chain(self._answer.chunks(), self._last_events() if is_over else ())
-            await self._send(send, (b"data: %b\n\n" % event for event in events), is_over)
-
-    def _last_events(self) -> Iterator[bytes]:
-        yield from [to_json(self._error().body())] if self._call.error else self._answer.last_chunks()
-        yield b"[DONE]"
+            last_events = self._answer.last_events(self._error() if self._call.error else None) if is_over else ()
+            await self._send(send, chain(self._answer.events(), last_events), is_over)
 
     def _error(self) -> ApiError:
         return ApiError(400 if self._call.outcome == "refused" else 500, str(self._call.error))

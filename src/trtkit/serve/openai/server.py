@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import uvicorn
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
 from trtkit.progress import note
+from trtkit.serve.generation_config import sampling_defaults
 from trtkit.serve.limits import (
     DEFAULT_DRAIN_SECONDS,
     DEFAULT_HOST,
@@ -26,10 +28,13 @@ from trtkit.serve.limits import (
 )
 from trtkit.serve.openai.app import ApiSettings, make_app
 from trtkit.serve.openai.connections import LimitedProtocol
+from trtkit.serve.openai.origins import checked_origins
 from trtkit.serve.service import Service
+from trtkit.storage.files import unreadable
 
 _LAST_WORDS_SECONDS = 5
 _SWITCH_SECONDS = 0.0005
+_MAX_TEMPLATE_BYTES = 2**20
 
 
 def serve(
@@ -40,6 +45,10 @@ def serve(
     name: str | None = None,
     api_key: str | Sequence[str] | None = None,
     share_prefixes: bool = False,
+    allowed_origins: str | Sequence[str] = (),
+    chat_template: str | Path | None = None,
+    generation_config: bool = True,
+    log_requests: bool = True,
     max_queue: int = DEFAULT_MAX_QUEUE,
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES,
     drain_seconds: int = DEFAULT_DRAIN_SECONDS,
@@ -49,11 +58,25 @@ def serve(
     keys = tuple(key.strip() for key in ([api_key] if isinstance(api_key, str) else api_key or ()))
     if api_key is not None and not (keys and all(keys)):
         raise TrtkitError("The API key is empty. Give a key, or leave out --api-key and TRTKIT_API_KEY.")
-    settings = ApiSettings(name or str(model), keys, max_body_bytes, share_prefixes)
+    origins = checked_origins(allowed_origins)
+    settings = ApiSettings(name or str(model), keys, max_body_bytes, share_prefixes, origins, log_requests)
+    if settings.name in (options.get("loras") or ()):
+        raise TrtkitError(f"The model and an adapter are both named {settings.name!r}. Rename one, or give --name.")
+    template = None if chat_template is None else _read_template(Path(chat_template))
     # The port comes first, so that nobody waits for a build to learn that it is taken.
     with _bound(host, port) as listener, LLM(model, **options) as llm:
         if llm.tokenizer is None:
             raise TrtkitError(f"{model} has no tokenizer, and the server answers in text. Add its tokenizer.json.")
+        if template is not None:
+            llm.tokenizer.set_chat_template(template)
+        if llm.tokenizer.has_chat_template:
+            note(llm.tokenizer.describe_replies())
+        if generation_config and (defaults := sampling_defaults(llm.folder, llm.engine)):
+            settings = replace(settings, sampling_defaults=defaults)
+            listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
+            note(f"Where a request is silent, the model's generation_config.json applies: {listed}")
+        if llm.engine.lora_ids:
+            note(f"LoRA adapters, chosen by a request's model: {', '.join(llm.engine.lora_ids)}")
         with closing(Service(llm.shared, llm.tokenizer, max_queue)) as service:
             server = _Server(service, settings, drain_seconds)
             listener.listen(server.config.backlog)
@@ -65,6 +88,20 @@ def serve(
             _allow_more_sockets()
             with _short_pauses():
                 server.run([listener])
+
+
+def _read_template(path: Path) -> str:
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            template = file.read(_MAX_TEMPLATE_BYTES + 1)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except UnicodeDecodeError:
+        raise TrtkitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    # A JSON file that holds a template would compile, and give nonsense.
+    if len(template) > _MAX_TEMPLATE_BYTES or path.suffix == ".json" or "messages" not in template:
+        raise TrtkitError(f"{path} is not a chat template: a Jinja file of at most 1 MiB that renders `messages`.")
+    return template
 
 
 def _allow_more_sockets() -> None:
