@@ -70,7 +70,7 @@ def rows(name, quant, runs):
     def run(requests, tokens, start=8):
         table, own = [0] * (1024 // BLOCK_SIZE), list(range(tokens))
         states = [StateStep(slot, slot, start, [(start + tokens, slot)]) for slot in range(requests)]
-        decoder.run(pack([Chunk(state.slot, start, own, [table], state=state) for state in states]))
+        decoder.run(pack([Chunk(state.slot, start, own, [table], wants_logits=True, state=state) for state in states]))
 
     run(16, 8, start=0)
     timed = decoder._workers = TimedLaunches(decoder._workers._program)
