@@ -1,4 +1,4 @@
-"""A varied twenty of the types that `python -m support.model_sweep` checks, none of which has a family."""
+"""A varied twenty of the types that `python -m support.model_sweep` checks, all stored in the Hugging Face layout."""
 
 import pytest
 
@@ -17,8 +17,8 @@ TYPES = {
     "gemma3n_text": "fp8",  # shared KV and several residual streams
     "gemma4_text": "int4",  # stacked experts
     "glm4_moe": "nvfp4",  # shared experts
-    "gpt_neox": "int8",
     "gpt_oss": "nvfp4",  # transposed, interleaved stacks and attention sinks
+    "gptj": "int8",
     "jamba": "int8",
     "lfm2": "int4",  # convolutions
     "llama4_text": "fp8",  # experts as one batch, and chunked attention
@@ -29,10 +29,13 @@ TYPES = {
     "qwen3_next": "int8",  # DeltaNet
     "rwkv": "fp8",  # a state that is no cache
 }
+# These are held against transformers on both backends.
+WITH_A_FAMILY = ("aya_vision", "gemma4_text", "glm4_moe", "gpt_oss", "nemotron_h", "qwen3_next")
 
 
 @pytest.mark.parametrize(("kind", "quant"), TYPES.items())
 def test_it_is_quantized_run_and_reported_as_transformers_computes_it(kind, quant, tmp_path):
     if kind not in decoder_types():
         pytest.skip(f"this transformers has no {kind}")
-    assert check_type(save_tiny_model(kind, tmp_path / kind), tmp_path, quant)["backend"] == "transformers"
+    found = check_type(save_tiny_model(kind, tmp_path / kind), tmp_path, quant)
+    assert found["backend"] == ("native" if kind in WITH_A_FAMILY else "transformers")

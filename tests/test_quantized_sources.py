@@ -19,8 +19,8 @@ from trtkit.quantize import quantize
 from trtkit.storage.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-WITHOUT_FAMILY = ["ct_w4a16_asym", "modelopt_int8", "modelopt_nvfp4_stacks", "mxfp4"]
-WITH_FAMILY = sorted(path.name for path in FOLDER.iterdir() if path.is_dir() and path.name not in WITHOUT_FAMILY)
+IN_HF_LAYOUT = ["ct_w4a16_asym", "modelopt_int8", "modelopt_nvfp4_stacks", "mxfp4"]
+IN_RANK_FILES = sorted(path.name for path in FOLDER.iterdir() if path.is_dir() and path.name not in IN_HF_LAYOUT)
 
 
 def weight_only_logits(folder):
@@ -30,7 +30,7 @@ def weight_only_logits(folder):
     return plain_logits(checkpoint.spec, weights, TOKENS)
 
 
-@pytest.mark.parametrize("name", WITH_FAMILY)
+@pytest.mark.parametrize("name", IN_RANK_FILES)
 def test_a_checkpoint_keeps_the_codes(name, tmp_path):
     with as_checkpoint(FOLDER / name, beside=tmp_path / "output", dtype="float32") as folder:
         assert_close(weight_only_logits(folder), expected(name)["logits"], 1e-4)
@@ -48,7 +48,8 @@ def test_it_can_be_split_over_ranks(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "backend"),
     [("gptq_actorder", "native"), ("modelopt_awq", "native"), ("gptq_conv1d", "transformers")]
-    + [(name, "auto") for name in WITHOUT_FAMILY],
+    + [(name, "auto") for name in IN_HF_LAYOUT]
+    + [("mxfp4", "transformers"), ("modelopt_nvfp4_stacks", "transformers")],
 )
 def test_it_runs(name, backend):
     with LLM(FOLDER / name, backend=backend, device="cpu") as llm:

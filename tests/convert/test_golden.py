@@ -30,7 +30,7 @@ def assert_agrees(ours, theirs):
         if isinstance(value, dict):
             assert_agrees(value, theirs[key])
         else:
-            assert value == pytest.approx(theirs.get(key)), key
+            assert value == pytest.approx(theirs.get(key, DEFAULTS.get(key))), key
     for key in theirs.keys() - ours.keys() - DERIVED:
         value = theirs[key]["num_experts"] if key == "moe" else theirs[key]
         assert value == DEFAULTS[key] if key in DEFAULTS else not value, key

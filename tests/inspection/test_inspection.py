@@ -3,11 +3,12 @@ from dataclasses import asdict
 
 import pytest
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from support import quantized_sources
 from support.checkpoints import whole_weight
-from support.tiny_models import TINY_MODELS, edit_config, save_tiny_model, tiny_model
+from support.tiny_models import RECENT_MODELS, TINY_MODELS, edit_config, save_tiny_model, tiny_model
 from trtkit.build import build
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
@@ -37,15 +38,16 @@ def test_llama_7b(llama_7b):
     assert "6,738,415,616" in render(found) and "512 KiB a token" in render(found)
 
 
-@pytest.mark.parametrize("name", [name for name in TINY_MODELS if "multimodal" not in name])
+@pytest.mark.parametrize("name", [name for name in TINY_MODELS | RECENT_MODELS if "multimodal" not in name])
 def test_parameters_are_those_that_transformers_holds(name, tmp_path):
     model = tiny_model(name)
     model.config.save_pretrained(tmp_path)
     tensors = {tensor.data_ptr(): tensor for tensor in model.state_dict().values()}
 
-    found = inspect(tmp_path, gpu="L4", tp=2)
+    found = inspect(tmp_path, gpu="L4", tp=1 if name.startswith("granite4") else 2)
 
-    assert found.parameters == sum(tensor.numel() for tensor in tensors.values())
+    unused = 2 * model.config.hidden_size if name.startswith("opt") else 0  # its first two positions
+    assert found.parameters + unused == sum(tensor.numel() for tensor in tensors.values())
     assert json.loads(json.dumps(asdict(found)))["family"] in render(found)
 
 
@@ -83,6 +85,42 @@ def test_deepseek_v3_has_its_published_sizes(tmp_path):
         "trtllm-pytorch": None,
         "tensorrt": "its graph has no latent attention or experts",
     }
+
+
+def test_a_recurrent_state_is_counted_for_each_request(tmp_path):
+    transformers.Qwen3NextConfig(architectures=["Qwen3NextForCausalLM"]).save_pretrained(tmp_path)  # the 80B model's
+    state, token = 36 * 4 * (32 * 128 * 128 + 3 * 8192), 12 * 2 * 2 * 256 * 2
+
+    few, many = (inspect(tmp_path, gpu="H200", tp=2, batch_size=size, seq_len=16) for size in (1, 2000))
+
+    assert (few.state_bytes_per_request, few.kv_bytes_per_token) == (state, token)
+    assert (few.parameters // 10**9, few.recurrent, few.tp_sizes) == (79, "Gated DeltaNet", [1, 2, 4, 8, 16])
+    fit, crowded = few.fits["16-bit"], many.fits["16-bit"]
+    assert fit.weight_bytes == pytest.approx(few.parameters, rel=0.01) and fit.state_bytes == state // 2
+    assert fit.fits and not crowded.fits and crowded.kv_bytes < 2**30
+    assert "recurrent state" in many.gpu_obstacles["none"]["trtllm-pytorch"]
+    assert "Gated DeltaNet: 32 heads with a state of 128 x 128, in 36 of the layers" in render(few)
+    assert "Each of 36 layers like 0" in render(few)
+
+
+def test_layers_that_share_a_kv_cache_add_nothing_to_it(tmp_path):
+    model = tiny_model("gemma4")
+    model.config.save_pretrained(tmp_path)
+    with torch.no_grad():
+        cache = model(torch.ones(1, 1, dtype=torch.long), use_cache=True).past_key_values
+    kept = sum(x.keys.numel() + x.values.numel() for x in cache.layers[:2])
+
+    found = inspect(tmp_path)
+
+    assert found.kv_bytes_per_token == 2 * kept and "reading an earlier layer's KV cache" in render(found)
+
+
+def test_a_checkpoint_in_the_hugging_face_layout_is_sized_as_its_engine(tmp_path):
+    source = save_tiny_model("qwen3_next", tmp_path / "model", moe_intermediate_size=96)  # too narrow for INT4's groups
+    checkpoint = quantize(source, tmp_path / "checkpoint", quant="int4", layers="all")
+    stored, built = inspect(checkpoint), inspect(build(checkpoint, tmp_path / "engine").folder)
+    assert stored.stored.recipe.exceptions and stored.family == built.family == "qwen3_next"
+    assert stored.weight_bytes == built.weight_bytes and stored.obstacles["native"] is None
 
 
 def test_fit_on_a_gpu(llama_7b):

@@ -163,16 +163,16 @@ def test_towers_and_draft_heads_are_carried_over_and_no_code_is(copied, tmp_path
 
 
 def test_a_float_checkpoint_is_a_hugging_face_model(saved, tmp_path):
-    folder = convert(saved("gpt_neox"), tmp_path / "out", dtype="float32")
+    folder = convert(saved("persimmon"), tmp_path / "out", dtype="float32")
     assert {tensor.dtype for tensor in tensors_in(folder).values()} == {torch.float32}
-    assert torch.equal(*(from_pretrained(x)(TOKENS).logits for x in (folder, saved("gpt_neox"))))
+    assert torch.equal(*(from_pretrained(x)(TOKENS).logits for x in (folder, saved("persimmon"))))
 
 
 def test_an_adapter_is_merged_as_peft_applies_it(saved, tmp_path):
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-    adapted = peft.get_peft_model(from_pretrained(saved("gpt_neox")), config).eval()
+    adapted = peft.get_peft_model(from_pretrained(saved("persimmon")), config).eval()
     adapted.save_pretrained(tmp_path / "adapter")
-    folder = convert(saved("gpt_neox"), tmp_path / "out", dtype="float32", lora=tmp_path / "adapter")
+    folder = convert(saved("persimmon"), tmp_path / "out", dtype="float32", lora=tmp_path / "adapter")
     torch.testing.assert_close(logits(folder), adapted(TOKENS).logits.detach(), rtol=0, atol=1e-3)
 
 
@@ -234,10 +234,10 @@ def test_a_config_that_nothing_can_run_is_refused(changes, message, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        ("gpt_neox", {"kv_cache": "fp8"}, "needs no calibration"),
-        ("gpt_neox", {"tp": 3}, "columns of .* do not divide"),
-        ("gpt_neox", {"ep": 2}, "this model has none"),
-        ("gpt_neox", {"pp": 9}, "more than the model's 4 layers"),
+        ("persimmon", {"kv_cache": "fp8"}, "needs no calibration"),
+        ("persimmon", {"tp": 3}, "columns of .* do not divide"),
+        ("persimmon", {"ep": 2}, "this model has none"),
+        ("persimmon", {"pp": 9}, "more than the model's 4 layers"),
         ("mamba", {}, "no FFN .* --layers all"),
     ],
 )

@@ -131,4 +131,4 @@ def test_a_changed_source_or_another_model_is_named(source, small, tmp_path):
     [candidate] = report(checkpoint, tmp_path / "out", reference=model, quick=True, **small).candidates
     assert candidate.faults == ["norm_eps is 1e-05 instead of 0.1"]
     with pytest.raises(TrtkitError, match="was not made from"):
-        report(checkpoint, tmp_path / "out", reference=save_tiny_model("gpt_neox", tmp_path / "other"), **small)
+        report(checkpoint, tmp_path / "out", reference=save_tiny_model("persimmon", tmp_path / "other"), **small)

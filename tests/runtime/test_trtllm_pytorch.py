@@ -36,7 +36,7 @@ def chat(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """Models without a family, by type."""
+    """Models that are stored in the Hugging Face layout, by type."""
     root = tmp_path_factory.mktemp("any")
     return lambda kind: root / kind if (root / kind).exists() else any_models.save_tiny_model(kind, root / kind)
 
@@ -82,12 +82,12 @@ def test_a_window_that_tensorrt_llm_leaves_out_fails_the_check_every_time(tiny, 
 @pytest.mark.parametrize(
     ("kind", "settings", "options", "cause"),
     [
-        ("gpt_neox", {}, {}, "has no GPTNeoXForCausalLM"),
+        ("persimmon", {}, {}, "has no PersimmonForCausalLM"),
         ("seed_oss", {"hidden_act": "gelu"}, {}, "hidden_act = gelu"),
         ("exaone4", {"layer_types": ["full_attention", "sliding_attention"] * 2}, {}, "layer_types"),
         ("qwen3_next", {}, {"quant": "int4"}, "routed experts"),
         ("gpt_oss", {}, {"pp": 2}, "2 pipeline stages"),
-        ("seed_oss", {}, {"tp": 4}, "num_key_value_heads of 2"),
+        ("seed_oss", {}, {"tp": 4}, "num_key_value_heads of 2.*choose a --tp of 1, 2"),
     ],
 )
 def test_what_its_class_would_get_wrong_is_refused(kind, settings, options, cause, tiny, trtllm, tmp_path):
@@ -98,7 +98,7 @@ def test_what_its_class_would_get_wrong_is_refused(kind, settings, options, caus
 
 
 def test_a_model_that_it_lacks_is_exported_for_other_runtimes(tiny, tmp_path, capsys):
-    for name, model in (("neox", tiny("gpt_neox")), ("gpt2", save_tiny_model("gpt2", tmp_path / "model"))):
+    for name, model in (("persimmon", tiny("persimmon")), ("gpt2", save_tiny_model("gpt2", tmp_path / "model"))):
         folder = export_hf(model, tmp_path / name)
         assert codes_in(folder) and serve_command(folder) is None and "other runtimes" in capsys.readouterr().err
         with pytest.raises(TrtkitError, match="has no"):

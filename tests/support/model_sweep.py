@@ -28,11 +28,13 @@ from support.any_model_checks import logits_of
 from support.any_models import VOCABULARY, decoder_types, from_pretrained, save_tiny_model
 from support.rounded_twins import int8_ffn, rounded_tensors, save_twin
 from trtkit import LLM, SamplingParams
-from trtkit.convert.fallback import has_family
+from trtkit.convert.fallback import family_of
 from trtkit.errors import TrtkitError
+from trtkit.measure.ablation import runs_natively
 from trtkit.quantize import quantize
 from trtkit.report import report
 from trtkit.runtime.text.tokenizer import Tokenizer
+from trtkit.storage.manifest import read_manifest
 from trtkit.storage.source import locate
 
 FORMATS = ("int8", "int4", "fp8", "nvfp4")
@@ -44,7 +46,9 @@ TOLERANCE = 0.02
 
 def check_type(source, scratch, quant=None):
     """Raises AssertionError where trtkit is wrong, and TrtkitError where it refuses. Returns what was measured."""
-    if has_family(locate(source)):
+    described = family_of(locate(source))
+    is_in_rank_files = described is not None and not described.family.keeps_hf_layout
+    if is_in_rank_files:
         quant, checkpoint = "int8", quantize(source, scratch / "checkpoint")
         rounded = int8_ffn(source)
     else:
@@ -55,10 +59,19 @@ def check_type(source, scratch, quant=None):
     twin = _loaded(save_twin(source, rounded, scratch / "twin"))
     tokens = Tokenizer(source).encode(TEXT, add_special_tokens=False)
     windows = torch.tensor(tokens[: WINDOWS * LENGTH]).view(WINDOWS, LENGTH)
-    unquantized, expected = _loaded(source), logits_of(twin, windows)
-    errors = {"kl": _check_report(checkpoint, scratch, logits_of(unquantized, windows), expected)}
+    unquantized = _loaded(source)
+    fault = _error_of_a_wrong_tensor(twin, unquantized, windows[:1])
+    if not is_in_rank_files and runs_natively(locate(checkpoint), read_manifest(checkpoint).recipe):
+        _check_run(checkpoint, "transformers", twin, tokens, fault)
+        _round_head(twin)
+    kl = _check_report(checkpoint, scratch, logits_of(unquantized, windows), logits_of(twin, windows))
+    return {"quant": quant, "kl": kl, **_check_run(checkpoint, "auto", twin, tokens, fault), "wrong_tensor": fault}
 
-    with LLM(checkpoint, device="cpu", max_seq_len=2 * LENGTH, max_batch_size=2, prompt_lookup=False) as llm:
+
+def _check_run(checkpoint, backend, twin, tokens, fault):
+    expected, errors = logits_of(twin, torch.tensor([tokens[:LENGTH]])), {}
+    limits = {"max_seq_len": 2 * LENGTH, "max_batch_size": 2}
+    with LLM(checkpoint, backend=backend, device="cpu", prompt_lookup=False, **limits) as llm:
         params = SamplingParams(max_tokens=LENGTH - PROMPT, seed=0, ignore_eos=True, logprobs=20)
         [reply] = llm.generate([tokens[:PROMPT]], params)[0].outputs
         prefill, backend = llm.logits(tokens[:LENGTH]), llm.backend
@@ -71,12 +84,18 @@ def check_type(source, scratch, quant=None):
         # transformers itself may decode otherwise than it prefills: at a near tie, or if only replies have a window.
         errors |= {"decode_from_prefill": errors["decode"], "decode": _decode_error(reply, _generated(twin, whole))}
 
-    fault = _error(_with_a_wrong_tensor(twin, unquantized, windows[:1])[0] - expected[0], expected)
     bound = min(TOLERANCE, fault / 4)
     for stage in ("prefill", "decode"):
-        assert errors[stage] < bound, f"in {quant}, its {stage} is off by {errors[stage]:.2g}, not {bound:.2g} or less"
+        assert errors[stage] < bound, f"on {backend}, its {stage} is off by {errors[stage]:.2g}, not {bound:.2g}"
     cache = "recomputes" if abilities and abilities.convention is None else "caches"
-    return {"quant": quant, "backend": backend, "cache": cache, **errors, "wrong_tensor": fault}
+    return {"backend": backend, "cache": cache, **errors}
+
+
+def _round_head(twin):
+    """As a native engine does for `--layers all`."""
+    head = twin.get_output_embeddings()
+    scales = head.weight.abs().amax(1, keepdim=True) / 127
+    head.weight = torch.nn.Parameter((head.weight / scales).round() * scales)
 
 
 def _loaded(folder):
@@ -125,14 +144,16 @@ def _check_report(checkpoint, scratch, unquantized, rounded):
 
 
 @torch.no_grad()
-def _with_a_wrong_tensor(twin, unquantized, windows):
-    """The logits once a quantized matrix has its rows reversed: the last one that text goes through."""
+def _error_of_a_wrong_tensor(twin, unquantized, windows):
+    """That of the logits once a quantized matrix has its rows reversed: the last one that text goes through."""
     before, originals = logits_of(twin, windows), dict(unquantized.named_parameters())
     for name, parameter in reversed(list(twin.named_parameters())):
         if not torch.equal(parameter, originals[name]):
             parameter.copy_(parameter.flip(-2))
-            if not np.array_equal(after := logits_of(twin, windows), before):
-                return after
+            after = logits_of(twin, windows)
+            parameter.copy_(parameter.flip(-2))
+            if not np.array_equal(after, before):
+                return _error(after - before, before)
     raise AssertionError("text goes through no quantized matrix")
 
 
@@ -167,7 +188,7 @@ def main():
     parser.add_argument("types", nargs="*", help="to check now, whatever their last outcome")
     parser.add_argument("--again", action="store_true", help="also check those that were not right")
     parser.add_argument("--models", type=Path, help="where tiny models are kept from call to call")
-    parser.add_argument("--quant", choices=FORMATS, help="by default the types without a family take turns")
+    parser.add_argument("--quant", choices=FORMATS, help="by default they take turns, in the Hugging Face layout")
     options = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()

@@ -12,8 +12,11 @@ from trtkit.build.backend import Backend
 from trtkit.build.build_input import BuildInput
 from trtkit.build.trtllm.pytorch.tree import coded_formats
 from trtkit.errors import TrtkitError, Unsupported
+from trtkit.model.cache_spec import state_bytes
 from trtkit.model.costs import fraction_read, kv_bytes_per_token, kv_bytes_read, kv_element_bytes
+from trtkit.model.families import Description
 from trtkit.model.formats import WeightFormat
+from trtkit.model.kv_format import KvFormat
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
@@ -70,6 +73,7 @@ class Fit:
     fits: bool
     kv_tokens: int  # how many tokens of cache fit beside the weights
     decode_tokens_per_s: float  # for the whole batch, if memory bandwidth were the only limit
+    state_bytes: int = 0  # of the batch's recurrent layers
 
 
 def find_gpu(name: str) -> GpuModel:
@@ -93,28 +97,36 @@ def unsupported_on_card(
     if obstacle := backend.unsupported_on(machine.Gpu(card.name, card.sm, card.memory_gib * 2**30), subject):
         return obstacle
     layout = subject.layout if backend.runs_on_trtllm else replace(subject.layout, tp=1, pp=1, ep=1)
+    if not subject.has_family:
+        return _too_large(_tree_bytes(backend, subject) / layout.ranks, card)
+    planner = FitPlanner(subject.description, layout, card, batch_size, seq_len)
     if subject.tree:
-        return _too_large(backend, subject, layout, card)
-    planner = FitPlanner(subject.spec, layout, card, batch_size, seq_len)
-    fit = planner.fit(subject.estimated_dtype, subject.recipe, backend.held_format)
+        weight_bytes = _tree_bytes(backend, subject) / layout.ranks
+        fit = planner.fit_beside(weight_bytes, weight_bytes, subject.recipe.kv_cache)
+    else:
+        fit = planner.fit(subject.estimated_dtype, subject.recipe, backend.held_format)
     if fit.fits:
         return None
     return Unsupported(
-        f"the weights and {batch_size:,} x {seq_len:,} tokens of KV cache take "
-        f"{(fit.weight_bytes + fit.kv_bytes) / 2**30:,.1f} GiB of a GPU, and the {card.name} has "
+        f"the weights{', the recurrent state' if fit.state_bytes else ''} and "
+        f"{batch_size:,} x {seq_len:,} tokens of KV cache take "
+        f"{(fit.weight_bytes + fit.kv_bytes + fit.state_bytes) / 2**30:,.1f} GiB of a GPU, and the {card.name} has "
         f"{card.memory_gib * USABLE_FRACTION:.1f} GiB to use",
         "use more GPUs, a smaller format or shorter sequences",
     )
 
 
-def _too_large(backend: Backend, subject: BuildInput, layout: Layout, card: GpuModel) -> Unsupported | None:
-    """Without a family, only the weights can be counted."""
-    recipe, dtype, usable = subject.recipe, subject.estimated_dtype, card.memory_gib * USABLE_FRACTION
+def _tree_bytes(backend: Backend, subject: BuildInput) -> int:
+    recipe, dtype = subject.recipe, subject.estimated_dtype
     formats = recipe.formats_of(subject.weights.values(), dtype)
     if backend.runs_on_trtllm:
         formats = Recipe().formats_of(subject.weights.values(), dtype) | coded_formats(subject)
-    size = sum(formats[name].nbytes(weight.shape) for name, weight in subject.weights.items())
-    if (gib := size / layout.ranks / 2**30) <= usable:
+    return sum(formats[name].nbytes(weight.shape) for name, weight in subject.weights.items())
+
+
+def _too_large(weight_bytes: float, card: GpuModel) -> Unsupported | None:
+    """Without a family, only the weights can be counted."""
+    if (gib := weight_bytes / 2**30) <= (usable := card.memory_gib * USABLE_FRACTION):
         return None
     return Unsupported(
         f"the weights alone take {gib:,.1f} GiB of a GPU, and the {card.name} has {usable:.1f} GiB to use",
@@ -129,15 +141,11 @@ def _as_stored(weight: WeightInfo, recipe: Recipe, dtype: str) -> WeightFormat:
 class FitPlanner:
     """Judges by the first rank, which holds at least as much of every weight as any other."""
 
-    def __init__(self, spec: ModelSpec, layout: Layout, gpu: GpuModel, batch_size: int, seq_len: int) -> None:
+    def __init__(self, model: Description, layout: Layout, gpu: GpuModel, batch_size: int, seq_len: int) -> None:
+        spec = model.spec
         self._spec, self._layout, self._gpu, self._batch_size, self._seq_len = spec, layout, gpu, batch_size, seq_len
         self._weights = inventory(spec)
-        pieces = Placement(spec, layout).pieces
-        self._fraction_held = {
-            name: sum(piece.size for piece in pieces[name] if piece.rank == 0 and not piece.transposed)
-            / math.prod(weight.shape)
-            for name, weight in self._weights.items()
-        }
+        self._fraction_held = (_split_on_loading if model.family.keeps_hf_layout else _in_first_file)(spec, layout)
 
     def fit(
         self, dtype: str, recipe: Recipe, held_format: Callable[[WeightInfo, Recipe, str], WeightFormat] = _as_stored
@@ -149,14 +157,43 @@ class FitPlanner:
             size = held_format(weight, recipe, dtype).nbytes(weight.shape) * self._fraction_held[name]
             weight_bytes += 0 if weight.role == "head" and head_is_embedding else size
             bytes_read += size * fraction_read(spec, weight, self._batch_size)
-        bytes_read *= layout.pp  # the pipeline stages take turns
+        return self.fit_beside(weight_bytes, bytes_read, recipe.kv_cache)
 
+    def fit_beside(self, weight_bytes: float, weight_bytes_read: float, kv_format: KvFormat) -> Fit:
+        """From the size of a rank's weights, and how much of them a decoding step reads."""
+        spec, layout, requests = self._spec, self._layout, self._batch_size
         caches = [cache.on_rank(layout.tp) for cache in spec.caches]
-        element_bytes = [kv_element_bytes(recipe.kv_cache)] * spec.layers
-        bytes_read += self._batch_size * kv_bytes_read(caches, element_bytes, self._seq_len)
-        token_bytes = kv_bytes_per_token((caches[layer] for layer in layout.layers_of(spec, 0)), recipe.kv_cache)
+        # A layer that shares another's keys and values keeps none, and reads them all the same.
+        read = [caches[layer if x.kv_source is None else x.kv_source] for layer, x in spec.attentions.items()]
+        request_bytes_read = kv_bytes_read(read, [kv_element_bytes(kv_format)] * len(read), self._seq_len)
+        request_bytes_read += 2 * state_bytes(spec.states, layout.tp)  # it is read and written
+        bytes_read = weight_bytes_read * layout.pp + requests * request_bytes_read  # the pipeline stages take turns
+        ceiling = requests * self._gpu.bandwidth_gb_per_s * 1e9 / bytes_read
 
-        tokens = self._batch_size * self._seq_len
-        room = max(int(self._gpu.memory_gib * 2**30 * USABLE_FRACTION - weight_bytes) // token_bytes, 0)
-        ceiling = self._batch_size * self._gpu.bandwidth_gb_per_s * 1e9 / bytes_read
-        return Fit(round(weight_bytes), tokens * token_bytes, tokens <= room, room, round(ceiling, 1))
+        stages = [layout.layers_of(spec, stage) for stage in range(layout.pp)]
+        token_bytes = max(kv_bytes_per_token(caches[x.start : x.stop], kv_format) for x in stages)
+        states = requests * max(state_bytes(spec.states[x.start : x.stop], layout.tp) for x in stages)
+        free = int(self._gpu.memory_gib * 2**30 * USABLE_FRACTION - weight_bytes - states)
+        needed, room = requests * self._seq_len * token_bytes, max(free // token_bytes, 0) if token_bytes else 0
+        return Fit(round(weight_bytes), needed, needed <= free, room, round(ceiling, 1), states)
+
+
+def _in_first_file(spec: ModelSpec, layout: Layout) -> dict[str, float]:
+    """The fraction of each weight that the first rank holds."""
+    placement = Placement(spec, layout)
+    return {
+        name: sum(piece.size for piece in placement.pieces[name] if piece.rank == 0 and not piece.transposed)
+        / math.prod(weight.shape)
+        for name, weight in placement.weights.items()
+    }
+
+
+def _split_on_loading(spec: ModelSpec, layout: Layout) -> dict[str, float]:
+    """Likewise, where TensorRT-LLM's own class splits the model. It shards the large matrices evenly."""
+    first_stage = layout.layers_of(spec, 0)
+
+    def fraction(weight: WeightInfo) -> float:
+        is_held = layout.pp == 1 or weight.role == "embedding" or weight.layer in first_stage
+        return is_held / (layout.tp if weight.role in ("attention", "mla", "ffn", "head") else 1)
+
+    return {name: fraction(weight) for name, weight in inventory(spec).items()}

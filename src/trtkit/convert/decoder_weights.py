@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtkit.convert.fallback import family_of, is_read_as_tree
+from trtkit.convert.fallback import family_of
 from trtkit.convert.huggingface import HuggingFaceModel
 from trtkit.convert.values import cast, row_amax
 from trtkit.errors import TrtkitError, Unsupported
@@ -32,12 +32,23 @@ def open_for_decoder(folder: str | Path, *, verify: bool = True) -> DecoderWeigh
 def unreadable_by_family(source: Source) -> Unsupported | None:
     """The module tree takes whatever files transformers does, and a family only the spellings that it lists."""
     described = family_of(source)
-    if described and is_read_as_tree(described) and has_weights(source.folder):
+    if described and described.family.keeps_hf_layout and source.kind != "engine" and has_weights(source.folder):
         try:
             HuggingFaceModel(source)
         except TrtkitError as error:
             return Unsupported(str(error).rstrip("."))
     return None
+
+
+def decoder_recipe(source: Source, recipe: Recipe) -> Recipe:
+    """The `recipe` that a model in the Hugging Face layout has, with its parts named as the decoder's are."""
+    if recipe.format is None or unreadable_by_family(source):
+        return recipe
+    if source.kind == "checkpoint":
+        found = HfLayoutCheckpoint(source.folder, verify=False).manifest.recipe
+    else:
+        found = HuggingFaceModel(source).recipe if source.kind == "huggingface" else recipe
+    return replace(found, kv_cache=recipe.kv_cache)
 
 
 def rounds_head(recipe: Recipe) -> bool:

@@ -56,7 +56,7 @@ def find_family(config: Mapping[str, Any], owner: str) -> Description | NoFamily
 
 
 def is_read_as_tree(found: Description | NoFamilyError) -> bool:
-    return isinstance(found, NoFamilyError) or getattr(found.family, "keeps_hf_layout", False)  # TRANSITIONAL
+    return isinstance(found, NoFamilyError) or found.family.keeps_hf_layout
 
 
 def stored_family(manifest: Manifest) -> Description | None:
@@ -96,9 +96,16 @@ def describe_source(source: Source) -> Description | TreeDescription:
         return describe_stored(source.folder, read_manifest(source.folder))
     config = read_json(source.folder / CONFIG)
     found = find_family(config, source.name)
+    if isinstance(found, Description) and not is_read_as_tree(found):
+        return found
+    return _describe_tree(config, source.name, found, source.folder)
+
+
+def _describe_tree(
+    config: Mapping[str, Any], name: str, found: Description | NoFamilyError, folder: Path | None
+) -> TreeDescription:
+    """`folder` is where the Hugging Face model's weights are, or will be."""
     by_family, refusal = (found, None) if isinstance(found, Description) else (None, found)
-    if by_family and not is_read_as_tree(by_family):
-        return by_family
 
     @cache
     def analyzed() -> tuple[TreeSpec, Outline]:
@@ -106,17 +113,15 @@ def describe_source(source: Source) -> Description | TreeDescription:
         from trtkit.convert.module_tree.skeleton import build_skeleton
 
         with falling_back(refusal):
-            network = build_skeleton(config, source.name)
-            outline = analyze(network, source.name)
+            network = build_skeleton(config, name)
+            outline = analyze(network, name)
         return summarize(network, outline, config, refusal.cause if refusal else ""), outline
 
     @cache
     def list_weights() -> Mapping[str, WeightInfo]:
         from trtkit.convert.module_tree.weight_infos import outline_infos
 
-        if has_weights(source.folder):
-            return _stored_weights(source.folder, source.name)
-        return outline_infos(analyzed()[1])
+        return _stored_weights(folder, name) if folder and has_weights(folder) else outline_infos(analyzed()[1])
 
     if refusal:
         analyzed()  # nothing else has shown that this is a model at all
@@ -129,6 +134,8 @@ def describe_stored(folder: Path, manifest: Manifest) -> Description | TreeDescr
         list_weights = cache(lambda: _stored_weights(folder, str(folder), manifest))
         return TreeDescription(manifest.source_config, lambda: spec, list_weights, by_family)
     assert by_family
+    if is_read_as_tree(by_family):  # an engine, which has only the decoder's weights
+        return _describe_tree(manifest.source_config, manifest.source, by_family, None)
     return by_family
 
 

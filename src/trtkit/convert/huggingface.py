@@ -140,7 +140,8 @@ class HuggingFaceModel:
             if self._may_keep_codes(weight := self._inventory[name]):
                 parts[weight.part_name][weight.input_group, matrix] += [run.tensor for run in runs]
         fused = {name: [list(dict.fromkeys(tensors)) for tensors in part.values()] for name, part in parts.items()}
-        return keep_codes(fused, self._name)
+        downs = (runs for (name, _), runs in self.runs.items() if self._inventory[name].row_parallel)
+        return keep_codes(fused, {run.tensor.name for runs in downs for run in runs}, self._name)
 
     def _may_keep_codes(self, weight: WeightInfo) -> bool:
         return weight.role in _QUANTIZED_ROLES and not (weight.role == "head" and self.spec.tied_head)

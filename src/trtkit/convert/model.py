@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtkit.convert.fallback import falling_back, find_family, is_read_as_tree
+from trtkit.convert.fallback import falling_back, find_family, is_read_as_tree, stored_family
 from trtkit.convert.huggingface import HuggingFaceModel
 from trtkit.convert.lora import Adapter
 from trtkit.convert.narrowing import narrow_dtype
@@ -95,6 +95,8 @@ class Model:
         ep = 1 if ep is None else ep
         layout = replace(self.layout, tp=ep if tp is None else tp, pp=1 if pp is None else pp, ep=ep)
         if isinstance(self.manifest.spec, TreeSpec):
+            if described := stored_family(self.manifest):
+                layout.check(described.spec)
             check_split(layout, self.manifest.spec, self.weights.values())
             return layout
         layout.check(self.manifest.spec)

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from trtkit.build.backends import BACKENDS
 from trtkit.build.fit import USABLE_FRACTION
 from trtkit.inspection.stored import Stored
-from trtkit.inspection.summary import Inspection, attention_kind
+from trtkit.inspection.summary import Inspection, LayerGroup, attention_kind, recurrent_kind
 from trtkit.inspection.without_family import TreeInspection
 from trtkit.model.costs import Cost, kv_element_bytes
 from trtkit.model.kv_format import KvFormat
-from trtkit.model.layers import AttentionSpec, FfnSpec
+from trtkit.model.layers import AttentionSpec, FfnSpec, LayerSpec
 from trtkit.model.spec import ModelSpec
 from trtkit.model.tree_spec import NO_POSITION_LIMIT
 
@@ -45,13 +45,16 @@ def _facts(inspection: Inspection) -> Iterator[tuple[str, str]]:
     yield "Family", f"{inspection.family}: {spec.layers} layers, hidden size {spec.hidden_size:,}"
     has_experts = inspection.active_parameters < inspection.parameters
     active = f" ({inspection.active_parameters:,} active for a token)" if has_experts else ""
-    yield "Parameters", f"{inspection.parameters:,}{active}"
+    yield "Parameters", f"{inspection.parameters:,}{active}{_towers(inspection.tower_parameters)}"
     yield "Vocabulary", f"{spec.vocab_size:,}{', tied to the head' if spec.tied_head else ''}"
-    yield from _each_kind("Attention", map(_attention, spec.attentions.values()))
+    yield from _each_kind("Attention", map(_attention, spec.attentions.values()), spec)
+    yield from _each_kind("Recurrent", filter(None, map(_recurrent, spec.layer_specs)), spec)
     yield "Positions", _positions(spec)
-    yield from _each_kind("FFN", map(_ffn, spec.ffns.values()))
+    yield from _each_kind("FFN", map(_ffn, spec.ffns.values()), spec)
     bits = 8 * kv_element_bytes(KvFormat(inspection.kv_cache))
     yield "KV cache", f"{_size(inspection.kv_bytes_per_token)} a token, in {bits} bits"
+    if inspection.state_bytes_per_request:
+        yield "Recurrent state", f"{_size(inspection.state_bytes_per_request)} a request at any length, in 32 bits"
     yield "tp sizes", ", ".join(map(str, inspection.tp_sizes))
 
 
@@ -62,13 +65,16 @@ def _tree_facts(inspection: TreeInspection) -> Iterator[tuple[str, str]]:
         f"{spec.architecture} ({spec.model_type}): {spec.layers} layers, hidden size {spec.hidden_size:,}",
     )
     yield "Family", f"none: {spec.no_family}"
-    towers = f", and {spec.tower_parameters:,} in towers, which are carried over" if spec.tower_parameters else ""
-    yield "Parameters", f"{inspection.parameters:,}{towers}"
+    yield "Parameters", f"{inspection.parameters:,}{_towers(spec.tower_parameters)}"
     yield "Vocabulary", f"{spec.vocab_size:,}{', tied to the head' if spec.tied_head else ''}"
     yield "Positions", "no limit" if spec.max_positions == NO_POSITION_LIMIT else f"{spec.max_positions:,}"
     yield "KV cache", "not counted without a family"
     for index, (name, count) in enumerate(inspection.unclassified.items()):
         yield "" if index else "No known role", f"{name} ({count}), left in floating point"
+
+
+def _towers(parameters: int) -> str:
+    return f", and {parameters:,} in towers, which are carried over" if parameters else ""
 
 
 def _common_facts(inspection: Inspection | TreeInspection) -> Iterator[tuple[str, str]]:
@@ -82,25 +88,40 @@ def _common_facts(inspection: Inspection | TreeInspection) -> Iterator[tuple[str
         yield from _stored(inspection.stored)
 
 
-def _each_kind(label: str, of_layers: Iterable[str]) -> Iterator[tuple[str, str]]:
+def _each_kind(label: str, of_layers: Iterable[str], spec: ModelSpec) -> Iterator[tuple[str, str]]:
     """A line for each kind of layer, the most common first."""
     kinds = Counter(of_layers).most_common()
     for index, (text, count) in enumerate(kinds):
-        yield "" if index else label, text if len(kinds) == 1 else f"{text}, in {count} of the layers"
+        yield "" if index else label, text if count == spec.layers else f"{text}, in {count} of the layers"
 
 
 def _attention(attention: AttentionSpec) -> str:
     mla = attention.mla
     cache = f"a cache of rank {mla.kv_lora_rank}" if mla else f"{attention.kv_heads} for keys and values"
-    return f"{attention_kind(attention)}: {attention.heads} heads of size {attention.head_size}, {cache}"
+    extras = {
+        "reading an earlier layer's KV cache": attention.kv_source is not None,
+        "with sinks": attention.sinks,
+        "with an output gate": attention.output_gate,
+    }
+    heads = f"{attention_kind(attention)}: {attention.heads} heads of size {attention.head_size}"
+    return ", ".join([heads, cache, *(words for words, applies in extras.items() if applies)])
+
+
+def _recurrent(layer: LayerSpec) -> str | None:
+    if not (layer.recurrent and (state := layer.state)):
+        return None
+    return (
+        f"{recurrent_kind(layer.recurrent)}: {state.heads} heads with a state of {state.key_size} x {state.value_size}"
+    )
 
 
 def _positions(spec: ModelSpec) -> str:
-    text = f"{spec.max_positions:,}, " + {"rope": "RoPE", "alibi": "ALiBi", "learned": "learned"}[spec.positions]
-    ropes = (attention.rope for attention in spec.attentions.values())
+    ropes = [attention.rope for attention in spec.attentions.values()]
+    kinds = {"rope": "RoPE" if any(ropes) else "not encoded", "alibi": "ALiBi", "learned": "learned"}
+    text = f"{spec.max_positions:,}, {kinds[spec.positions]}"
     if scalings := dict.fromkeys(rope.scaling for rope in ropes if rope and rope.scaling != "none"):
         text += f" with {' and '.join(scalings)} scaling"
-    for window, count in Counter(cache.window for cache in spec.caches if cache.window).items():
+    for window, count in Counter(x.window for x in spec.attentions.values() if x.window).items():
         text += f"; a window of {window:,} in {count} of the layers"
     return text
 
@@ -134,11 +155,18 @@ def _costs(inspection: Inspection) -> str:
         return [label, f"{cost.parameters:,}", f"{cost.flops:,}"]
 
     rows = [["", "Parameters", "FLOPs a token"]]
+    kinds: dict[str, list[LayerGroup]] = {}
     for group in inspection.layers:
-        rows.append([f"Each of layers {group.first} to {group.last}", "", ""])
-        rows += [row(f"  {part}", cost) for part, cost in group.parts.items()]
+        kinds.setdefault(repr(group.parts), []).append(group)
+    for groups in kinds.values():
+        first, count = groups[0], sum(group.last - group.first + 1 for group in groups)
+        which = f"layers {first.first} to {first.last}" if len(groups) == 1 else f"{count} layers like {first.first}"
+        rows.append([f"Each of {which}", "", ""])
+        labels = {"attention": "recurrent mixer"} if inspection.spec.layer_specs[first.first].recurrent else {}
+        rows += [row(f"  {labels.get(part, part)}", cost) for part, cost in first.parts.items()]
     rows.append(["Whole model", "", ""])
-    rows += [row(f"  {part}", cost) for part, cost in inspection.parts.items()]
+    labels = {"attention": "attention and recurrent mixers"} if inspection.recurrent else {}
+    rows += [row(f"  {labels.get(part, part)}", cost) for part, cost in inspection.parts.items()]
     rows.append(["  total", f"{inspection.parameters:,}", f"{inspection.flops_per_token:,}"])
     rows.append([f"  attending to {inspection.seq_len:,} tokens", "", f"+{inspection.attention_flops_per_token:,}"])
     return _table(rows)
@@ -156,13 +184,14 @@ def _formats(inspection: Inspection | TreeInspection) -> str:
     for name, fit in inspection.fits.items():
         ceiling = f"{fit.decode_tokens_per_s:,.0f} tokens/s" if fit.fits else "-"
         sizes = _size(inspection.weight_bytes[name]), _size(fit.weight_bytes)
-        rows.append([name, *sizes, "yes" if fit.fits else "no", f"{fit.kv_tokens:,}", ceiling])
-    needed = _size(next(iter(inspection.fits.values())).kv_bytes)
+        rows.append([name, *sizes, "yes" if fit.fits else "no", f"{fit.kv_tokens:,}" if fit.kv_bytes else "-", ceiling])
+    needs = next(iter(inspection.fits.values()))
+    state = f" and {_size(needs.state_bytes)} of recurrent state" if needs.state_bytes else ""
     card = f"{gpu.name} ({USABLE_FRACTION:.0%} of {gpu.memory_gib} GiB, {gpu.bandwidth_gb_per_s:,} GB/s)"
     return (
         f"On {inspection.gpus} x {card}, "
-        f"{inspection.batch_size:,} x {inspection.seq_len:,} tokens take {needed} of KV cache on each GPU.\n"
-        + _table(rows)
+        f"{inspection.batch_size:,} x {inspection.seq_len:,} tokens take {_size(needs.kv_bytes)} of KV cache{state} "
+        "on each GPU.\n" + _table(rows)
     )
 
 

@@ -84,9 +84,12 @@ class Holding:
         recipe = recipe or Recipe()
         self.recipe = replace(recipe, kv_cache=kv_format) if kv_format.quantized else recipe
 
-    def formats(self, weights: Collection[WeightInfo], layout: Layout) -> dict[str, tuple[str, Recipe]]:
-        """By its label, the dtype and recipe of each form that the model has or could be given."""
-        formats = {"as stored": (self.dtype.replace("auto", "float16"), self.recipe)} if self._is_known else {}
+    def formats(self, weights: Collection[WeightInfo], layout: Layout, own: Recipe) -> dict[str, tuple[str, Recipe]]:
+        """By its label, the dtype and recipe of each form that the model has or could be given.
+
+        `own` is `self.recipe`, by the names of `weights`.
+        """
+        formats = {"as stored": (self.dtype.replace("auto", "float16"), own)} if self._is_known else {}
         for label, recipe in () if self.recipe.format else _PLANNED.items():
             try:
                 formats[label] = "float16", replace(recipe, kv_cache=self.recipe.kv_cache).fitted(weights, layout)

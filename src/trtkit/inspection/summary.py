@@ -11,18 +11,20 @@ from trtkit.build.backend import Backend
 from trtkit.build.backends import BACKENDS, TRANSFORMERS
 from trtkit.build.build_input import BuildInput
 from trtkit.build.fit import Fit, FitPlanner, GpuModel, find_gpu, unsupported_on_card
+from trtkit.convert.decoder_weights import decoder_recipe, unreadable_by_family
 from trtkit.convert.fallback import describe_source
 from trtkit.errors import TrtkitError, Unsupported
 from trtkit.inspection.stored import Holding, Stored
 from trtkit.inspection.without_family import TreeInspection, inspect_tree
+from trtkit.model.cache_spec import state_bytes
 from trtkit.model.costs import Cost, attention_flops, costs, kv_bytes_per_token, model_bytes
 from trtkit.model.families import FAMILIES, Description
 from trtkit.model.kv_format import KvFormat
-from trtkit.model.layers import AttentionSpec
+from trtkit.model.layers import AttentionSpec, Mamba2, Recurrent
 from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
 from trtkit.model.tree_spec import check_split
-from trtkit.model.weights import layer_weights
+from trtkit.model.weights import inventory, layer_weights
 from trtkit.storage.manifest import read_manifest
 from trtkit.storage.source import Source, locate
 
@@ -66,6 +68,9 @@ class Inspection:
     gpu_obstacles: dict[str, dict[str, str | None]]  # for each `--quant` and backend, why it cannot run on `gpu`
     quantized_by: str | None  # the tool and format of a Hugging Face model that came quantized
     bits_per_weight: float | None  # over the matrices that its recipe names
+    recurrent: str | None  # the kind of its recurrent mixers: Gated DeltaNet or Mamba-2
+    state_bytes_per_request: int  # of those, at any length
+    tower_parameters: int  # which its checkpoints carry over
 
 
 def inspect(
@@ -89,15 +94,16 @@ def inspect(
     source = locate(model, weights=False)
     holding = Holding(source, kv_format)
     subject, recipe = _subject(source, holding, tp), holding.recipe
-    if subject.tree and (batch_size != 1 or seq_len is not None):
+    if subject.tree and not subject.has_family and (batch_size != 1 or seq_len is not None):
         raise TrtkitError(
             f"trtkit cannot size the KV cache of a model without a family: {subject.tree.spec.no_family}. "
             "Leave out --batch-size and --seq-len."
         )
     length = seq_len or min(subject.any_spec.max_positions, _USUAL_SEQ_LEN)
 
-    # For a model with a family, asking the last resort would take seconds.
+    # Where nothing else has needed transformers, asking the last resort would take seconds.
     backends = [x for x in BACKENDS.values() if x.option and (subject.tree or x is not TRANSFORMERS)]
+    unreadable = unreadable_by_family(source) if subject.tree and not holding.unreadable else None
 
     def obstacle(backend: Backend, quant: str, on: GpuModel | None) -> Unsupported | None:
         try:
@@ -105,17 +111,20 @@ def inspect(
         except TrtkitError as error:  # the format's groups fit no matrix
             return Unsupported(str(error).rstrip("."))
         found = holding.unreadable or backend.unsupported(quantized)
+        found = found or (unreadable if backend.needs_family else None)
         return found if found or on is None else unsupported_on_card(backend, quantized, on, batch_size, length)
 
     def judged(quant: str, on: GpuModel | None) -> dict[str, str | None]:
         found = {backend.name: obstacle(backend, quant, on) for backend in backends}
         return {name: str(why) if why else None for name, why in found.items()}
 
-    if subject.tree:
+    if not subject.has_family:
         return inspect_tree(source, subject, holding, card, judged)
-    (family, _, spec), layout, weights = subject.description, subject.layout, subject.weights.values()
-    formats, parts = holding.formats(weights, layout), costs(spec, weights)
-    planner = FitPlanner(spec, layout, card, batch_size, length) if card else None
+    (family, _, spec), layout = subject.description, subject.layout
+    weights, own = inventory(spec).values(), decoder_recipe(source, recipe) if subject.tree else recipe
+    formats, parts = holding.formats(weights, layout, own), costs(spec, weights)
+    recurrent = dict.fromkeys(recurrent_kind(layer.recurrent) for layer in spec.layer_specs if layer.recurrent)
+    planner = FitPlanner(subject.description, layout, card, batch_size, length) if card else None
     return Inspection(
         model=source.name,
         kind=source.kind,
@@ -142,7 +151,10 @@ def inspect(
         gpus=layout.ranks,
         gpu_obstacles={quant: judged(quant, card) for quant in holding.quants} if card else {},
         quantized_by=holding.quantized_by,
-        bits_per_weight=recipe.mean_bits(weights, subject.estimated_dtype) if recipe.format else None,
+        bits_per_weight=recipe.mean_bits(subject.weights.values(), subject.estimated_dtype) if recipe.format else None,
+        recurrent=" and ".join(recurrent) or None,
+        state_bytes_per_request=state_bytes(spec.states),
+        tower_parameters=subject.tree.spec.tower_parameters if subject.tree else 0,
     )
 
 
@@ -160,7 +172,10 @@ def _subject(source: Source, holding: Holding, tp: int | None) -> BuildInput:
         layout = replace(model.family.trtllm.layout, **sizes)
         layout.check(model.spec)
     else:
-        check_split(layout := Layout(**sizes), model.spec, model.weights.values())
+        layout = Layout(**sizes)
+        if model.by_family:
+            layout.check(model.by_family.spec)
+        check_split(layout, model.spec, model.weights.values())
     return BuildInput(model, holding.dtype, holding.recipe, layout, is_quantized=holding.recipe.format is not None)
 
 
@@ -168,6 +183,10 @@ def attention_kind(attention: AttentionSpec) -> str:
     if attention.mla:
         return "MLA"
     return "MHA" if attention.kv_heads == attention.heads else "MQA" if attention.kv_heads == 1 else "GQA"
+
+
+def recurrent_kind(mixer: Recurrent) -> str:
+    return "Mamba-2" if isinstance(mixer, Mamba2) else "Gated DeltaNet"
 
 
 def _layer_groups(spec: ModelSpec) -> list[LayerGroup]:

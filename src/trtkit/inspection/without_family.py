@@ -65,7 +65,7 @@ def inspect_tree(
         parameters=spec.parameter_count,
         role_parameters=dict(roles.most_common()) | {"vector": small},
         unclassified=dict(Counter(weight.kind for weight in unclassified(weights))),
-        weight_bytes={label: size(*form) for label, form in holding.formats(weights, subject.layout).items()},
+        weight_bytes={label: size(*form) for label, form in holding.formats(weights, subject.layout, recipe).items()},
         obstacles=judged(recipe.quant, None),
         stored=holding.stored,
         quantized_by=holding.quantized_by,

@@ -53,6 +53,9 @@ class Layout:
             yield attention.heads, tp, "{} attention heads"
             if attention.kv_heads >= tp or tp % attention.kv_heads:
                 yield attention.kv_heads, tp, "{} KV heads"
+        if state := layer.state:
+            yield state.heads, tp, "a recurrent layer's {} heads"
+            yield state.key_heads, tp, "a recurrent layer's {} groups of heads"
         if experts := layer.experts:
             yield experts.width, tp // self.ep, "an expert's {} columns"
             yield experts.shared_width, tp, "the shared expert's {} columns"
@@ -60,7 +63,7 @@ class Layout:
             yield layer.ffn.width, tp, "{} FFN columns"
 
     def working_tp_sizes(self, spec: ModelSpec) -> list[int]:
-        fewest_heads = min((attention.heads for attention in spec.attentions.values()), default=1)
+        fewest_heads = min((mixer.heads for mixer in (*spec.attentions.values(), *spec.states) if mixer), default=1)
         return [tp for tp in range(1, fewest_heads + 1) if not replace(self, tp=tp).obstacle(spec)]
 
     def check(self, spec: ModelSpec) -> None:

@@ -16,7 +16,9 @@ from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import inventory, weight_name
 from trtkit.storage.manifest import MANIFEST
 
-HEAD_TENSOR = "lm_head.weight"
+EMBEDDING_TENSOR, HEAD_TENSOR = "transformer.vocab_embedding.weight", "lm_head.weight"
+# OPT-350m's. TensorRT-LLM has no such modules, so they are multiplied into those two when an engine is built.
+PROJECT_IN_TENSOR, PROJECT_OUT_TENSOR = "transformer.project_in.weight", "transformer.project_out.weight"
 _NORMS = {
     "attention_norm": "input_layernorm",
     "ffn_norm": "post_layernorm",
@@ -131,13 +133,15 @@ class Placement:
     def _stage(self, stage: int) -> Tensors:
         if stage == 0:
             take = self._by_rows if self.layout.split_embedding else self._whole
-            yield "transformer.vocab_embedding.weight", take("embedding")
+            yield EMBEDDING_TENSOR, take("embedding")
+            yield PROJECT_IN_TENSOR, self._whole("project_in")
             yield "transformer.position_embedding.weight", self._whole("positions")
         for index, layer in enumerate(self.layout.layers_of(self._spec, stage)):
             for tensor, pieces in self._layer(layer):
                 yield f"transformer.layers.{index}.{tensor}", pieces
         if stage == self.layout.pp - 1:
             yield "transformer.ln_f.weight", self._whole("final_norm")
+            yield PROJECT_OUT_TENSOR, self._whole("project_out")
             yield HEAD_TENSOR, self._by_rows("head")
 
     def _layer(self, layer: int) -> Tensors:

@@ -94,7 +94,7 @@ def test_a_size_that_cannot_be_had_is_refused(options, message, source, tmp_path
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("kind", ["gpt_neox", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["persimmon", "gpt_oss"])
 def test_a_model_without_a_family_gains_too(kind, tmp_path):
     save_any_model(kind, model := tmp_path / "model")
     plain, tuned = (quantize(model, tmp_path / x, quant="nvfp4", tune=x == "tuned") for x in ("plain", "tuned"))

@@ -68,7 +68,7 @@ class RoundedInputs(TorchFunctionMode):
 @pytest.mark.parametrize("quant", ["fp8-w8a8", "nvfp4-w4a4"])
 def test_activations_are_rounded(quant, tiny, tmp_path):
     (text := tmp_path / "text.txt").write_text("The river rose in the night, and the mill stood still. " * 8)
-    checkpoint = quantize(tiny("gpt_neox"), tmp_path / "checkpoint", quant=quant, text=text)
+    checkpoint = quantize(tiny("persimmon"), tmp_path / "checkpoint", quant=quant, text=text)
     model, window = open_tree(locate(checkpoint)), sample_windows(1, 8)
     paged = PagedNetwork(model.tree_weights())
     weights = {
@@ -86,17 +86,17 @@ def test_activations_are_rounded(quant, tiny, tmp_path):
 
 
 def with_forward(monkeypatch, change):
-    """Gives GPT-NeoX a fault, in the embeddings that go into its layers."""
-    from transformers import GPTNeoXModel
+    """Gives Persimmon a fault, in the embeddings that go into its layers."""
+    from transformers import PersimmonModel
 
-    forward = GPTNeoXModel.forward
+    forward = PersimmonModel.forward
 
     def faulty(self, input_ids, inputs_embeds=None, **arguments):
         cache = arguments.get("cache", arguments.get("past_key_values"))
         rows = change(self, self.get_input_embeddings()(input_ids), cache.get_seq_length() if cache else 0)
         return forward(self, inputs_embeds=rows, **arguments)
 
-    monkeypatch.setattr(GPTNeoXModel, "forward", faulty)
+    monkeypatch.setattr(PersimmonModel, "forward", faulty)
 
 
 def scaled_past_a_threshold(model, rows, cached):
@@ -130,7 +130,7 @@ def with_state_in_the_module(model, rows, cached):
 )
 def test_a_faulty_cache_is_used_only_where_it_is_right(fault, left, tiny, monkeypatch):
     with_forward(monkeypatch, fault)
-    folder = tiny("gpt_neox", floor_scale=28)  # which the self-check's own sequences do not reach
+    folder = tiny("persimmon", floor_scale=28)  # which the self-check's own sequences do not reach
     engine = open_engine(folder)
     assert abilities_of(engine) == left
     check_engine(engine, reference_network(folder))
@@ -139,7 +139,7 @@ def test_a_faulty_cache_is_used_only_where_it_is_right(fault, left, tiny, monkey
 def test_a_model_that_looks_ahead_is_refused(tiny, monkeypatch):
     with_forward(monkeypatch, lambda model, rows, cached: rows + 0.1 * rows.mean(1, keepdim=True))
     with pytest.raises(TrtkitError, match="only causal models"):
-        open_engine(tiny("gpt_neox"))
+        open_engine(tiny("persimmon"))
 
 
 def test_longrope_is_held_to_its_original_length(tiny):

@@ -17,6 +17,7 @@ from support.transformers_backend import check_replies, open_engine, reference_n
 from trtkit import LLM, SamplingParams, TrtkitError
 from trtkit.bench import bench
 from trtkit.model.limits import Limits
+from trtkit.quantize import quantize
 from trtkit.runtime.transformers import findings
 from trtkit.runtime.transformers.model_calls import ModelCalls
 
@@ -42,7 +43,7 @@ def passes():
         yield lambda: [np.shape(call.args[2]) for call in cached.call_args_list]
 
 
-@pytest.mark.parametrize("kind", ["gpt_neox", "gemma2", "mamba"])
+@pytest.mark.parametrize("kind", ["persimmon", "gemma2", "mamba"])
 @settings(max_examples=5)
 @given(st.lists(st.tuples(st.sampled_from(TEXTS), st.integers(1, 70), st.integers(1, 6)), min_size=3, max_size=5))
 def test_any_traffic(opened, kind, traffic):
@@ -50,7 +51,7 @@ def test_any_traffic(opened, kind, traffic):
     check_replies(network, run(engine, [text[:length] for text, length, _ in traffic], [x for *_, x in traffic]))
 
 
-@pytest.mark.parametrize("kind", ["gpt_neox", "gemma2"])
+@pytest.mark.parametrize("kind", ["persimmon", "gemma2"])
 def test_preemption_keeps_the_caches_within_the_pool(opened, kind):
     engine, network = opened(kind)
     params, executor = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True, logprobs=1), engine.executor
@@ -66,13 +67,13 @@ def test_preemption_keeps_the_caches_within_the_pool(opened, kind):
 
 
 def test_requests_of_any_lengths_share_their_forward_passes(opened, passes):
-    engine, _ = opened("gpt_neox")
+    engine, _ = opened("persimmon")
     run(engine, [text[:length] for text, length in zip(TEXTS, (4, 9, 6), strict=True)], (3, 2, 3))
     assert passes()[-3:] == [(3, 9), (3, 1), (2, 1)]
 
 
 def test_a_prefix_is_copied_only_under_the_same_salt(opened, passes):
-    engine, network = opened("gpt_neox")
+    engine, network = opened("persimmon")
     for salt, end, hit in [("a", 5, 0), ("a", 6, 32), ("b", 7, 0), ("b", 8, 32)]:
         request = engine.prepare([*TEXTS[0][3:40], end], SamplingParams(max_tokens=1, temperature=0, logprobs=1))
         request.cache_salt, before = salt, len(passes())
@@ -82,7 +83,7 @@ def test_a_prefix_is_copied_only_under_the_same_salt(opened, passes):
         check_replies(network, [request])
 
 
-@pytest.mark.parametrize("kind", ["gpt_neox", "mamba"])
+@pytest.mark.parametrize("kind", ["persimmon", "mamba"])
 def test_logits_and_scores_of_a_prompt_that_takes_two_steps(opened, kind):
     engine, network = opened(kind)
     expected = torch.from_numpy(logits_of(network, torch.tensor([TEXTS[1]]))[0])
@@ -97,7 +98,7 @@ def test_logits_and_scores_of_a_prompt_that_takes_two_steps(opened, kind):
 
 
 def test_a_step_that_is_interrupted_leaves_no_trace(opened):
-    engine, network = opened("gpt_neox")
+    engine, network = opened("persimmon")
     request = engine.prepare(TEXTS[0][:5], SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=1))
     engine.add(request)
     engine.step()
@@ -112,15 +113,15 @@ def test_a_step_that_is_interrupted_leaves_no_trace(opened):
 def test_auto_takes_it_last_and_says_so(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TRTKIT_HOME", str(tmp_path))
     with pytest.raises(TrtkitError, match=r"no family.*--backend transformers runs it"):
-        LLM(tiny("gpt_neox"), backend="native")
+        LLM(tiny("persimmon"), backend="native")
     with pytest.raises(TrtkitError, match="no 8-bit KV cache"):
-        LLM(tiny("gpt_neox"), kv_cache="fp8")
-    with LLM(tiny("gpt_neox")) as llm:
+        LLM(tiny("persimmon"), kv_cache="fp8")
+    with LLM(tiny("persimmon")) as llm:
         schema = SamplingParams(max_tokens=20, temperature=0, json_schema={"enum": ["yes", "no"]})
         assert llm.backend == "transformers" and json.loads(llm.generate("Well?", schema)[0].outputs[0].text)
         abilities = llm.engine.executor.abilities
     said = capsys.readouterr().err
-    assert "Why transformers" in said and "no family for the model type gpt_neox" in said and "slow path" in said
+    assert "Why transformers" in said and "no family for the model type persimmon" in said and "slow path" in said
 
     monkeypatch.setattr(findings, "check_model", lambda _: pytest.fail("the same engine was checked again"))
     with LLM(llm.folder) as llm:
@@ -128,12 +129,13 @@ def test_auto_takes_it_last_and_says_so(tiny, tmp_path, monkeypatch, capsys):
     timed = bench(llm.folder, input_len=4, output_len=2, runs=1)
     assert (timed.backend, timed.decode_share_of_bandwidth) == ("transformers", None)
     with pytest.raises(TrtkitError, match="needs a model with a family"):
-        bench(tiny("gpt_neox"), random_weights=True)
+        bench(tiny("persimmon"), random_weights=True)
 
 
-def test_speculation_changes_no_reply(tiny):
+def test_speculation_changes_no_reply(tiny, tmp_path):
     prompts = [TEXTS[0][:6] * 3, TEXTS[1][:9]]
-    with eager(LLM(tiny("gpt_neox"), quant="none", draft=tiny("gpt_neox"), prompt_lookup=True)) as llm:
+    draft = quantize(tiny("persimmon"), tmp_path / "draft", quant="int4", layers="all")  # which is sometimes wrong
+    with eager(LLM(tiny("persimmon"), quant="none", draft=draft, prompt_lookup=True)) as llm:
         found, speculator = llm.generate(prompts, GREEDY), llm.engine.speculator
         assert 0 < speculator.num_accepted_tokens < speculator.num_draft_tokens
         llm.engine.speculator = None

@@ -19,6 +19,7 @@ class EngineClass:
 
     settings: AllowList
     fuses_all_reduce: Literal["never", "without a bias", "always"] = "never"  # with the residual add and the norm
+    sums_parallel_biases: bool = False  # a parallel block adds its output biases on every rank, before the all-reduce
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ _GRANITE = _LLAMA | any_value(
 )
 _GEMMA = _LLAMA | any_value("qkv_bias", "out_bias", "embedding_scale")
 _GPT = _COMMON | _BIASES | any_value("activation") | {"norm": ("layer",), "gated": (False,)}
+_BIASED_GPT = _GPT | dict.fromkeys(_BIASES, (True,))
 # The decoding kernel for interleaved RoPE leaves out YaRN's magnitude.
 _GLM = _COMMON | _BIASES | any_value("rope.dims") | {"rope.interleaved": (True,), "rope.scaling": _SCALINGS}
 
@@ -81,7 +83,14 @@ ENGINES = {
     "phi3": EngineClass(_PHI3),
     "gpt2": EngineClass(_GPT | any_value("attention_scale") | {"positions": ("learned",)}),
     "falcon": EngineClass(
-        _GPT | {"positions": ("rope", "alibi"), "block": ("sequential", "parallel", "parallel_two_norms")}
+        _GPT | {"positions": ("rope", "alibi"), "block": ("sequential", "parallel", "parallel_two_norms")},
+        sums_parallel_biases=True,
+    ),
+    "gpt_neox": EngineClass(_BIASED_GPT | any_value("rope.dims") | {"block": ("parallel_two_norms",)}),
+    "opt": EngineClass(
+        _BIASED_GPT
+        | any_value("final_norm", "embedding_size")
+        | {"positions": ("learned",), "block": ("sequential", "post_ln")}
     ),
     "chatglm": EngineClass(_GLM),
     "glm": EngineClass(_GLM),

@@ -33,7 +33,7 @@ from trtkit.model.families import describe
 from trtkit.model.formats import FLOAT_FORMATS, WeightFormat
 from trtkit.model.weights import Weight, WeightInfo
 from trtkit.storage.checkpoint import Checkpoint, rank_contents
-from trtkit.storage.placement import Placement
+from trtkit.storage.placement import EMBEDDING_TENSOR, HEAD_TENSOR, PROJECT_IN_TENSOR, PROJECT_OUT_TENSOR, Placement
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -106,6 +106,13 @@ class StagedRank:
             elif _FFN_TENSOR.fullmatch(name) and self._padded_shape(name) != self._shapes[name]:
                 stored = self._matrices(name)
                 tensors[name] = self._stacked(name, [as_torch(self._padded(name, x).values) for x in stored])
+        if self._spec.embedding_size:
+            projections = {
+                EMBEDDING_TENSOR: tensors.pop(PROJECT_IN_TENSOR).T,
+                HEAD_TENSOR: tensors.pop(PROJECT_OUT_TENSOR),
+            }
+            for name, projection in projections.items():
+                tensors[name] = (tensors[name].float() @ projection.float()).to(tensors[name].dtype)
         return tensors
 
     def _stage_quantized(self, tensors: dict[str, Tensor], name: str) -> None:

@@ -88,8 +88,8 @@ def takes_long_factors(spec: ModelSpec, max_seq_len: int) -> bool:
 
 
 def sums_biases(spec: ModelSpec) -> bool:
-    """A parallel block of an engine adds its output biases on every rank, before the all-reduce."""
-    return any(
+    """Whether an engine would add some output biases once for each rank."""
+    return ENGINES[spec.family].sums_parallel_biases and any(
         own.block in ("parallel", "parallel_two_norms") and (spec.attention(layer).out_bias or spec.ffn(layer).bias)
         for layer, own in enumerate(spec.layer_specs)
     )

@@ -43,5 +43,5 @@ class FamilyTensors:
             for matrix in range(weight.stack_shape[0]):
                 spans = family.spellings(spec, weight.bias_of or weight, matrix)[spelling]
                 for rows in restored_spans(weight, matrix, spans):
-                    is_outside = weight.role == "head" and rows.span.module in ("lm_head", "embed_out")
+                    is_outside = rows.span.module in ("lm_head", "embed_out")
                     yield ("" if is_outside else f"{family.holder}.") + rows.span.module + suffix, rows

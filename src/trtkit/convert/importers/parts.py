@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +18,11 @@ from trtkit.model.formats import WeightFormat
 Part = Sequence[Sequence[AnyTensor]]
 
 
-def keep_codes(parts: Mapping[str, Part], owner: str) -> dict[str, QuantizedTensor]:
-    """By name, the tensors whose codes can be kept, each in its part's format. The others are to be dequantized."""
+def keep_codes(parts: Mapping[str, Part], downs: Container[str], owner: str) -> dict[str, QuantizedTensor]:
+    """By name, the tensors whose codes can be kept, each in its part's format. The others are to be dequantized.
+
+    `downs` names the down projections, which among routed experts have another input than the rest of their part.
+    """
     kept: dict[str, QuantizedTensor] = {}
     lost = []
     for name, part in parts.items():
@@ -27,10 +30,12 @@ def keep_codes(parts: Mapping[str, Part], owner: str) -> dict[str, QuantizedTens
         if not any(fused):
             continue
         if list(map(len, fused)) == list(map(len, part)) and (common := _common_format(fused)):
-            tensors = [tensor for tensors in fused for tensor in tensors]
-            # As in vLLM and TensorRT-LLM, the largest, which clips no input that another would have held.
-            input_scale = max(x.input_scale or 0 for x in tensors) if common.quantizes_activations else None
-            kept |= {tensor.name: _as_format(tensor, common, input_scale) for tensor in tensors}
+            for is_down in False, True:
+                alike = [tensor for tensors in fused for tensor in tensors if (tensor.name in downs) == is_down]
+                # As in vLLM and TensorRT-LLM, the largest, which clips no input that another would have held.
+                largest = max((x.input_scale or 0 for x in alike), default=0)
+                input_scale = largest if common.quantizes_activations else None
+                kept |= {tensor.name: _as_format(tensor, common, input_scale) for tensor in alike}
         else:
             lost.append(name)
     if lost:

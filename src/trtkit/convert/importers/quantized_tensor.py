@@ -40,9 +40,6 @@ class QuantizedTensor:
     group_index: ColumnReader | None = None
 
     def weight(self, rows: range, matrix: int = 0) -> Weight:
-        if rows.step > 1:
-            between = self.weight(range(rows.start, rows[-1] + 1), matrix)
-            return between.select(np.arange(0, len(between.values), rows.step))
         codes = np.ascontiguousarray(self.codes(matrix, rows))
         if codes.dtype == FLOAT8 and (codes.view(np.uint8) & _FLOAT8_NAN).max() == _FLOAT8_NAN:
             name = self.stored[0].name if self.stored else self.name
@@ -57,14 +54,12 @@ class QuantizedTensor:
     def stack_rows(self, rows: range) -> Weight:
         """Rows of one matrix, counted through the whole stack as those of a `SourceTensor` are."""
         matrix, first = divmod(rows.start, self.shape[-2])
-        return self.weight(range(first, first + len(rows) * rows.step, rows.step), matrix)
+        return self.weight(range(first, first + len(rows)), matrix)
 
     def read(self, rows: range | None = None) -> NDArray[np.float32]:
         """Dequantized rows, counted likewise, which may span matrices."""
         height = self.shape[-2]
         rows = range(math.prod(self.shape[:-1])) if rows is None else rows
-        if rows.step > 1:
-            return np.ascontiguousarray(self.read(range(rows.start, rows[-1] + 1))[:: rows.step])
         runs = [
             self.stack_rows(range(max(rows.start, first), min(rows.stop, first + height))).dequantized()
             for first in range(rows.start - rows.start % height, rows.stop, height)

@@ -58,6 +58,6 @@ def kept_codes(
         stacks = {name: x for name, x in zip(names, members, strict=True) if not isinstance(x, SourceTensor)}
         if len(stacks) == len(members) and len({stack.format for stack in stacks.values()}) == 1:
             kept |= stacks
-    by_file_name = keep_codes(plain, owner)
     own = {name: x for name in infos if isinstance(x := tensors[name], QuantizedTensor)}
+    by_file_name = keep_codes(plain, {x.name for name, x in own.items() if infos[name].row_parallel}, owner)
     return kept | {name: by_file_name[x.name] for name, x in own.items() if x.name in by_file_name}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -47,12 +46,6 @@ FAMILIES = {
     for family in vars(module).values()
     if isinstance(family, Family)
 }  # fmt: skip
-# TRANSITIONAL: begin
-PENDING = {name: x for name, x in FAMILIES.items() if x.keeps_hf_layout or name in ("opt", "gpt_neox")}
-if not os.environ.get("TRTKIT_PENDING"):
-    for _name in PENDING:
-        del FAMILIES[_name]
-# TRANSITIONAL: end
 # The commonest, which are refused without asking transformers.
 _ENCODERS = ("bert", "roberta", "xlm-roberta", "electra", "mpnet", "t5", "bart", "whisper", "wav2vec2", "vit", "clip")
 _OTHER_TASKS = re.compile(r"For(?!CausalLM|ConditionalGeneration|\w*Text(To|2)Text)[A-Z]|Reward|Classifi|Embedding")

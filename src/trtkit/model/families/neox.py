@@ -11,6 +11,7 @@ from trtkit.model.families.llama import with_attention_bias
 from trtkit.model.families.tensors import (
     grouped_qkv,
 )
+from trtkit.model.parallelism import Layout
 from trtkit.model.spec import ModelSpec
 
 
@@ -35,6 +36,10 @@ def _trtllm(spec: ModelSpec, config: Config) -> dict[str, Any]:
     return {"rotary_pct": spec.rope.dims / spec.head_size, "rotary_emb_base": spec.rope.base}
 
 
+def _loses_a_rotated_channel(spec: ModelSpec) -> bool:
+    return spec.rope is not None and int(spec.rope.dims / spec.head_size * spec.head_size) != spec.rope.dims
+
+
 GPT_NEOX = Family(
     "gpt_neox",
     "GPT-NeoX, Pythia",
@@ -53,9 +58,11 @@ GPT_NEOX = Family(
     Trtllm(
         "GPTNeoXForCausalLM",
         _trtllm,
+        Layout(hf_norm_names=True),
         pipelines=False,
         gaps={
-            "an FFN that is not four times as wide as the model": lambda spec: spec.ffn_width != 4 * spec.hidden_size
+            "an FFN that is not four times as wide as the model": lambda spec: spec.ffn_width != 4 * spec.hidden_size,
+            "a rotary_pct that it would round down": _loses_a_rotated_channel,
         },
     ),
     holder="gpt_neox",

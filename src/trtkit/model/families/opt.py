@@ -65,7 +65,16 @@ OPT = Family(
         "project_out": "decoder.project_out",
         "head": "lm_head",
     },
-    Trtllm("OPTForCausalLM", lambda spec, config: {"do_layer_norm_before": spec.block != "post_ln"}, pipelines=False),
+    Trtllm(
+        "OPTForCausalLM",
+        lambda spec, config: {"do_layer_norm_before": spec.block != "post_ln"},
+        pipelines=False,
+        gaps={
+            "a final norm after post-LN blocks, or none after others": lambda spec: (
+                spec.final_norm == (spec.block == "post_ln")
+            )
+        },
+    ),
     layer_prefix="decoder.layers",
     requires={"layer_norm_elementwise_affine": True},
     inert=frozenset({"dropout", "activation_dropout", "layerdrop", "init_std"}),

@@ -1,7 +1,8 @@
-"""What the PyTorch backend can be given of a model without a family: its config, its formats and its split."""
+"""What the PyTorch backend can be given of a model in the Hugging Face layout: its config, formats and split."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from trtkit import machine
@@ -21,10 +22,11 @@ from trtkit.build.trtllm.support import HEAD_SIZES, float32_obstacle
 from trtkit.convert.module_tree.weight_infos import TreeWeightInfo
 from trtkit.errors import Unsupported
 from trtkit.model.formats import INT8, MXFP4, WeightFormat
+from trtkit.model.parallelism import Layout
 from trtkit.model.weights import WeightInfo
 
 LONGEST_CHECKED_WINDOW = 1024  # the check at the start reads a prompt of twice a window's length
-_USE_TRANSFORMERS = "use --backend transformers"
+_MOST_RANKS = 128
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
@@ -40,13 +42,14 @@ def tree_fault(subject: BuildInput) -> Unsupported | None:
     assert subject.tree
     spec, theirs = subject.tree.spec, class_of(subject)
     text = text_config(subject.tree.config)
+    elsewhere = f"use --backend {'native or ' * subject.has_family}transformers"
     if text.get("model_type") in PYTORCH:  # its class for the family would ignore the same setting
-        return Unsupported(f"{PYTORCH_BACKEND} is not known to be right where {spec.no_family}", _USE_TRANSFORMERS)
+        return Unsupported(f"{PYTORCH_BACKEND} is not known to be right where {spec.no_family}", elsewhere)
     if theirs is None:
         whose = "the installed" if machine.trtllm_architectures() else f"release {machine.TRTLLM_RELEASE} of"
-        return Unsupported(f"{whose} TensorRT-LLM has no {spec.architecture}", _USE_TRANSFORMERS)
+        return Unsupported(f"{whose} TensorRT-LLM has no {spec.architecture}", elsewhere)
     if setting := _ignored_setting(theirs, text):
-        return Unsupported(f"{PYTORCH_BACKEND} would ignore or refuse this model's {setting}", _USE_TRANSFORMERS)
+        return Unsupported(f"{PYTORCH_BACKEND} would ignore or refuse this model's {setting}", elsewhere)
     if subject.dtype == "float16" and needs_bfloat16(subject):
         return Unsupported(
             f"{PYTORCH_BACKEND} runs this {spec.model_type} model only in bfloat16",
@@ -162,8 +165,16 @@ def _split_obstacle(subject: BuildInput, theirs: TreeClass, text: Config) -> Uns
         return Unsupported(f"{PYTORCH_BACKEND} cannot run this model in {layout.pp} pipeline stages", remedy)
     if layout.ep > 1 and not spec.has_experts:
         return Unsupported("ep splits a mixture of experts, and this model has none", "use --tp or --pp")
+    if not (cause := _uneven_size(subject, layout, theirs, text)):
+        return None
+    splits = (replace(layout, tp=tp) for tp in range(1, _MOST_RANKS + 1))
+    sizes = ", ".join(str(split.tp) for split in splits if not _uneven_size(subject, split, theirs, text))
+    return Unsupported(cause, f"choose a --tp of {sizes}" if sizes else "choose another --ep")
+
+
+def _uneven_size(subject: BuildInput, layout: Layout, theirs: TreeClass, text: Config) -> str | None:
     if layout.tp % layout.ep:
-        return Unsupported(f"ep {layout.ep} does not divide tp {layout.tp}", remedy)
+        return f"ep {layout.ep} does not divide tp {layout.tp}"
     # Where ranks outnumber KV heads it copies the heads, and scrambles their biases.
     kv_heads = text.get("num_key_value_heads") or layout.tp
     has_bias = text.get("attention_bias") or text.get("use_bias") or theirs is UNREAD
@@ -172,5 +183,6 @@ def _split_obstacle(subject: BuildInput, theirs: TreeClass, text: Config) -> Uns
     sizes |= dict.fromkeys(_EXPERT_COUNTS, layout.ep) | {"num_key_value_heads": 1 if copies_heads else layout.tp}
     for key, parts in sizes.items():
         if isinstance(size := text.get(key), int) and size % parts:
-            return Unsupported(f"this model's {key} of {size} cannot be split over {parts} ranks", remedy)
-    return None
+            return f"this model's {key} of {size} cannot be split over {parts} ranks"
+    obstacle = layout.obstacle(subject.spec) if subject.has_family else None
+    return obstacle and f"this model cannot be split at tp {layout.tp}: {obstacle}"
