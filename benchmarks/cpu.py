@@ -1,6 +1,6 @@
-"""Times trtkit on the CPU beside llama.cpp, OpenVINO GenAI, CTranslate2 and transformers, and prints the tables.
+"""Times trtkit on the CPU beside llama.cpp, ik_llama.cpp, OpenVINO GenAI, CTranslate2 and transformers.
 
-    python benchmarks/cpu.py FOLDER --rows targets --chart docs/images/speed.svg
+    python benchmarks/cpu.py FOLDER --rows targets --ik-llama PATH/llama-batched-bench --chart docs/images/speed.svg
     python benchmarks/cpu.py FOLDER --rows wide --rounds 3
 
 The peers and their models are set up in FOLDER, which needs CMake and a C++ compiler, and reused from there. Each row
@@ -17,8 +17,8 @@ from statistics import median
 
 from peers.chart import chart
 from peers.install import Installation, Model
-from peers.rows import MOST_ROUNDS, OURS, ROWS, TARGETS, WIDE, Row
-from peers.tables import tables
+from peers.rows import MOST_ROUNDS, OURS, PEERS, ROWS, TARGETS, WIDE, Row
+from peers.tables import table
 from peers.worker import Worker
 
 from trtkit.bench.bandwidth import cpu_read_bandwidth
@@ -45,14 +45,16 @@ class Entry:
         return repr((self.installation.name, self.model, self.row.threads, self.result["settings"]))
 
 
-def entries_of(row, folder, peers):
-    choices = [(row, name, settings, None) for name in (OURS, *row.peers) for settings in row.settings_of(name)]
-    choices += [(replace(row, **aside.change), aside.engine, aside.settings, aside.title) for aside in row.asides]
-    for own_row, name, settings, aside in choices:
-        if name in (OURS, *peers):
-            model = Model.made(folder, own_row.model, own_row.quant, own_row.layers)
-            installation = Installation(folder, name)
-            installation.prepare(model)
+def entries_of(row, folder, peers, ik_llama):
+    choices = [(row, name, None, None) for name in (OURS, *row.peers)]
+    choices += [(replace(row, **aside.change), aside.engine, [aside.settings], aside.title) for aside in row.asides]
+    for own_row, name, given, aside in choices:
+        if name not in (OURS, *peers):
+            continue
+        model = Model.made(folder, own_row.model, own_row.quant, own_row.layers)
+        installation = Installation(folder, name)
+        installation.prepare(model)
+        for settings in given or row.settings_of(name, installation.files_of(model), ik_llama):
             result = {"engine": name, "settings": settings, "aside": aside, "prefill": [], "decode": [], "agreed": []}
             yield Entry(own_row, model, installation, result)
 
@@ -78,7 +80,7 @@ def measure(row, entries, workers, rounds):
             entry.result["decode"].append(round(speed.decode_tokens_per_s, 1))
             # How long the first reply follows trtkit's, which shows that the peer runs the same model.
             entry.result["agreed"].append(len(list(takewhile(bool, map(int.__eq__, ours[0], tokens[0])))))
-            if entry is entries[0] and row.requests == 1 and row.prompt and row.figures == ("decode",):
+            if entry is entries[0] and row.requests == 1 and row.prompt and "decode" in row.figures:
                 bandwidths.append(round(cpu_read_bandwidth(row.threads)))
         yield {
             "threads": row.threads,
@@ -102,11 +104,13 @@ def is_done(entry, entries):
 
 def main():
     groups = {"targets": TARGETS, "wide": WIDE} | {key: [key] for key in ROWS}
-    peers = TARGETS["prefill"].peers
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", nargs="+", choices=groups, default=["targets"], metavar="ROW", help=" ".join(groups))
-    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument(
+        "--ik-llama", type=Path, help="ik_llama.cpp's llama-batched-bench, without which it is left out"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the target rows in")
@@ -118,7 +122,8 @@ def main():
     results = json.loads(file.read_text()) if file.exists() else {}
     rows = {key: ROWS[key] for group in options.rows for key in groups[group]}
     rows = {key: replace(row, threads=row.threads or options.threads) for key, row in rows.items()}
-    entries = {key: list(entries_of(row, folder, options.peers)) for key, row in rows.items()}
+    peers = [peer for peer in options.peers if options.ik_llama or peer != "ik_llama.cpp"]
+    entries = {key: list(entries_of(row, folder, peers, options.ik_llama)) for key, row in rows.items()}
 
     workers = {}
     try:
@@ -129,7 +134,7 @@ def main():
     finally:
         for worker in workers.values():
             worker.close()
-    print(tables({key: results[key] for key in rows if key in results}))
+    print(table({key: results[key] for key in rows if key in results}))
     if options.chart:
         options.chart.write_text(chart(results))
 

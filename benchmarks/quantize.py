@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from random_llama import SHAPES, write_random_llama
+from random_models import SHAPES, write_random_llama
 
 STOCK = """
 import sys, torch, transformers

@@ -1,13 +1,21 @@
 """Draws results as bars. Its colours read on a light page and on a dark one, so it has no background."""
 
 from html import escape
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
-from peers.rows import OURS, TARGETS
+from peers.rows import OURS
 from peers.tables import number, rates
 
-CHARTED = ("prefill", "decode", "decode-16", "edit")
-COLUMNS, PANEL_WIDTH, PANEL_HEIGHT, TOP = 2, 420, 156, 34
+CHARTED = {
+    f"{bits} bits: {title}": (quant + suffix, figure)
+    for title, suffix, figure in (
+        ("prefill", "", "prefill"),
+        ("decode, 1 request", "", "decode"),
+        ("decode, 16 requests", "-16", "decode"),
+    )
+    for bits, quant in ((8, "int8"), (4, "int4"))
+}
+COLUMNS, PANEL_WIDTH, PANEL_HEIGHT, TOP = 2, 420, 172, 34
 LABEL_WIDTH, BAR_WIDTH, BAR_HEIGHT, LINE = 98, 196, 15, 22
 INK, GREY, GREEN = "#747c86", "#9aa4af", "#238f43"
 
@@ -17,23 +25,15 @@ def text(x, y, words, **attributes):
     return f'<text x="{x:.0f}" y="{y}"{extra}>{escape(words)}</text>'
 
 
-def panel(row, result):
-    [figure] = row.figures
+def panel(title, result, figure):
     found = rates(result, figure)
-    # The table's ratio is to plain decoding, but here a peer's own speculation counts.
-    guessing = [
-        entry for entry in result["entries"] if entry["engine"] != OURS and "prompt_lookup" in entry["settings"]
-    ]
-    found |= {entry["engine"]: median(entry[figure]) for entry in guessing}
     peer = max(found.keys() - {OURS}, key=found.get, default=None)
-    yield text(0, 16, row.title, font_size=15, font_weight="bold")
+    yield text(0, 16, title, font_size=15, font_weight="bold")
     for place, (name, rate) in enumerate(sorted(found.items(), key=lambda item: -item[1])):
         top, width, label = 28 + place * LINE, BAR_WIDTH * rate / max(found.values()), number(rate)
         style = {"fill": GREEN, "font_weight": "bold"} if name == OURS else {}
         if name == OURS and peer:
             label += f" ({rate / found[peer]:.1f}x)"
-        elif guessing and name != OURS:
-            label += ", with prompt lookup" if name in {entry["engine"] for entry in guessing} else ", plain decode"
         yield text(LABEL_WIDTH - 8, top + 12, name, text_anchor="end", **style)
         box = f'x="{LABEL_WIDTH}" y="{top}" width="{width:.1f}" height="{BAR_HEIGHT}"'
         yield f'<rect {box} rx="2" fill="{style.get("fill", GREY)}"/>'
@@ -67,12 +67,11 @@ def accuracy_chart(rows, model, ours):
 
 
 def chart(results):
-    keys = [key for key in CHARTED if key in results]
-    threads = " or ".join(sorted({str(results[key]["threads"]) for key in keys}))
-    title = f"Tokens a second on SmolLM2-360M, {threads} CPU threads. Weights are 8-bit; transformers' are 16-bit."
-    width, height = COLUMNS * PANEL_WIDTH, TOP + -(-len(keys) // COLUMNS) * PANEL_HEIGHT - 14
-    lines = opening(width, height, title)
-    for place, key in enumerate(keys):
+    panels = {title: (results[key], figure) for title, (key, figure) in CHARTED.items() if key in results}
+    threads = " or ".join(sorted({str(result["threads"]) for result, _ in panels.values()}))
+    title = f"Tokens a second on SmolLM2-360M, {threads} CPU threads."
+    lines = opening(COLUMNS * PANEL_WIDTH, TOP + -(-len(panels) // COLUMNS) * PANEL_HEIGHT - 14, title)
+    for place, (heading, (result, figure)) in enumerate(panels.items()):
         x, y = 4 + place % COLUMNS * PANEL_WIDTH, TOP + place // COLUMNS * PANEL_HEIGHT
-        lines += [f'<g transform="translate({x} {y})">', *panel(TARGETS[key], results[key]), "</g>"]
+        lines += [f'<g transform="translate({x} {y})">', *panel(heading, result, figure), "</g>"]
     return "\n".join([*lines, "</svg>", ""])

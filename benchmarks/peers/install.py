@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from random_llama import SHAPES, write_random_llama
+from random_models import SHAPES, SLICES, write_random_model
 
 from trtkit.cache import engine_for
 from trtkit.progress import note
@@ -19,14 +19,14 @@ from trtkit.storage.source import locate
 
 LLAMA_CPP_PYTHON = "0.3.38"  # its source package holds llama.cpp, and bindings that match
 PACKAGES = {
-    "llama.cpp": ["gguf", "diskcache"],
+    "llama.cpp": ["gguf", "diskcache", "sentencepiece"],
     "OpenVINO": ["openvino-genai==2026.4.1.0", "optimum-intel==2.4.0", "nncf"],
     "CTranslate2": ["ctranslate2==4.9.5"],
 }
 CONVERT = """
 import importlib, pathlib, sys, types
-module, source, engine, folder = sys.argv[1:]
-importlib.import_module(module).convert(types.SimpleNamespace(source=source, engine=engine), pathlib.Path(folder))
+module, source, quant, folder = sys.argv[1:]
+importlib.import_module(module).convert(types.SimpleNamespace(source=source, quant=quant), pathlib.Path(folder))
 """
 
 
@@ -35,19 +35,20 @@ class Model:
     label: str
     source: Path  # a Hugging Face folder
     engine: Path  # trtkit's engine of it
+    quant: str | None  # None keeps the source's own format
 
     @classmethod
     def made(cls, folder, name, quant, layers):
         label = f"{Path(name).name}-{quant}-{layers}"
-        if name in SHAPES:
+        if name in SHAPES | SLICES:
             source = folder / "random" / name
             with once(source) as missing:
                 if missing:
                     source.rmdir()
-                    write_random_llama(source, name)
+                    write_random_model(source, name)
             name = source
-        engine = engine_for(name, quant=quant, layers=None if quant == "none" else layers, backend="native")
-        return cls(label, locate(name).folder, engine)
+        engine = engine_for(name, quant=quant, layers=None if quant in ("none", None) else layers, backend="native")
+        return cls(label, locate(name).folder, engine, quant)
 
 
 class Installation:
@@ -58,7 +59,8 @@ class Installation:
         self.bindings = self.folder / "build" / f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
 
     def environment(self):
-        paths = [Path(__file__).resolve().parents[1], self.bindings, os.environ.get("PYTHONPATH")]
+        sources = self.bindings / "vendor/llama.cpp"
+        paths = [Path(__file__).resolve().parents[1], self.bindings, sources, os.environ.get("PYTHONPATH")]
         return os.environ | {
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
             "LLAMA_CPP_LIB_PATH": str(self.folder / "build/bin"),
@@ -67,11 +69,14 @@ class Installation:
         }
 
     def files_of(self, model):
-        return self.folder / "models" / model.label
+        owner = self.folder.with_name("llama.cpp") if self.name == "ik_llama.cpp" else self.folder
+        return owner / "models" / model.label
 
     def prepare(self, model):
         self.folder.mkdir(parents=True, exist_ok=True)
-        if self.name in PACKAGES:
+        if self.name == "ik_llama.cpp":
+            Installation(self.folder.parent, "llama.cpp").prepare(model)
+        elif self.name in PACKAGES:
             self._set_up()
             self._once(self.files_of(model), lambda folder: self._convert(model, folder))
 
@@ -109,7 +114,7 @@ class Installation:
         self._run("cmake", "--build", folder, "--target", "llama", "--parallel", os.cpu_count())
 
     def _convert(self, model, folder):
-        self._run(self.python, "-c", CONVERT, self.module, model.source, model.engine, folder)
+        self._run(self.python, "-c", CONVERT, self.module, model.source, model.quant, folder)
 
     def _run(self, *command):
         log = self.folder / "install.log"

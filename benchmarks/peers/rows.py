@@ -9,10 +9,13 @@ from pathlib import Path
 from trtkit.runtime.text.tokenizer import Tokenizer
 
 OURS = "trtkit"
-PEERS = ("llama.cpp", "OpenVINO", "CTranslate2", "transformers")
+PEERS = ("llama.cpp", "ik_llama.cpp", "OpenVINO", "CTranslate2", "transformers")
 MOST_ROUNDS = {"transformers": 2}  # which would otherwise take most of the time
 SMALL, SMALLER = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GPT2, GRANITE = "openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"
+# What llama.cpp runs beside each of trtkit's formats. Q4_K is only for widths that are multiples of 256.
+GGUF_TYPES = {"int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_S")}
 GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 # From Python's own library: code with and without prose, each longer than the reply.
 EDITED = ["colorsys.rgb_to_hls", "string.capwords", "base64.b64encode", "fnmatch.filter", "textwrap.shorten"]
@@ -36,7 +39,7 @@ class Row:
     reply: int
     figures: tuple[str, ...] = ("prefill", "decode")
     model: str = SMALL
-    quant: str = "int8"
+    quant: str | None = "int8"  # None keeps the source's own format
     layers: str = "all"
     shared: int = 0  # leading tokens that all prompts have in common
     temperature: float = 0
@@ -45,13 +48,16 @@ class Row:
     peers: tuple[str, ...] = ("llama.cpp",)
     asides: tuple[Aside, ...] = ()
 
-    def settings_of(self, engine):
-        """The fastest counts."""
+    def settings_of(self, engine, files, ik_llama):
+        """The fastest counts. `files` is the folder of the engine's own files for the model."""
         if engine == OURS:
             return [{"prompt_lookup": not self.prompt}]
         if engine == "llama.cpp":
             one_cache = [{"flash_attention": True, "unified": True}] if self.requests > 1 and not self.shared else []
-            return [{"flash_attention": True}, {"flash_attention": False}, *one_cache]
+            choices = [{"flash_attention": True}, {"flash_attention": False}, *one_cache]
+            return [{"file": path.name, **choice} for path in sorted(files.glob("*.gguf")) for choice in choices]
+        if engine == "ik_llama.cpp":
+            return [{"file": path.name, "program": str(ik_llama)} for path in sorted(files.glob("*.gguf"))]
         if engine == "OpenVINO":
             # It rounds activations to 8 bits in groups, and larger groups than its default are faster.
             paged = [{GROUP: 64}, {GROUP: 320}, {GROUP: 320, "INFERENCE_PRECISION_HINT": "f32"}]
@@ -86,8 +92,8 @@ def edit_request(tokenizer, number):
     return tokenizer.encode(tokenizer.render_chat([{"role": "user", "content": text}]), add_special_tokens=False)
 
 
-def target(title, requests, prompt, reply, figure, **options):
-    return Row(title, requests, prompt, reply, (figure,), peers=PEERS, **options)
+def target(title, requests, prompt, reply, figure, peers=PEERS, **options):
+    return Row(title, requests, prompt, reply, (figure,), peers=peers, **options)
 
 
 def long_context(length):
@@ -97,32 +103,43 @@ def long_context(length):
 
 def alone_and_batched(key, title, **options):
     alone = Row(title, 1, 256, 33, **options)
-    return {key: alone, f"{key}-16": replace(alone, title=f"{title}, 16 requests", requests=16, prompt=16, reply=17)}
+    batched = replace(alone, title=f"{title}, 16 requests", requests=16, prompt=4, reply=13, figures=("decode",))
+    return {key: alone, f"{key}-16": batched}
 
 
-UNROUNDED = (Aside("without rounding activations to 8 bits", "OpenVINO", {GROUP: 0}),)
+def in_format(quant):
+    return Aside(f"`{quant}`", settings={"prompt_lookup": False}, change={"quant": quant})
+
+
+DEFAULT = {"quant": "int8", "layers": "ffn"}
+LLAMAS = ("llama.cpp", "ik_llama.cpp")
+WITH_PROMPTS = tuple(peer for peer in PEERS if peer != "ik_llama.cpp")  # its benchmark takes no prompt
 TARGETS = {
-    "prefill": target("Prefill of 512 tokens", 1, 512, 2, "prefill", asides=UNROUNDED),
-    "decode": target("Decode, 1 request", 1, 64, 49, "decode"),
-    "decode-16": target("Decode, 16 requests", 16, 64, 33, "decode", asides=UNROUNDED),
+    **alone_and_batched("int8", "SmolLM2-360M `int8`", peers=PEERS, asides=(in_format("fp8"), in_format("none"))),
+    **alone_and_batched(
+        "int4", "SmolLM2-360M `int4`", quant="int4", peers=(*LLAMAS, "OpenVINO"), asides=(in_format("nvfp4"),)
+    ),
+    **alone_and_batched("1.7b-int8", "SmolLM2-1.7B `int8`", model=LARGER, peers=LLAMAS),
+    **alone_and_batched("1.7b-int4", "SmolLM2-1.7B `int4`", model=LARGER, quant="int4", peers=LLAMAS),
+    **alone_and_batched("granite", "Granite 3.1 1B-A400M `int8`", model=GRANITE),
+    "qwen3.5": Row("Qwen3.5-9B's layers, `int8`", 1, 256, 33, model="qwen3.5-9b"),
+    "nemotron-h": Row("Nemotron-H-8B's layers, `int8`", 1, 256, 33, model="nemotron-h-8b"),
+    "gpt-oss": Row("gpt-oss-20b's layers, MXFP4", 1, 256, 33, model="gpt-oss-20b", quant=None),
+}
+WIDE = {
     "edit": target(
-        "Decode, 1 request that edits its prompt", 1, 0, 97, "decode",
+        "A reply that edits its prompt", 1, 0, 97, "decode", WITH_PROMPTS,
         asides=(
             Aside("`--no-prompt-lookup`", settings={"prompt_lookup": False}),
             Aside("with its own prompt lookup", "OpenVINO", {"prompt_lookup": True}),
         ),
     ),
     "prefix": target(
-        "Prefill, 16 requests that share 1,000 tokens", 16, 1016, 2, "prefill", shared=1000,
+        "16 requests that share 1,000 tokens", 16, 1016, 2, "prefill", WITH_PROMPTS, shared=1000,
         asides=(Aside("one request", change={"requests": 1}),),
     ),
-}  # fmt: skip
-WIDE = {
-    **alone_and_batched("ffn", "INT8 FFN (the default)", layers="ffn"),
-    **alone_and_batched("fp8", "FP8", quant="fp8", asides=(Aside("INT8", change={"quant": "int8"}),)),
-    **alone_and_batched("bf16", "bfloat16", quant="none"),
+    **alone_and_batched("bf16", "bfloat16", quant="none", asides=(Aside("the default", change=DEFAULT),)),
     **alone_and_batched("gpt2", "GPT-2", model=GPT2),
-    **alone_and_batched("granite", "Granite 3.1 1B-A400M", model=GRANITE),
     **alone_and_batched("7b", "Llama 2 7B shape, 8 of 32 layers", model="7b-quarter"),
     **alone_and_batched("thread", "1 thread", threads=1),
     **{f"batch-{size}": Row(f"{size} requests", size, 16, 17) for size in (2, 4, 8, 32, 64)},

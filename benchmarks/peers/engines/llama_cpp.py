@@ -1,25 +1,52 @@
 """llama.cpp through its C interface, driven as its own batched benchmark drives it."""
 
+import ctypes
+from pathlib import Path
+
 import llama_cpp as api
 import numpy as np
 
 from peers.engines import Recorder
-from peers.gguf_file import write_gguf
-from trtkit.storage.engine_folder import EngineFolder
+from peers.rows import GGUF_TYPES
 
 BATCH = 2048  # llama.cpp's default, which it splits into passes of 512
 
 
 def convert(model, folder):
-    write_gguf(EngineFolder(model.engine), folder / "model.gguf")
+    """By llama.cpp's own converter and quantizer. The head has 8 bits beside 4-bit layers, as trtkit's has."""
+    import gguf
+    from conversion import ModelBase, ModelType, get_model_architecture, get_model_class
+
+    source, whole = Path(model.source), folder / "BF16.gguf"
+    config = ModelBase.load_hparams(source, False)
+    converter = get_model_class(get_model_architecture(config, ModelType.TEXT))
+    converter.no_mtp = True
+
+    def no_vocabulary(self):  # prompts are token ids
+        self.gguf_writer.add_tokenizer_model("none")
+        self.gguf_writer.add_vocab_size(config["vocab_size"])
+
+    converter.set_vocab = no_vocabulary
+    converter(source, gguf.LlamaFileType.MOSTLY_BF16, whole).write()
+    if model.quant not in GGUF_TYPES:
+        return
+    for name in GGUF_TYPES[model.quant]:
+        if "_K" in name and config["hidden_size"] % 256:
+            continue
+        params = api.llama_model_quantize_default_params()
+        params.ftype, params.pure = gguf.LlamaFileType[f"MOSTLY_{name}"], True
+        params.output_tensor_type = params.token_embedding_type = gguf.GGMLQuantizationType.Q8_0
+        if status := api.llama_model_quantize(bytes(whole), bytes(folder / f"{name}.gguf"), ctypes.byref(params)):
+            raise RuntimeError(f"llama_model_quantize returned {status}")
+    whole.unlink()
 
 
 class Engine:
     version = f"as in llama-cpp-python {api.__version__}"
 
-    def __init__(self, model, folder, threads, flash_attention, unified=False):
+    def __init__(self, model, folder, threads, file, flash_attention, unified=False):
         api.llama_backend_init()
-        self.model = api.llama_model_load_from_file(bytes(folder / "model.gguf"), api.llama_model_default_params())
+        self.model = api.llama_model_load_from_file(bytes(folder / file), api.llama_model_default_params())
         self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.model))
         self.batch = api.llama_batch_init(BATCH, 0, 1)
         self.threads, self.flash_attention, self.unified = threads, flash_attention, unified

@@ -13,7 +13,10 @@ from peers.engines import Recorder
 
 def convert(model, folder):
     export = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino", "--model", model.source]
-    subprocess.run([*export, "--task", "text-generation-with-past", "--weight-format", "int8", folder], check=True)
+    weights = ["--weight-format", "int8"]
+    if model.quant == "int4":  # groups of 64 divide every width
+        weights = ["--weight-format", "int4", "--sym", "--ratio", "1", "--group-size", "64"]
+    subprocess.run([*export, "--task", "text-generation-with-past", *weights, folder], check=True)
 
 
 class Engine:
