@@ -23,7 +23,7 @@ SLICES = {
     "gpt-oss-20b": {  # of 24
         "model_type": "gpt_oss", "num_hidden_layers": 2, "vocab_size": 16768, "num_local_experts": 32,
     },
-    "nemotron-h-8b": {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M*-M-", "vocab_size": 17664},  # of 52
+    "nemotron-h-8b": {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M-M-*", "vocab_size": 17664},  # of 52
 }  # fmt: skip
 _BLOCK = 1 << 20
 _MXFP4_SCALE = 127 - 7  # 2 ** -7

@@ -19,7 +19,7 @@ from trtkit.cli.prompt_file import read_entries
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
 from trtkit.inspection import inspect, render
-from trtkit.measure.corpus import file_windows
+from trtkit.measure.text_file import file_windows
 from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.storage.tensorfile import OPAQUE, TensorFile
 

@@ -11,7 +11,7 @@ def test_each_figure_is_what_torch_gives(monkeypatch):
     rng = np.random.default_rng(0)
     reference = 3 * rng.standard_normal((30, 50), np.float32)
     candidate, window = reference + rng.standard_normal((30, 50), np.float32), rng.integers(50, size=30).tolist()
-    found = compare([reference[:1], reference[1:]], candidate, window)
+    found = compare(np.split(reference, [1, 20]), np.split(candidate, [7, 20, 29]), window)
 
     p, q = (torch.tensor(x[:-1], dtype=torch.float64) for x in (reference, candidate))
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (p, q)))
@@ -26,7 +26,7 @@ def test_each_figure_is_what_torch_gives(monkeypatch):
 
 def test_logits_that_are_not_numbers_count_against_the_candidate():
     reference = np.array([[9, 0, 0]] * 3, np.float32)
-    found = compare([reference[:1], reference[1:]], reference * np.array([[1], [np.nan], [1]], np.float32), [0, 1, 2])
+    found = compare([reference[:1], reference[1:]], [reference * np.array([[1], [np.nan], [1]], np.float32)], [0, 1, 2])
     assert found["is_broken"].tolist() == [False, True]
     assert found["kl"] == pytest.approx([0, np.log(3)], abs=0.01)
 
@@ -34,11 +34,12 @@ def test_logits_that_are_not_numbers_count_against_the_candidate():
 def test_the_standard_error_is_over_windows():
     assert mean_and_error(np.array([[1.0] * 9, [3.0] * 9])) == pytest.approx((2, 1))
     assert mean_and_error(np.array([[1.0]])) == (1, 0)
+    assert mean_and_error([np.ones(3), np.full(1, 5.0)]) == pytest.approx((2, 1.5))
 
 
 @pytest.mark.parametrize("least", [-np.inf, np.finfo(np.float32).min])
 def test_tokens_that_both_models_rule_out_change_nothing(least):
     reference, candidate = np.random.default_rng(0).normal(size=(2, 4, 8)).astype(np.float32)
     padded = [np.pad(x, [(0, 0), (0, 3)], constant_values=least) for x in (reference, candidate)]
-    found, expected = compare(padded[:1], padded[1], range(4)), compare([reference], candidate, range(4))
+    found, expected = compare(padded[:1], padded[1:], range(4)), compare([reference], [candidate], range(4))
     assert not found["is_broken"].any() and found["kl"] == pytest.approx(expected["kl"])

@@ -6,8 +6,10 @@ import pytest
 from support.tiny_chat import save_chat_model
 from trtkit import LLM
 from trtkit.errors import TrtkitError
-from trtkit.measure import corpus as text
-from trtkit.measure.corpus import file_windows, own_windows
+from trtkit.measure import text_file
+from trtkit.measure.corpus import own_windows
+from trtkit.measure.text_file import file_windows
+from trtkit.storage import json_values
 
 PARAGRAPHS = [f"Paragraph {number}: the café is open.\nSo is the shop." for number in range(40)]
 
@@ -32,10 +34,13 @@ def test_the_models_own_text_is_repeatable_and_varied(llm):
         ("plain.txt", "\n\n".join(PARAGRAPHS).encode()),
         ("windows.txt", "\n\n".join(PARAGRAPHS).replace("\n", "\r\n").encode("utf-8-sig")),
         ("lines.jsonl", "\r\n\r\n".join(json.dumps({"id": 1, "text": x}) for x in PARAGRAPHS).encode("utf-8-sig")),
+        ("array.json", json.dumps([{"text": x} for x in PARAGRAPHS], indent=2).encode()),
+        ("indented.jsonl", "\n".join(json.dumps({"text": x}, indent=2) for x in PARAGRAPHS).encode()),
     ],
 )
 def test_a_file_gives_the_same_windows_however_it_was_saved(name, data, llm, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_PIECE_CHARACTERS", 7)
+    for module in (text_file, json_values):
+        monkeypatch.setattr(module, "_PIECE_CHARACTERS", 7)
     (tmp_path / name).write_bytes(data)
     tokens = llm.tokenizer.encode("\n\n".join(PARAGRAPHS), add_special_tokens=False)
     assert file_windows(tmp_path / name, llm.tokenizer, 2, 50, special_tokens=False) == [tokens[:50], tokens[50:100]]
@@ -54,6 +59,9 @@ def test_a_short_text_is_one_window(llm, tmp_path):
         ("wide.txt", "some text".encode("utf-16"), "not UTF-8"),
         ("unmarked.txt", "some text".encode("utf-16-le"), "not UTF-8"),
         ("other.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2"),
+        ("cut.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3"),
+        ("mixed.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}\n{"text": "b"}', "line 2"),
+        ("role.jsonl", b'\n{"messages": [{"content": "a"}]}', "line 2.*role"),
         ("missing.txt", None, "Cannot read"),
     ],
 )

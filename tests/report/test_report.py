@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 from support.damage import edit_rank
@@ -23,7 +24,10 @@ from trtkit.errors import TrtkitError
 from trtkit.quantize import quantize
 from trtkit.report import report
 from trtkit.report.document import ranked, visible
+from trtkit.report.findings import Yardstick
 from trtkit.report.plain_text import summary
+from trtkit.report.scale import BFLOAT16, TEMPERATURES, placing, temperature_name
+from trtkit.report.timing import steady
 from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.storage.manifest import read_manifest, write_manifest
 
@@ -87,6 +91,64 @@ def test_the_figures_are_those_of_plain_transformers(source, checkpoint, text, t
     assert candidate.top1_agreement == pytest.approx((p.argmax(1) == q.argmax(1)).float().mean().item(), abs=0.02)
     assert sum(candidate.kl_histogram.counts) == found.text.positions == 94
     assert not candidate.layers and candidate.speed is None
+    assert [(x.first, x.last) for x in candidate.kl_by_position] == [(1, 8), (9, 16), (17, 32), (33, 47)]
+    assert candidate.kl_by_position[2].kl_mean == pytest.approx(kl.view(2, 47)[:, 16:32].mean().item(), rel=0.03)
+    assert found.reference.disk_bytes == (source / "model.safetensors").stat().st_size
+    assert candidate.disk_bytes == sum(file.stat().st_size for file in checkpoint.iterdir())
+
+    with torch.no_grad():
+        rounded = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)(windows).logits[:, :-1]
+    changed = {
+        "in bfloat16": rounded.flatten(0, 1).double(),
+        "at temperature 1.05": p / 1.05,
+        "at temperature 1.2": p / 1.2,
+    }
+    expected = {
+        f"the source {name}": (p.exp() * (p - x.log_softmax(1))).sum(1).mean().item() for name, x in changed.items()
+    }
+    assert {x.name: x.kl for x in found.reference.yardsticks} == pytest.approx(expected, rel=0.25)
+
+
+def test_chat_logs_are_scored_on_the_assistants_turns(source, checkpoint, tmp_path):
+    chats = [["Hi", "Hello there, how are you?", "Fine", "Good."], ["No answer"], ["A longer question, then", "Yes"]]
+    chats = [[{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(chat)] for chat in chats]
+    (tmp_path / "app.log").write_text("\n".join(json.dumps({"id": 1, "messages": chat}) for chat in chats))
+    found = report(checkpoint, tmp_path / "out", text=tmp_path / "app.log")
+
+    tokenizer, models = (
+        AutoTokenizer.from_pretrained(source),
+        (reference_model(source), reference_model(source, checkpoint)),
+    )
+    kl = []
+    for chat, turn in ((chats[0], 1), (chats[0], 3), (chats[2], 1)):
+        prompt = tokenizer.apply_chat_template(chat[:turn], add_generation_prompt=True, tokenize=False)
+        start, tokens = (
+            tokenizer.encode(prompt + x, add_special_tokens=False) for x in ("", " " + chat[turn]["content"])
+        )
+        p, q = (torch.tensor(reference_logits(x, tokens))[len(start) - 1 :].log_softmax(1) for x in models)
+        kl += (p.exp() * (p - q)).sum(1).tolist()  # the last predicts the end of the turn
+    assert (found.text.windows, found.text.positions, found.text.is_chat_log) == (2, len(kl), True)
+    assert found.candidates[0].kl_mean == pytest.approx(np.mean(kl), rel=0.03) and found.candidates[0].layers
+    assert not any("Hello" in file.read_text(encoding="utf-8") for file in (tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("kl", "label", "words"),
+    [
+        (0.0005, "As close as bfloat16", "less than the KL of running"),
+        (0.003, "Small change", "less than raising the temperature from 1 to 1.05. That is 3 times"),
+        (0.009, "Moderate change", "from 1 to 1.05, and less than to 1.2"),
+        (0.3, "Large change", "more than raising the temperature from 1 to 1.2. That is 300 times"),
+    ],
+)
+def test_a_kl_is_placed_among_the_yardsticks(kl, label, words):
+    names = [BFLOAT16, *map(temperature_name, TEMPERATURES)]
+    placed = placing(kl, list(map(Yardstick, names, [0.001, 0.006, 0.08])))
+    assert placed.label == label and words in placed.sentence
+
+
+def test_a_noisy_speed_is_left_out():
+    assert (steady([100, 110, 95]), steady([100, 110, 60])) == (100, None)
 
 
 def test_by_default_int8_and_fp8_are_measured_on_the_models_own_text(source, tmp_path):
@@ -97,7 +159,7 @@ def test_by_default_int8_and_fp8_are_measured_on_the_models_own_text(source, tmp
     assert found.reference.runtime_kl < 1e-5 and "no published one" in summary(found)
     for candidate in found.candidates:
         assert not candidate.faults and len(candidate.weights) == 12 and not candidate.outside_layers
-        assert candidate.bytes < found.reference.bytes and candidate.speed.decode_tokens_per_s > 0
+        assert candidate.bytes < found.reference.bytes and candidate.speed is not None
         # Independent errors add up.
         assert sum(layer.kl for layer in candidate.layers) == pytest.approx(candidate.kl_mean, rel=0.3)
     assert all(x.reference[:1] != x.candidate[:1] for x in fp8.replies if x.candidate)
@@ -263,7 +325,7 @@ def test_rotated_weights_are_not_held_against_the_sources(checkpoint, text, tmp_
     manifest = read_manifest(checkpoint)
     write_manifest(checkpoint, replace(manifest, recipe=replace(manifest.recipe, tuned=True, rotated=True)))
     found = report(checkpoint, tmp_path / "out", text=text, **SMALL)
-    assert not found.candidates[0].layers and re.search("int8: Measured.*Tuning rotated", summary(found), re.DOTALL)
+    assert not found.candidates[0].layers and re.search("int8: Large change.*Tuning rotated", summary(found), re.DOTALL)
 
 
 def test_a_family_that_transformers_lacks_is_held_against_its_own_run(tmp_path):
@@ -301,6 +363,9 @@ def test_a_tensorrt_llm_engine_is_measured_without_blame(checkpoint, trtllm, tmp
         ({"window_len": 513}, "takes 512"),
         ({"quant": "fp8"}, "keep the format"),
         ({"text": "missing.txt"}, "Cannot read"),
+        ({"limit": 5}, "are for tasks"),
+        ({"tasks": "a,,b"}, "empty name"),
+        ({"tasks": "a", "max_task_loss": 2}, "a fraction"),
     ],
 )
 def test_bad_options_are_refused(options, message, checkpoint, tmp_path):
@@ -345,6 +410,6 @@ def test_a_browser_finds_the_plots_and_only_text_from_the_user(hostile, tmp_path
     flags = ["--headless", "--no-sandbox", "--disable-background-networking", f"--user-data-dir={tmp_path}"]
     command = ["chromium", *flags, "--dump-dom", (folder / "report.html").as_uri()]
     page = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
-    assert page.count("<svg") == 3 and page.count("<path") == 8 and page.count("<circle") == 3
+    assert page.count("<svg") == 4 and page.count("<path") == 8 and page.count("<circle") == 3
     assert not re.search("<(script|img|link|iframe)", page) and "http:" not in page
     assert found.candidates[0].name in html.unescape(page)

@@ -16,6 +16,7 @@ from trtkit.convert.fallback import family_of
 from trtkit.errors import TrtkitError
 from trtkit.llm import LLM
 from trtkit.measure.speed import Speed, measure_speed
+from trtkit.model.cache_spec import state_bytes
 from trtkit.model.costs import fraction_read, kv_bytes_read, kv_element_bytes
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
@@ -148,7 +149,8 @@ def _bytes_read(
     spec: ModelSpec, sizes: Mapping[str, int], element_bytes: Sequence[int], requests: int, length: int
 ) -> float:
     weights = sum(sizes[name] * fraction_read(spec, info, requests) for name, info in inventory(spec).items())
-    return weights + requests * kv_bytes_read(spec.caches, element_bytes, length)
+    states = 2 * state_bytes(spec.states)  # read and written
+    return weights + requests * (kv_bytes_read(spec.caches_read, element_bytes, length) + states)
 
 
 def _with_real_weights(config: EngineConfig, limits: Limits) -> _TimedModel:

@@ -17,14 +17,24 @@ def report(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="Checkpoints, engines or Hugging Face models.")],
     output: Output,
     text: Annotated[
-        Path | None, Option(metavar="FILE", help="Plain text or JSON Lines. By default the model writes its own.")
+        Path | None,
+        Option(metavar="FILE", help="Text, or chat logs as JSON Lines. By default the model writes its own."),
     ] = None,
     quote_text: Annotated[
         bool, Option("--quote-text", help="Show the words of --text where the predictions moved most.")
     ] = False,
-    windows: Annotated[int, count("Windows of text to measure on.")] = 8,
-    window_len: Annotated[int | None, count("Tokens in each: 512, unless the model takes fewer.")] = None,
+    windows: Annotated[int | None, count("Windows to measure on: 8 of text, or 32 conversations.")] = None,
+    window_len: Annotated[
+        int | None, count("Tokens in each: 512, or 4,096 of a conversation. At most the model's length.")
+    ] = None,
     max_kl: Annotated[float | None, Option(metavar="X", help="Exit with 1 if a mean KL is above this.")] = None,
+    tasks: Annotated[
+        list[str] | None, Option(metavar="TASK,...", help="lm-evaluation-harness's tasks, by name or as YAML files.")
+    ] = None,
+    limit: Annotated[int | None, count("Questions of each task. All by default.")] = None,
+    max_task_loss: Annotated[
+        float | None, Option(metavar="X", help="Exit with 1 if a score loses more than this fraction of the source's.")
+    ] = None,
     reference: Annotated[
         str | None,
         Option(metavar="MODEL", help="The source model: needed if it has moved, or if another tool quantized MODEL."),
@@ -57,6 +67,9 @@ def report(
         kv_cache=kv_cache,
         device=device,
         quick=quick,
+        tasks=tasks or (),
+        limit=limit,
+        max_task_loss=max_task_loss,
     )
     print(json.dumps(asdict(result)) if as_json else summary(result))
     note(f"The whole report is in {output / 'report.html'}.")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from trtkit.build.build_input import BuildInput
 from trtkit.convert.fallback import has_family
 from trtkit.convert.model import Model
 from trtkit.convert.write import write_checkpoint
+from trtkit.errors import TrtkitError
 from trtkit.measure.corpus import Windows
 from trtkit.measure.divergence import Logits, kl_divergence
 from trtkit.measure.reference import Reference
@@ -28,6 +30,7 @@ from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 from trtkit.progress import counted
+from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.device import open_engine
 from trtkit.storage.engine_folder import DEFAULT_NUM_TOKENS, EngineFolder
 from trtkit.storage.source import Source, locate
@@ -53,17 +56,30 @@ def native_engine(model: Model, folder: Path, dtype: str = "auto", max_seq_len: 
     return EngineFolder(folder)
 
 
+def engine_logits(engine: BaseEngine, window: Sequence[int]) -> Iterator[Logits]:
+    """A step's positions at a time, since a long window's logits are many gigabytes."""
+    request, blocks = engine.prepare(window, None), deque[Logits]()
+    request.on_logits = blocks.append
+    engine.add(request)
+    while request.finish_reason is None:
+        engine.step()
+        while blocks:
+            yield blocks.popleft()
+    if request.error:
+        raise TrtkitError(request.error)
+    if request.logits is not None:  # TensorRT-LLM gives them whole
+        yield request.logits
+
+
 def native_logits(
     spec: ModelSpec, weights: Mapping[str, Weight], windows: Windows, kv_format: KvFormat = AUTO_KV
-) -> Iterator[Logits]:
+) -> Generator[Iterator[Logits], None, None]:
     """On the CPU, as the rounding of a GPU's 16-bit activations would drown that of one layer's weights."""
-    length = len(windows[0])
+    length = max(map(len, windows))
     limits = Limits(1, length, min(length, DEFAULT_NUM_TOKENS))
     with closing(open_engine(spec, weights, limits, "cpu", kv_format=kv_format)) as engine:
         for window in windows:
-            [request] = engine.generate([window], None)
-            assert request.logits is not None
-            yield request.logits
+            yield engine_logits(engine, window)
 
 
 class Ablation:
@@ -71,7 +87,7 @@ class Ablation:
 
     def __init__(self, unquantized: EngineFolder, windows: Windows, file: Path | None = None) -> None:
         self._spec, self._weights, self._windows = unquantized.manifest.family_spec, unquantized.mapped_weights, windows
-        logits = native_logits(self._spec, self._weights, windows)
+        logits = whole(native_logits(self._spec, self._weights, windows))
         if file is None:
             self._expected = list(logits)
             return
@@ -82,7 +98,7 @@ class Ablation:
     def kl(self, other: EngineFolder, names: Iterable[str], kv_format: KvFormat = AUTO_KV) -> NDArray[Any]:
         """[windows, positions], with the named weights taken from `other`."""
         mixed = self._weights | {name: other.mapped_weights[name] for name in names}
-        pairs = zip(self._expected, native_logits(self._spec, mixed, self._windows, kv_format), strict=True)
+        pairs = zip(self._expected, whole(native_logits(self._spec, mixed, self._windows, kv_format)), strict=True)
         return np.stack([kl_divergence(*pair) for pair in pairs])
 
 
@@ -92,7 +108,7 @@ class LayerwiseAblation:
     def __init__(self, source: Model, windows: Windows) -> None:
         self._source, self._windows, self._reference = source, windows, Reference(source)
         self._reference.run(windows, "Running the source model on a sample")
-        self._expected = list(whole_logits(self._reference))
+        self._expected = list(whole(self._reference.logits()))
 
     def kl(self, other: Model, names: Iterable[str], kv_format: KvFormat = AUTO_KV) -> NDArray[Any]:
         """[windows, positions], with the named weights taken from `other`."""
@@ -103,7 +119,7 @@ class LayerwiseAblation:
 
         mixed = Reference(replace(self._source, block=block), kv_format)
         mixed.run(self._windows, "Trying some weights alone")
-        return self._kl(whole_logits(mixed))
+        return self._kl(whole(mixed.logits()))
 
     def kl_by_layer(self, other: Model, names: Mapping[int, Iterable[str]]) -> dict[int, NDArray[Any]]:
         """`kl` for each layer's weights. Each gets its own copy of the windows, so that one pass serves them all."""
@@ -115,15 +131,15 @@ class LayerwiseAblation:
         for layer in counted(layers, "Trying each layer alone", reference.spec.layers):
             reference.advance(window for tried, own in copies.items() if tried != layer for window in own)
             reference.borrow(other, names.get(layer, ()))
-        with closing(whole_logits(reference)) as logits:
+        with closing(whole(reference.logits())) as logits:
             return {layer: self._kl(logits) for layer in copies}
 
     def _kl(self, logits: Iterator[Logits]) -> NDArray[Any]:
         return np.stack([kl_divergence(expected, next(logits)) for expected in self._expected])
 
 
-def whole_logits(reference: Reference) -> Generator[Logits, None, None]:
-    for blocks in reference.logits():
+def whole(windows: Iterable[Iterable[Logits]]) -> Generator[Logits, None, None]:
+    for blocks in windows:
         listed = list(blocks)
         yield np.concatenate(listed) if len(listed) > 1 else listed[0]
 

@@ -1,13 +1,11 @@
-"""Text to calibrate or measure on, as windows of token ids: from a file, or written by the model itself."""
+"""Text to calibrate or measure on, as windows of token ids, written by the model itself."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TextIO
 
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
@@ -62,7 +60,6 @@ _PROMPTS: tuple[Prompt, ...] = tuple(
     for opening, request in zip(_OPENINGS, _REQUESTS, strict=True)
     for prompt in (opening, {"messages": [{"role": "user", "content": request}]})
 )
-_PIECE_CHARACTERS = 2**16
 
 
 def own_prompts(
@@ -121,62 +118,3 @@ def model_tokenizer(model: Model, scratch: Path) -> Tokenizer | None:
     if not (scratch / "tokenizer.json").exists():
         copy_text_files(model.folders[0], scratch, *model.folders[1:])
     return Tokenizer(scratch) if (scratch / "tokenizer.json").exists() else None
-
-
-def model_file_windows(
-    model: Model, path: Path, scratch: Path, count: int, length: int, *, special_tokens: bool
-) -> Windows:
-    """`file_windows` by the model's own tokenizer."""
-    if (tokenizer := model_tokenizer(model, scratch)) is None:
-        raise TrtkitError(f"{model.manifest.source} has no tokenizer to read {path} with. Leave out --text.")
-    windows = file_windows(path, tokenizer, count, length, special_tokens=special_tokens)
-    if (highest := max(map(max, windows))) >= model.manifest.spec.vocab_size:
-        raise TrtkitError(f"{path} gives token {highest}, which the model lacks. Check that the tokenizer is its own.")
-    return windows
-
-
-def file_windows(path: Path, tokenizer: Tokenizer, count: int, length: int, *, special_tokens: bool) -> Windows:
-    """Up to `count` windows that do not overlap, from the start of plain text or of JSON Lines with a "text" each.
-
-    A text shorter than `length` is one window. With `special_tokens`, each starts as a prompt would.
-    """
-    lead = tokenizer.added_around[0] if special_tokens else []
-    step, text, tokens = length - len(lead), "", list[int]()
-    try:
-        with path.expanduser().open(encoding="utf-8-sig") as file:
-            for piece in _pieces(file, path):
-                text += piece
-                # A window more, so that the cut at the end of this piece changes no token that is kept.
-                if len(tokens := tokenizer.encode(text, add_special_tokens=False)) > (count + 1) * step:
-                    break
-    except OSError as error:
-        raise TrtkitError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise TrtkitError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    if not text.strip() or len(tokens) < 2:
-        raise TrtkitError(f"{path} holds no text.")
-    return [lead + tokens[index * step : (index + 1) * step] for index in range(min(len(tokens) // step or 1, count))]
-
-
-def _pieces(file: TextIO, path: Path) -> Iterator[str]:
-    """Each is twice the one before, so that tokenizing all the text again for each takes linear time."""
-    size = _PIECE_CHARACTERS
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        while piece := file.read(size):
-            yield piece
-            size *= 2
-        return
-    piece = ""
-    for number, line in enumerate(file, 1):
-        try:
-            piece += json.loads(line)["text"] + "\n\n" if line.strip() else ""
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise TrtkitError(
-                f'{path}, line {number}: each line must be an object such as {{"text": "..."}}.'
-            ) from None
-        if len(piece) >= size:
-            yield piece
-            piece, size = "", size * 2
-    yield piece

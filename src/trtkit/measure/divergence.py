@@ -17,6 +17,8 @@ Logits = NDArray[np.float32]  # [positions, vocabulary]
 TOP = 5
 POSITION = np.dtype(
     [
+        ("window", "i8"),
+        ("position", "i8"),
         ("kl", "f8"),
         ("shared_top", "f8"),  # the fraction of the TOP likeliest tokens that both models have
         ("is_broken", "?"),  # the candidate's logits were not finite, and were taken as all equal
@@ -35,21 +37,34 @@ def check_limit(max_kl: float | None) -> None:
         raise TrtkitError(f"--max-kl must be a number above 0, such as 0.001, not {max_kl}.")
 
 
-def compare(reference: Iterable[Logits], candidate: Logits, window: Sequence[int]) -> NDArray[Any]:
+def compare(reference: Iterable[Logits], candidate: Iterable[Logits], window: Sequence[int]) -> NDArray[Any]:
     """A `POSITION` for each token of the window but the last, which predicts nothing known.
 
-    `reference` comes in consecutive chunks of positions.
+    Both models' logits come in consecutive blocks of positions, of any sizes.
     """
     parts, start = [], 0
-    for chunk in reference:
-        stop = min(start + len(chunk), len(window) - 1)
-        parts.append(_positions(chunk[: stop - start], candidate[start:stop], window[start + 1 : stop + 1]))
+    for expected, found in paired(reference, candidate):
+        stop = min(start + len(expected), len(window) - 1)
+        parts.append(_positions(expected[: stop - start], found[: stop - start], window[start + 1 : stop + 1]))
         start = stop
-    return np.concatenate(parts)
+    positions = np.concatenate(parts)
+    positions["position"] = np.arange(len(positions))
+    return positions
+
+
+def paired(reference: Iterable[Logits], candidate: Iterable[Logits]) -> Iterator[tuple[Logits, Logits]]:
+    """Cuts their blocks at the same positions."""
+    others, found = iter(candidate), np.empty((0, 0), np.float32)
+    for expected in reference:
+        while len(expected):
+            found = found if len(found) else next(others)
+            count = min(len(expected), len(found))
+            yield expected[:count], found[:count]
+            expected, found = expected[count:], found[count:]
 
 
 def _positions(reference: Logits, candidate: Logits, next_tokens: Sequence[int]) -> NDArray[Any]:
-    positions, following = np.empty(len(next_tokens), POSITION), torch.tensor(next_tokens)
+    positions, following = np.zeros(len(next_tokens), POSITION), torch.tensor(next_tokens)
     for rows, pair, is_broken in _log_probabilities(reference, candidate):
         found, tops = positions[rows], [x.topk(min(TOP, x.shape[1])) for x in pair]
         found["kl"], found["is_broken"] = _kl(*pair), is_broken.numpy()
@@ -66,11 +81,14 @@ def kl_divergence(reference: Logits, candidate: Logits) -> NDArray[Any]:
     return np.concatenate([_kl(*pair) for _, pair, _ in _log_probabilities(reference, candidate)])
 
 
-def mean_and_error(values: NDArray[Any]) -> tuple[float, float]:
-    """Of [windows, positions]. Neighbouring positions move together, so the standard error is over windows."""
-    samples = values.mean(1) if len(values) > 1 else values[0]
-    error = samples.std(ddof=1) / math.sqrt(len(samples)) if len(samples) > 1 else 0
-    return float(values.mean()), float(error)
+def mean_and_error(windows: Iterable[NDArray[Any]]) -> tuple[float, float]:
+    """Of each window's positions. Neighbouring positions move together, so the standard error is over windows."""
+    listed = list(windows)
+    clusters = listed if len(listed) > 1 else listed[0][:, None]
+    sums, sizes = np.array([(cluster.sum(), len(cluster)) for cluster in clusters]).T
+    mean = sums.sum() / sizes.sum()
+    variance = ((sums - mean * sizes) ** 2).sum() * len(sums) / max(len(sums) - 1, 1) / sizes.sum() ** 2
+    return float(mean), math.sqrt(variance)
 
 
 def figure(value: float) -> str:

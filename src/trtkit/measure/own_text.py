@@ -26,6 +26,7 @@ def text_writer(
     max_length: int,
     native: EngineFolder | None = None,
     device: str = "auto",
+    remedy: str = "write its own text here, so give some with --text, which is read a layer at a time",
 ) -> Iterator[tuple[BaseEngine, Tokenizer | None]]:
     """The first arguments of `own_windows`. `native` is the model's engine, if it has one already."""
     max_batch_size = min(max_batch_size, choose_limits(model.manifest.spec).max_batch_size)
@@ -39,9 +40,6 @@ def text_writer(
     try:
         engine = open_transformers_engine(model, limits, device)
     except TrtkitError as error:
-        raise TrtkitError(
-            f"{model.manifest.source} cannot write its own text here, so give some with --text, which is read a layer "
-            f"at a time. {error}"
-        ) from error
+        raise TrtkitError(f"{model.manifest.source} cannot {remedy}. {error}") from error
     with closing(engine):
         yield engine, model_tokenizer(model, scratch)

@@ -47,13 +47,15 @@ class Reference:
     A `kv_format` without scales casts keys and values as they are, as TensorRT-LLM's PyTorch backend does.
     """
 
-    def __init__(self, model: Model, kv_format: KvFormat = AUTO_KV, device: str = "cpu") -> None:
+    def __init__(
+        self, model: Model, kv_format: KvFormat = AUTO_KV, device: str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> None:
         self.spec, self._model, self._kv_format = model.manifest.spec, model, kv_format
         self._own_block = text_block(model)
         self._substitutes: dict[MatrixId, Block] = {}
         self._roundings: dict[MatrixId, Rounding] = {}  # of the matrices that were read last
         self._weights = NetworkWeights(model, self._block)
-        self._runner = LayerRunner(self._weights.tree, device=device)
+        self._runner = LayerRunner(self._weights.tree, dtype, device)
         self._layer, self._is_stale = 0, False
         self._observer: Observer | None = None
         self._cache_reads: Counter[int] = Counter()  # by layer, in this run

@@ -12,9 +12,10 @@ import torch
 
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
-from trtkit.measure.corpus import Windows, model_file_windows, own_windows
+from trtkit.measure.corpus import Windows, own_windows
 from trtkit.measure.own_text import text_writer
 from trtkit.measure.reference import KV_CACHE, Reference
+from trtkit.measure.text_file import model_file_windows
 from trtkit.model.formats import FP32, NVFP4
 from trtkit.model.recipe import Recipe
 from trtkit.model.weights import WeightInfo

@@ -110,7 +110,7 @@ def _ranked(costs: _Costs) -> list[LayerBlame]:
     return blamed
 
 
-def run_kl(reference: Reference, logits: Logits, window: list[int]) -> float:
+def run_kl(reference: Reference, logits: Iterable[Logits], window: list[int]) -> float:
     """The mean over the reference's first window."""
     with closing(reference.logits()) as windows:
         return float(compare(next(windows), logits, window)["kl"].mean())
@@ -124,8 +124,8 @@ def first_wrong_layer(model: Model, unquantized: EngineFolder, window: list[int]
 
     def is_wrong(layer: int) -> bool:
         reference.run_first(layer + 1, window)
-        [found] = native_logits(replace(spec, layers=layer + 1), unquantized.mapped_weights, [window])
-        return run_kl(reference, found, window) > max_kl
+        with closing(native_logits(replace(spec, layers=layer + 1), unquantized.mapped_weights, [window])) as found:
+            return run_kl(reference, next(found), window) > max_kl
 
     with progress("Finding where the runs part"):
         return bisect_left(range(spec.layers - 1), True, key=is_wrong)

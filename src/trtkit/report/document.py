@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from trtkit.measure.divergence import figure, with_error
 from trtkit.measure.reference import KV_CACHE
-from trtkit.report.diagnosis import SAMPLE_LEN, SAMPLE_WINDOWS, TIMED_PROMPT, TIMED_REPLY
-from trtkit.report.findings import BY_LAYER, Candidate, Findings, LayerBlame, Rates, WeightError
+from trtkit.report.diagnosis import SAMPLE_LEN, SAMPLE_WINDOWS
+from trtkit.report.findings import BY_LAYER, Baseline, Candidate, Findings, LayerBlame, Rates, TaskScore, WeightError
+from trtkit.report.scale import placing
+from trtkit.report.timing import MAX_SPREAD, ROUNDS, TIMED_PROMPT, TIMED_REPLY
 
 FORMAT_VERSION = 1
 UNQUOTED = "The text is not quoted, since it may be private. --quote-text shows it."
@@ -23,7 +26,9 @@ Table = list[list[str]]  # the first row is the heading
 @dataclass(frozen=True)
 class Report(Findings):
     max_kl: float | None
-    passed: bool  # no candidate's mean KL is above `max_kl`
+    max_task_loss: float | None
+    passed: bool  # no candidate is over either limit
+    date: str  # in UTC
     command: str
     machine: str
     versions: dict[str, str]
@@ -34,8 +39,14 @@ class Report(Findings):
 class Verdict:
     name: str
     label: str
-    is_bad: bool
+    tone: Literal["good", "fair", "bad"]
     text: str
+
+
+def is_over_limit(candidate: Candidate, max_kl: float | None, max_task_loss: float | None) -> bool:
+    """One that could not run the tasks has not shown that it is within their limit."""
+    loses = max_task_loss is not None and max((x.loss for x in candidate.tasks), default=math.inf) > max_task_loss
+    return loses or (max_kl is not None and candidate.kl_mean > max_kl)
 
 
 def megabytes(size: float) -> str:
@@ -69,6 +80,9 @@ def caveats(report: Report) -> Iterator[str]:
             "Of other tools' models, only the weights and calibrated FP8 or FP4 activations are measured. A runtime "
             "that rounds other activations, or the KV cache, adds to their KL."
         )
+    speeds = [reference.speed, *(candidate.speed for candidate in report.candidates)]
+    if any("" in _rates(speed) for speed in speeds if speed):
+        yield f"A speed is left out where its rounds differed by more than {MAX_SPREAD:.0%}: the machine was busy."
     for candidate in report.candidates:
         if candidate.caveat:
             yield f"{candidate.name}: {candidate.caveat}"
@@ -77,14 +91,54 @@ def caveats(report: Report) -> Iterator[str]:
 def headline_table(report: Report) -> Table:
     source = report.reference
     rows = [
-        ["", "Size", "Perplexity", "Mean KL", "Top-1", "Top-5", "Prefill tok/s", "Decode tok/s"],
-        ["source", megabytes(source.bytes), _perplexity(source.perplexity), "", "", "", *_rates(source.speed)],
+        ["", "In memory", "On disk", "Perplexity", "Mean KL", "Top-1", "Top-5", "Prefill tok/s", "Decode tok/s"],
+        ["source", *_sizes(source), _perplexity(source.perplexity), "", "", "", *_rates(source.speed)],
     ]
     for x in report.candidates:
         kl = with_error(x.kl_mean, x.kl_standard_error)
         agreement = [f"{share:.1%}" for share in (x.top1_agreement, x.top5_agreement)]
-        rows.append([x.name, megabytes(x.bytes), _perplexity(x.perplexity), kl, *agreement, *_rates(x.speed)])
-    return rows if any(row[-1] for row in rows[1:]) else [row[:-2] for row in rows]
+        rows.append([x.name, *_sizes(x), _perplexity(x.perplexity), kl, *agreement, *_rates(x.speed)])
+    return _without_empty_columns(rows)
+
+
+def task_table(report: Report) -> Table:
+    """Empty without tasks."""
+    rows = [
+        [x.task, x.metric, candidate.name, f"{x.questions:,}", *_task_cells(x)]
+        for candidate in report.candidates
+        for x in candidate.tasks
+    ]
+    heading = [
+        "Task",
+        "Metric",
+        "",
+        "Questions",
+        "Source",
+        "Candidate",
+        "Difference",
+        "95% interval",
+        "Now wrong",
+        "Now right",
+    ]
+    return _without_empty_columns([heading, *sorted(rows, key=lambda row: row[:2])]) if rows else []
+
+
+def scale(report: Report) -> list[tuple[str, float, int | None]]:
+    """Candidates and yardsticks from the least KL to the most: a name, its KL, and a candidate's number."""
+    entries: list[tuple[str, float, int | None]] = [(x.name, x.kl, None) for x in report.reference.yardsticks]
+    entries += [(x.name, x.kl_mean, number) for number, x in enumerate(report.candidates)]
+    return sorted(entries, key=lambda entry: entry[1])
+
+
+def scale_table(report: Report) -> Table:
+    return [["Change", "Mean KL"]] + [[name, figure(kl)] for name, kl, _ in scale(report)]
+
+
+def span_table(report: Report) -> Table:
+    spans = zip(*(x.kl_by_position for x in report.candidates), strict=True)
+    return [["Positions", *(x.name for x in report.candidates)]] + [
+        [f"{each[0].first:,} to {each[0].last:,}", *(figure(span.kl_mean) for span in each)] for each in spans
+    ]
 
 
 def spread_table(report: Report) -> Table:
@@ -112,12 +166,17 @@ def method(report: Report) -> dict[str, str]:
     source, text = report.reference, report.text
     model = f"{source.model}@{source.revision}" if source.revision else source.model
     model += f", with {source.lora}" if source.lora else ""
+    windows = f"{text.windows} windows of {text.window_len:,} tokens, {text.positions:,} predictions"
+    if text.is_chat_log:
+        windows = f"{text.windows} conversations of up to {text.window_len:,} tokens, "
+        windows += f"scored on the {text.positions:,} tokens that the assistant wrote"
     facts = {
+        "Date": report.date,
         "Source": f"{model}, run by {'transformers in float32' if source.run_by == 'transformers' else 'trtkit'}",
-        "Text": f"{text.file or 'written by the source model'}: {text.windows} windows of {text.window_len} tokens, "
-        f"{text.positions:,} predictions",
+        "Text": f"{text.file or 'written by the source model'}: {windows}",
         "SHA-256 of its tokens": text.tokens_sha256,
         "KL": "KL(source ‖ candidate) in nats, over the whole vocabulary; ± is the standard error of the mean",
+        "Yardsticks": f"the source against itself with one change, on the first {source.yardstick_windows} windows",
         "Run on": "; ".join(f"{x.name}: {_runner(x)}, {x.device}" for x in report.candidates),
     }
     if source.runtime_kl is not None:
@@ -127,8 +186,16 @@ def method(report: Report) -> dict[str, str]:
             "the unquantized model with one layer taken from the candidate, on the first "
             f"{min(SAMPLE_LEN, text.window_len)} tokens of {min(SAMPLE_WINDOWS, text.windows)} windows"
         )
+    if any(candidate.tasks for candidate in report.candidates):
+        facts["Tasks"] = (
+            "by lm-evaluation-harness, without a chat template; the source runs unquantized on trtkit; intervals are "
+            "of the paired difference"
+        )
     if source.speed:
-        facts["Speed"] = f"one request, {TIMED_PROMPT} tokens in and {TIMED_REPLY} out; the source runs on trtkit"
+        facts["Speed"] = (
+            f"one request, {TIMED_PROMPT} tokens in and {TIMED_REPLY} out; the median of {ROUNDS} rounds in which the "
+            "models take turns; the source runs on trtkit"
+        )
     return facts | {"Machine": report.machine, "Versions": ", ".join(map(" ".join, report.versions.items()))}
 
 
@@ -138,11 +205,12 @@ def visible(text: str) -> str:
 
 
 def _verdict(report: Report, candidate: Candidate) -> Verdict:
-    is_over = report.max_kl is not None and candidate.kl_mean > report.max_kl
+    placed = placing(candidate.kl_mean, report.reference.yardsticks)
     text = f"Mean KL is {figure(candidate.kl_mean)}"
     if report.max_kl is not None:
-        text += f", {'above' if is_over else 'within'} the limit of {report.max_kl:g}"
-    text += f", at {candidate.bytes / report.reference.bytes:.0%} of the source's size."
+        text += f", {'above' if candidate.kl_mean > report.max_kl else 'within'} the limit of {report.max_kl:g}"
+    text += f", at {candidate.bytes / report.reference.bytes:.0%} of the source's size. {placed.sentence}"
+    text += _task_standing(candidate, report.max_task_loss)
     if faults := candidate.faults:
         more = f"; and {len(faults) - _LISTED_FAULTS} more" if len(faults) > _LISTED_FAULTS else ""
         text += f" This is more than rounding: {'; '.join(faults[:_LISTED_FAULTS])}{more}."
@@ -156,10 +224,24 @@ def _verdict(report: Report, candidate: Candidate) -> Verdict:
     for layer in candidate.outside_layers:
         if layer.name == KV_CACHE:
             text += f" By itself, the 8-bit KV cache costs KL {figure(layer.kl)}."
-    is_searched = candidate.layers and not candidate.caveat
-    usual = "Within limit" if report.max_kl is not None else "No fault" if is_searched else "Measured"
-    label = "Fault" if faults else "Over limit" if is_over else usual
-    return Verdict(candidate.name, label, bool(faults) or is_over, text)
+    if faults or is_over_limit(candidate, report.max_kl, report.max_task_loss):
+        return Verdict(candidate.name, "Fault" if faults else "Over limit", "bad", text)
+    if (report.max_kl, report.max_task_loss) != (None, None):
+        return Verdict(candidate.name, "Within limit", "good", text)
+    return Verdict(candidate.name, placed.label, "good" if placed.is_slight else "fair", text)
+
+
+def _task_standing(candidate: Candidate, limit: float | None) -> str:
+    if not candidate.tasks:
+        return ""
+    worst = max(candidate.tasks, key=lambda score: score.loss)
+    if worst.loss <= 0:
+        return " No task's score is worse than the source's."
+    text = f" Its largest loss on a task is {worst.loss:.1%} of the source's score, in {worst.task} ({worst.metric})"
+    if limit is not None:
+        text += f", {'above' if worst.loss > limit else 'within'} the limit of {100 * limit:g}%"
+    is_chance = worst.interval and worst.interval[0] <= 0 <= worst.interval[1]
+    return text + (f". With {worst.questions:,} questions, that could be chance." if is_chance else ".")
 
 
 def _standing(report: Report, candidate: Candidate) -> str:
@@ -193,5 +275,21 @@ def _perplexity(value: float) -> str:
     return f"{value:,.3f}" if value < 1e6 else f"{value:.2e}"
 
 
+def _sizes(model: Baseline | Candidate) -> list[str]:
+    return [megabytes(model.bytes), megabytes(model.disk_bytes)]
+
+
+def _task_cells(score: TaskScore) -> list[str]:
+    interval = "{:+.4f} to {:+.4f}".format(*score.interval) if score.interval else ""
+    flips = ["" if count is None else f"{count:,}" for count in (score.worse, score.better)]
+    values = [f"{value:,.4f}" if abs(value) < 1e6 else f"{value:.2e}" for value in (score.reference, score.candidate)]
+    return [*values, f"{score.candidate - score.reference:+.4f}", interval, *flips]
+
+
 def _rates(speed: Rates | None) -> list[str]:
-    return [f"{speed.prefill_tokens_per_s:,.0f}", f"{speed.decode_tokens_per_s:,.1f}"] if speed else ["", ""]
+    prefill, decode = (speed.prefill_tokens_per_s, speed.decode_tokens_per_s) if speed else (None, None)
+    return [f"{prefill:,.0f}" if prefill else "", f"{decode:,.1f}" if decode else ""]
+
+
+def _without_empty_columns(rows: Table) -> Table:
+    return [list(row) for row in zip(*(cells for cells in zip(*rows, strict=True) if any(cells[1:])), strict=True)]

@@ -21,11 +21,11 @@ _REPLY_TOKENS = 48
 
 
 def most_moved(positions: NDArray[Any], windows: Windows, tokenizer: Tokenizer | None) -> list[Moved]:
-    """`positions` is [windows, positions] of `divergence.POSITION`."""
+    """`positions` are of `divergence.POSITION`."""
     moved = []
-    for flat in np.argsort(-positions["kl"], axis=None, kind="stable")[:_MOVED]:
-        window, at = divmod(int(flat), positions.shape[1])
-        found, tokens = positions[window, at], windows[window]
+    for found in positions[np.argsort(-positions["kl"], kind="stable")[:_MOVED]]:
+        window, at = int(found["window"]), int(found["position"])
+        tokens = windows[window]
         reference, candidate = (
             Choice(_spell([int(token)], tokenizer), float(probability))
             for token, probability in zip(found["choice"], found["choice_probability"], strict=True)

@@ -59,9 +59,41 @@ class Histogram:
 
 
 @dataclass(frozen=True)
+class Span:
+    """Some positions of every window, counted from 1."""
+
+    first: int
+    last: int
+    kl_mean: float
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """A change to the source that people make freely, and its mean KL."""
+
+    name: str
+    kl: float
+
+
+@dataclass(frozen=True)
+class TaskScore:
+    task: str
+    metric: str
+    questions: int
+    reference: float
+    candidate: float
+    loss: float  # as a fraction of the reference's score; negative for a gain
+    interval: list[float] | None  # 95%, of candidate - reference, where a score is a mean over questions
+    worse: int | None  # answers that flipped each way, where an answer is right or wrong
+    better: int | None
+
+
+@dataclass(frozen=True)
 class Rates:
-    prefill_tokens_per_s: float
-    decode_tokens_per_s: float
+    """One that varied too much from round to round is None."""
+
+    prefill_tokens_per_s: float | None
+    decode_tokens_per_s: float | None
 
 
 @dataclass(frozen=True)
@@ -71,7 +103,8 @@ class Candidate:
     recipe: str
     backend: str
     device: str
-    bytes: int
+    bytes: int  # of its weights in memory
+    disk_bytes: int  # of the folder that was measured
     perplexity: float
     kl_mean: float
     kl_standard_error: float
@@ -81,10 +114,12 @@ class Candidate:
     top1_agreement: float
     top5_agreement: float
     kl_histogram: Histogram
+    kl_by_position: list[Span]
     moved: list[Moved]
     faults: list[str]  # what rounding cannot explain
     bits: float  # the mean over the matrices that its recipe's `layers` names, with their scales
     imported: bool  # another tool chose its codes
+    tasks: list[TaskScore] = field(default_factory=list)
     # A quick report leaves out the rest. A model that is run a layer at a time has neither speed nor replies.
     caveat: str | None = None  # why blame is missing, or coarser than usual
     speed: Rates | None = None
@@ -102,17 +137,21 @@ class Baseline:
     run_by: str  # "transformers", or "trtkit" where transformers lacks the family
     perplexity: float
     bytes: int
+    disk_bytes: int  # of its weights' files
     runtime_kl: float | None  # of trtkit's unquantized run against transformers, on the first window
     speed: Rates | None  # of that run
+    yardsticks: list[Yardstick]
+    yardstick_windows: int  # they are measured on the first so many
 
 
 @dataclass(frozen=True)
 class Text:
     file: str | None  # None where the model wrote it
     windows: int
-    window_len: int
+    window_len: int  # the longest
     positions: int
     tokens_sha256: str
+    is_chat_log: bool  # each window is a conversation, and only the assistant's turns are scored
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,17 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|~&#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=
 
 
 def summary(report: Report) -> str:
-    rows = [[visible(cell) for cell in row] for row in document.headline_table(report)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip() for name, *rest in rows]
+    tables = [_aligned(document.headline_table(report), 1), _aligned(document.task_table(report), 3)]
     remarks = [f"{x.name}: {x.label}. {x.text}" for x in document.verdicts(report)] + list(document.caveats(report))
-    return "\n".join([*lines, "", *map(visible, remarks)])
+    return "\n\n".join([*filter(None, tables), "\n".join(map(visible, remarks))])
+
+
+def _aligned(table: Table, words: int) -> str:
+    """The first `words` columns to the left, and the numbers to the right."""
+    rows = [[visible(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ([*map(str.ljust, row[:words], widths), *map(str.rjust, row[words:], widths[words:])] for row in rows)
+    return "\n".join("  ".join(cells).rstrip() for cells in lines)
 
 
 def markdown(report: Report) -> str:
@@ -28,10 +34,15 @@ def markdown(report: Report) -> str:
 
 def _paragraphs(report: Report) -> Iterator[str]:
     yield f"# Accuracy of {_plain(report.reference.model)}"
+    yield report.date
     yield "\n".join(f"- **{x.label}** ({_plain(x.name)}). {_plain(x.text)}" for x in document.verdicts(report))
     yield from map(_plain, document.caveats(report))
     yield _table(document.headline_table(report))
-    yield _table(document.spread_table(report))
+    if tasks := document.task_table(report):
+        yield from ("## Tasks", _table(tasks))
+    yield from ("## The scale of KL", _table(document.scale_table(report)))
+    yield from ("## Where the divergence lies", _table(document.spread_table(report)))
+    yield _table(document.span_table(report))
     for candidate in report.candidates:
         yield from _candidate(candidate)
     yield "## To reproduce"

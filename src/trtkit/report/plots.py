@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from trtkit.measure.divergence import figure
-from trtkit.report.document import Report, has_blame, megabytes
+from trtkit.report.document import Report, has_blame, megabytes, scale
 from trtkit.report.findings import Candidate
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 28, 14, 42
@@ -35,7 +35,8 @@ class Axis:
 class Mark:
     series: int | None  # the candidate's number, or None for the source
     tip: str
-    points: list[tuple[float, float]]  # one is a dot, two are the corners of a bar, and more are an outline
+    points: Sequence[tuple[float, float]]  # one is a dot, two are the corners of a bar, and more are an outline
+    is_line: bool = False  # whatever their number
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,23 @@ class Plot:
 
 def plots(report: Report) -> list[Plot]:
     blamed = any(has_blame(candidate) and candidate.layers for candidate in report.candidates)
-    return [*([_by_layer(report.candidates)] if blamed else []), _distribution(report), _against_size(report)]
+    by_layer = [_by_layer(report.candidates)] if blamed else []
+    return [*by_layer, _by_position(report.candidates), _distribution(report), _against_size(report)]
+
+
+def scale_axis(report: Report) -> Axis:
+    return _log_axis("Mean KL", [kl for _, kl, _ in scale(report)])
+
+
+def _by_position(candidates: Sequence[Candidate]) -> Plot:
+    marks = []
+    for series, candidate in enumerate(candidates):
+        steps = [(x, span.kl_mean) for span in candidate.kl_by_position for x in (span.first, span.last + 1)]
+        marks.append(Mark(series, candidate.name, steps, is_line=True))
+    xs, ys = zip(*(point for mark in marks for point in mark.points), strict=True)
+    ticks = {float(2**power): f"{2**power:,}" for power in range(max(xs).bit_length()) if 2**power >= min(xs)}
+    x_axis = Axis("Position in the window", min(xs), max(xs), ticks, is_log=True)
+    return Plot("KL by position", _WIDE, x_axis, _log_axis("Mean KL", ys), marks)
 
 
 def _by_layer(candidates: Sequence[Candidate]) -> Plot:

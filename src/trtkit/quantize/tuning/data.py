@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
-from trtkit.measure.corpus import Windows, model_file_windows, own_windows
+from trtkit.measure.corpus import Windows, own_windows
 from trtkit.measure.own_text import text_writer
+from trtkit.measure.text_file import model_file_windows
 from trtkit.progress import note
 from trtkit.quantize import calibration
 from trtkit.quantize.tuning.seeds import seed_prompts
