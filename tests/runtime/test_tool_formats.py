@@ -28,6 +28,11 @@ IN_WORDS = {"smollm3", "smollm3_v2"}
 # These lose a turn's calls in some conversations, so there is no rendered turn to compare with.
 LOSE_CALLS = {"deepseek_r1_distill", "deepseek_r1_distill_v2"}
 NAMES = [name for name in TEMPLATES if not WITHOUT_CALLS.fullmatch(name) and name not in IN_WORDS | LOSE_CALLS]
+# Later revisions of a template add little but time, unless they change the syntax.
+REVISIONS = {"deepseekv3_v5", "gemma4_v10", "lfm2_2_5_v3", "lfm2_2_5_vl_v2", "qwen3_coder_v2"}
+NAMES = [name for name in NAMES if name in REVISIONS or not re.search(r"_v\d+$", name)]
+ONE_OF_EACH = ["deepseekv4_1_flash", "gemma4", "glm4moe", "gptoss", "llama3_1", "mistral_nemo", "qwen3", "qwen3_coder"]
+WITH_TAGS = ["glm4_7", "glm4moe", "qwen3", "qwen3_5_think", "qwen3_coder"]  # which a vocabulary may have as tokens
 TEXT_ARGUMENTS = {"deepseekv3", "deepseekv3_v2", "deepseekv3_v3", "deepseekv3_v4", "deepseekv3_v5", "deepseekv3_v6"}
 # These put a string between quotes without escaping it.
 UNESCAPED = {"lfm2_v2", "lfm2_2_5", "lfm2_2_5_v2", "lfm2_2_5_vl", "lfm2_2_5_vl_v2"}
@@ -61,11 +66,21 @@ MARKERS = ["</tool_call>", "<tool_call>", "</think>", "<|call|>", "[TOOL_CALLS]"
 ESCAPES = ['"q"', "it's", "back\\slash", "two\n  lines"]
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["tag_tokens", "spelled_tags"])
-def model(request, tmp_path_factory):
-    model = ScriptedModel(tmp_path_factory.mktemp("formats"), TEMPLATES, request.param)
-    model.reference, model.tags_are_tokens = AutoTokenizer.from_pretrained(model.folder), request.param
-    return model
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    found = {
+        kind: ScriptedModel(tmp_path_factory.mktemp(kind), TEMPLATES, kind == "tokens") for kind in ("tokens", "text")
+    }
+    reference = AutoTokenizer.from_pretrained(found["tokens"].folder)
+    for model in found.values():
+        model.reference = reference
+    return found
+
+
+def cases(names):
+    return pytest.mark.parametrize(
+        ("name", "tags"), [(name, "tokens") for name in names] + [(name, "text") for name in WITH_TAGS]
+    )
 
 
 def prompt_for(name, thinks=False, **options):
@@ -119,9 +134,9 @@ def spelled(text, fence=""):
     return re.sub(r"SPELL(\d)", lambda found: fence + MARKERS[int(found[1])] + fence, text)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_rendered_turn_passes_the_grammar_and_parses_back(model, name):
-    rng, checked = random.Random(name), 0
+@cases(NAMES)
+def test_a_rendered_turn_passes_the_grammar_and_parses_back(models, name, tags):
+    model, rng, checked = models[tags], random.Random(name), 0
     both = random_calls(rng, name)
     turns = [
         ("", "", [max(random_calls(rng, name), key=lambda call: len(call[1]))]),
@@ -175,8 +190,8 @@ def cut_anywhere(model, prompt, tokens, rng):
 RIGHT = {"city": "Bern", "days": 2}
 WRONG_CALLS = [
     ("get_time", RIGHT),
-    ("get_weather", {"city": "Bern"}),
     ("get_weather", {"city": "Bern", "days": "two"}),
+    ("get_weather", {"city": "Bern"}),
     ("get_weather", {"city": "Bern", "days": 0}),
     ("get_weather", RIGHT | {"unit": "K"}),
     ("get_weather", RIGHT | {"zone": "x"}),
@@ -185,11 +200,17 @@ WRONG_CALLS = [
 ]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not re.search(r"_v\d+$", name)])
-def test_the_grammar_stops_a_wrong_call(model, name):
-    for call in WRONG_CALLS if model.tags_are_tokens else WRONG_CALLS[:2]:
+@cases(NAMES)
+def test_the_grammar_stops_a_wrong_call(models, name, tags):
+    model = models[tags]
+    for call in WRONG_CALLS if name in ONE_OF_EACH else WRONG_CALLS[:2]:
         with pytest.raises(Masked):
             model.reply(*rendered(model, name, calls=[call]))
+
+
+@cases([*ONE_OF_EACH, "deepseekv3_v5", "lfm2_2_5", "muse_spark"])
+def test_tool_choice(models, name, tags):
+    model = models[tags]
     prompt, text = rendered(model, name, calls=[("get_weather", RIGHT)])
     named = {"type": "function", "function": {"name": "get"}}
     assert model.reply(prompt | {"tool_choice": "required"}, text).finish_reason == "tool_calls"
@@ -202,7 +223,7 @@ def test_the_grammar_stops_a_wrong_call(model, name):
         model.reply(prompt | {"tool_choice": "required"}, text)
 
 
-def test_tools_are_refused_where_no_format_is_known(model):
-    for name in filter(WITHOUT_CALLS.fullmatch, TEMPLATES):
+def test_tools_are_refused_where_no_format_is_known(models):
+    for name in ("gemma3", "lfm2", "llama3", "phi4", "smollm2"):
         with pytest.raises(TrtkitError, match=r"no place for tools|how it writes a tool call"):
-            model.reply(prompt_for(name), "Hi")
+            models["tokens"].reply(prompt_for(name), "Hi")

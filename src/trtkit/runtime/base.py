@@ -86,6 +86,9 @@ class BaseEngine(ABC):
     def abandon(self, request: Request) -> None:  # noqa: B027 (only an engine that works between steps has to act)
         """Says that `cancel` will follow before the next step. Any thread may call it, at any moment."""
 
+    def check_follows_grammars(self) -> None:  # noqa: B027 (trtkit's own scheduler does)
+        """Refuses to hold a reply to a schema, a regex, choices or tools, where this engine cannot."""
+
     def cancel(self, request: Request) -> None:
         if request.finish_reason is None:
             self._finish(request, "cancelled")

@@ -18,6 +18,7 @@ from trtkit.runtime.tools.plan import ReplyPlan
 
 class Constraints:
     def __init__(self, engine: BaseEngine, tokenizer: Tokenizer | None) -> None:
+        engine.check_follows_grammars()
         if tokenizer is None:
             raise TrtkitError("This model has no tokenizer, so it cannot write JSON or follow a regex or choices.")
         if not hasattr(os, "fork"):
@@ -29,7 +30,8 @@ class Constraints:
         """Refuses a grammar that does not compile within the limits."""
         sources = (params.json_schema, params.regex, params.choices, plan)
         if self._last is None or any(new is not old for new, old in zip(sources, self._last[0], strict=True)):
-            self._last = (sources, self._matchers.grammar(reply_grammar(params, plan), subject_of(params, plan)))
+            lark = reply_grammar(params, plan, self._matchers.ends)
+            self._last = (sources, self._matchers.grammar(lark, subject_of(params, plan)))
         grammar = self._last[1]  # often all prompts have the same
         for request in requests:
             request.grammar = grammar.lark

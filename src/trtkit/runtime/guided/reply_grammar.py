@@ -25,10 +25,14 @@ def subject_of(params: SamplingParams, plan: ReplyPlan | None) -> str:
     return " or the ".join(subjects + ([_SUBJECTS[params.guide]] if params.guide else [])) or "tool_choice"
 
 
-def reply_grammar(params: SamplingParams, plan: ReplyPlan | None) -> str:
+def reply_grammar(params: SamplingParams, plan: ReplyPlan | None, end_tokens: Sequence[int] = ()) -> str:
     lark = Lark(plan.format.markers.token_ids if plan else {})
     value = _value(lark, params)
-    return lark.text(_ReplyGrammar(lark, plan, value).start() if plan else value)
+    if plan is None:
+        return lark.text(value)
+    # TensorRT-LLM's matcher knows one end token, and would keep a model from ending free text with another.
+    ends = f" <[{','.join(map(str, end_tokens))}]>?" if len(end_tokens) > 1 else ""
+    return lark.text(_ReplyGrammar(lark, plan, value).start() + ends)
 
 
 def _value(lark: Lark, params: SamplingParams) -> str:
