@@ -2,8 +2,8 @@
 
 import json
 import re
+from contextlib import closing
 
-import jsonschema
 import pytest
 
 from support import schemas
@@ -13,6 +13,7 @@ from support.tiny_tokenizers import TEMPLATE
 from trtkit import LLM, SamplingParams, TrtkitError
 from trtkit.runtime.outputs import joined_calls
 from trtkit.runtime.text.prompts import ChatOptionError, token_ids
+from trtkit.runtime.text.reply import Preparer
 
 if not TEMPLATES:
     pytest.skip("needs trl's templates: pip install --no-deps trl", allow_module_level=True)
@@ -90,6 +91,22 @@ def test_free_text_needs_no_masks(model):
     prose = "It may well rain. " * 10
     assert model.reply(chat("qwen3"), f"<think>{prose}</think>{prose}").content == prose
     assert model.masks <= 3
+
+
+def test_draft_tokens_in_free_text_stop_at_a_marker(model):
+    [reply] = Preparer(model, model.tokenizer).replies(chat("qwen3"), SamplingParams())
+    with closing(reply.request.constraint) as constraint:
+        reply.request.tokens += model.tokens_of("So")[:-1]
+        constraint.ask()
+        constraint.ask_ahead(model.tokens_of("ab<tool_call>c"))
+        assert constraint.masks_ahead(0) == [None, None]
+
+
+def test_a_turn_with_text_reasoning_and_calls_can_be_sent_back(model):
+    turn = model.reply(chat("qwen3"), f"<think>Hm.</think>So.{CALL}").message
+    for name in ("qwen3", "gptoss"):
+        text = model.tokenizer.render_chat([USER, turn, {"role": "tool", "content": "Dry"}], {"chat_template": name})
+        assert re.search(r"Hm\..*So\..*Bern.*Dry", text, re.DOTALL)
 
 
 def test_a_marker_that_the_model_spells_out_is_text(model):
@@ -221,7 +238,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model, name):
         (chat("qwen3", [tool({}, 'a"b')]), "needs a name"),
         (chat("qwen3", [{"type": "web_search"}]), 'type "function"'),
         (chat("qwen3", [tool({"type": "array"})]), 'must be "object"'),
-        (chat("qwen3", [tool(schemas.chained(3000) | {"type": "object"})]), "the limit is 1,000"),
+        (chat("qwen3", [tool(schemas.chained(1001) | {"type": "object"})]), "the limit is 1,000"),
         (chat("qwen3", [tool(schemas.record({"a": {"type": "word"}}))]), "schema of a tool cannot be enforced"),
         (chat("glm4moe", [tool(schemas.record({"a": {"$ref": "#/properties/a"}}))]), "refers to itself"),
         (chat("glm4moe", [tool(schemas.record({"a": {"$ref": "#/nowhere"}}))]), "leads to no part"),
@@ -272,7 +289,7 @@ RESPONSE_FIELDS = [
             "content_args": {"tag_pattern": r"<arg (?P<key>[^>]+)>\s*(?P<value>.*?)</arg>"},
             "transform": NAMED,
         },
-        "<use weather><arg city>Bern</arg></use>",
+        "<use weather><arg city>\nBern</arg></use>",
     ),
 ]
 
@@ -294,7 +311,9 @@ def test_a_response_template_tells_what_the_chat_template_does_not(tmp_path, fie
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
-    with LLM(save_chat_model(tmp_path_factory.mktemp("chat")), quant="none", device="cpu") as llm:
+    with LLM(
+        save_chat_model(tmp_path_factory.mktemp("chat"), max_position_embeddings=4096), quant="none", device="cpu"
+    ) as llm:
         yield llm
 
 
@@ -304,23 +323,21 @@ PAIR = {"type": "array", "items": schemas.record({"c": SHORT, "d": SMALL}), "max
 FORM = schemas.record({"a": SHORT, "b": PAIR, "e": {"type": "boolean", "description": "D"}})
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "gemma4", "lfm2_2_5_v4"])
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "gemma4", "lfm2_v2"])
 def test_even_a_random_model_makes_calls_that_match(llm, name):
-    llm.tokenizer.set_chat_template(
-        "{% set tools = none %}" + TEMPLATES[name].replace("<|tool_response>", "")
-        if name == "gemma4"
-        else TEMPLATES[name]
-    )
+    llm.tokenizer.set_chat_template(TEMPLATES[name])
     choice = {"type": "function", "function": {"name": "weather"}}
     [result] = llm.chat([USER], SamplingParams(n=6, seed=1, max_tokens=300), tools=[tool(FORM)], tool_choice=choice)
     finished = [output for output in result.outputs if output.finish_reason == "tool_calls"]
     assert result.error is None and finished
     for output in finished:
         [(_, arguments)] = calls(output)
-        jsonschema.validate(arguments, FORM)
+        assert list(arguments) == ["a", "b", "e"] and len(arguments["b"]) <= 2 and type(arguments["e"]) is bool
+        assert all(list(item) == ["c", "d"] and item["d"] in range(10) for item in arguments["b"])
+        assert all(len(text) <= 3 for text in [arguments["a"], *(item["c"] for item in arguments["b"])])
 
 
-def test_free_text_beside_tools_is_what_it_would_be_without_them(llm):
+def test_broken_characters_beside_the_start_of_a_marker_do_not_fail_a_reply(llm):
     llm.tokenizer.set_chat_template(TEMPLATES["qwen3"])
     params = SamplingParams(n=8, seed=2, max_tokens=150, logit_bias={llm.tokenizer.token_id("<"): 3})
     [result] = llm.chat([USER], params, tools=[WEATHER])

@@ -4,5 +4,5 @@ from support.tiny_models import save_tiny_model
 from support.tiny_tokenizers import byte_level, save_tokenizer
 
 
-def save_chat_model(folder):
-    return save_tokenizer(save_tiny_model("llama", folder, vocab_size=byte_level().get_vocab_size()))
+def save_chat_model(folder, **config):
+    return save_tokenizer(save_tiny_model("llama", folder, vocab_size=byte_level().get_vocab_size(), **config))

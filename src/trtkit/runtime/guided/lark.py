@@ -19,6 +19,7 @@ class Lark:
         """`token_ids` are those of the marks."""
         self._token_ids = token_ids
         self._names: dict[tuple[str, str], str] = {}
+        self._literals = {"": ""}
         self._lines: list[str] = []
         self._size = 0
 
@@ -43,7 +44,9 @@ class Lark:
 
     def literal(self, marked: str, name: str = "") -> str:
         """A lexeme for each character, so that literals which begin alike cannot take text from each other."""
-        return self.rule(" ".join(map(self._character, marked.replace(NAME, name)))) if marked else ""
+        if (marked := marked.replace(NAME, name)) not in self._literals:
+            self._literals[marked] = self.rule(" ".join(map(self._character, marked)))
+        return self._literals[marked]
 
     def _character(self, character: str) -> str:
         if character in self._token_ids:

@@ -152,6 +152,9 @@ def _with_tool_calls_shaped(conversation: list[Message], form: CallForm, shape: 
         if message.get("content") and not form.beside_text:
             shaped.append({key: value for key, value in message.items() if key != "tool_calls"})
             message = {"role": "assistant", "tool_calls": calls}
+        elif message.get("content") and message.get("thinking") and not form.text_beside_reasoning:
+            # gpt-oss's template would show the text as reasoning anyway.
+            message |= dict.fromkeys(REASONING_KEYS, f"{message['thinking']}\n\n{message.pop('content')}")
         turns = [(message, results)] if form.parallel else _one_call_a_turn(message, results, answered)
         for turn, own_results in turns:
             if not turn.get("content"):

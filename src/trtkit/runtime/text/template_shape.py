@@ -28,6 +28,7 @@ class CallForm:
     text_arguments: bool = False  # JSON text instead of an object
     blank_contents: Sequence[Message] = _BLANK_CONTENTS  # the ways to say that a turn has no text
     beside_text: bool = True  # a turn may have both text and calls
+    text_beside_reasoning: bool = True  # and reasoning too
     parallel: bool = True  # a turn may have several calls
     short_ids: bool = False  # ids have nine letters or digits, as Mistral's do
     named_results: bool = False  # a result must repeat its function's name
@@ -107,6 +108,7 @@ class TemplateShape:
                     as_text,
                     form.blank_contents,
                     beside_text=_VALUE in self._call_trial(form, content=_TEXT),
+                    text_beside_reasoning=bool(self._call_trial(form, content=_TEXT, thinking=_OTHER_TEXT)),
                     parallel=_shows(self._call_trial(form, values=(_VALUE, _OTHER_VALUE)), _VALUE, _OTHER_VALUE),
                     short_ids=_VALUE not in self._call_trial(form, id_length=29),
                     named_results=self._call_trial(form, named=False).count(_CALLED)
@@ -134,6 +136,7 @@ class TemplateShape:
         result: str = "Done",
         id_length: int = 9,
         named: bool = True,
+        **more: str,
     ) -> str:
         calls, results = [], []
         for index, value in enumerate(values):
@@ -147,6 +150,7 @@ class TemplateShape:
             "role": "assistant",
             **({"content": content} if content else form.blank_contents[0]),
             "tool_calls": calls,
+            **more,
         }
         return self._render([_USER, turn, *results])
 

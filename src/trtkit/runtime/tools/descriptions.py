@@ -94,7 +94,8 @@ class ResponseTemplate:
         options = self._calls.get("content_args") or {}
         if self._calls["content"] == "xml-inline":
             texts = {key: item if isinstance(item, str) else _json(item) for key, item in value.items()}
-            return "".join(_example(options["tag_pattern"], key=key, value=text) for key, text in texts.items())
+            pattern = options["tag_pattern"].replace(r"\s*", r"\n")  # or a model's line break would join the value
+            return "".join(_example(pattern, key=key, value=text) for key, text in texts.items())
         if self._calls["content"] != "json":
             raise ValueError
         if not options.get("string_delims"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -34,7 +34,7 @@ _ANNOTATIONS = frozenset(
 _VALUE_KEYWORDS = ("const", "enum", "default", "examples")
 _KEYED_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # lookarounds, back-references and word boundaries
-_MAX_STEPS = 50_000
+_MAX_STEPS = 200_000
 
 
 class Tool:
@@ -45,6 +45,7 @@ class Tool:
         self._given = parameters or {"properties": {}}
         self._branches: dict[int, tuple[Any, list[Schema]]] = {}
         self._steps = 0
+        self.branches(None)  # now, so that `types_of` meets no limit in mid-reply
 
     @cached_property
     def schema(self) -> Schema:
@@ -69,9 +70,7 @@ class Tool:
         if id(schema) not in self._branches:
             found, waiting = list[Schema](), [] if schema is False else [self._checked(schema)]
             while waiting:
-                if (steps := self._steps + 1) > _MAX_STEPS:
-                    raise self.unfit(f"it has over {_MAX_STEPS:,} parts, or refers to itself without end")
-                self._steps, branch = steps, waiting.pop()
+                branch = waiting.pop()
                 if (simpler := self._simpler(branch)) is None:
                     found.append(branch)
                 else:
@@ -97,6 +96,8 @@ class Tool:
         return ChatOptionError(f"The parameters of {self.name} cannot be used: {reason}.")
 
     def _simpler(self, schema: Schema) -> list[Schema] | None:
+        self._spend(schema)
+
         def without(keyword: str) -> Schema:
             return {key: value for key, value in schema.items() if key != keyword}
 
@@ -118,7 +119,9 @@ class Tool:
             return None if whole == schema else [whole]
         if isinstance(schema.get("type"), str):
             return None
-        return [{**schema, "type": str(kind)} for kind in self._listed(schema, "type") or _ALL_TYPES]
+        return [
+            self._merged(without("type"), {"type": str(kind)}) for kind in self._listed(schema, "type") or _ALL_TYPES
+        ]
 
     def _merged(self, schema: Schema, part: Any) -> Schema:
         merged = {**schema, **(part := self._checked(part))}
@@ -129,10 +132,17 @@ class Tool:
                 merged[keyword] = self._listed(schema, keyword) + self._listed(part, keyword)
             elif keyword == "properties":
                 merged[keyword] = {**self.properties(schema), **self.properties(part)}
-                self._steps += len(merged[keyword])
             elif schema[keyword] != part[keyword]:
                 self.check_enforced({keyword: None})
+        self._spend(merged)
         return merged
+
+    def _spend(self, schema: Schema) -> None:
+        """References can make a small schema unfold without bound, and this work is not done in a worker."""
+        parts = (schema.get(keyword) for keyword in ("properties", "required", "allOf"))
+        self._steps += 1 + len(schema) + sum(len(part) for part in parts if isinstance(part, Sized))
+        if self._steps > _MAX_STEPS:
+            raise self.unfit(f"it unfolds into over {_MAX_STEPS:,} parts, or refers to itself without end")
 
     def _resolved(self, reference: Any) -> Any:
         target: Any = self.schema

@@ -71,25 +71,25 @@ class ReplyParser:
 
     def _next_part(self, may_reason: bool) -> Reading[Stage | None]:
         found, plan = self._format, self._plan
-        stages: dict[str, Stage | None] = {}
+        stages: dict[str, Stage | None] = {}  # by the pattern that opens each
         if found.reasoning and may_reason:
-            stages[found.reasoning.open] = "reasoning"
+            stages[exactly(found.reasoning.open)] = "reasoning"
         if found.content:
-            stages |= dict.fromkeys(filter(None, (found.content.open, found.preamble)), "content")
+            stages |= {exactly(literal): "content" for literal in (found.content.open, found.preamble) if literal}
         for syntax in found.calls:
-            # JSON content may begin as a bare call does, so there it takes a function's name to tell them apart.
-            is_ambiguous = syntax.is_bare and plan.is_guided
-            names = [name + syntax.after_name[0] for name in plan.tools] if is_ambiguous else [""]
-            stages |= dict.fromkeys((syntax.opening + name for name in names), None)
-        literals = list(stages)
-        patterns = [_SPACE + exactly(literal) for literal in literals]
+            if not plan.is_guided or (plan.tools and not syntax.is_bare):
+                stages[exactly(syntax.opening)] = None
+            elif plan.tools:  # JSON content may begin as a bare call does, so it takes a name to tell them apart
+                names = "|".join(map(exactly, plan.tools))
+                stages[f"{exactly(syntax.opening)}(?:{names}){exactly(syntax.after_name[0])}"] = None
+        patterns = [_SPACE + pattern for pattern in stages]
         if (index := (yield from self._reader.one_of(patterns, consumes=False))) is None:
             return "content"
-        if stages[literals[index]]:
+        if stage := list(stages.values())[index]:
             yield from self._reader.expect([patterns[index]])
         else:
             yield from self._tool_calls()
-        return stages[literals[index]]
+        return stage
 
     def _reasoning_part(self) -> Reading[Stage | None]:
         assert self._format.reasoning
