@@ -126,8 +126,13 @@ def test_plain_conversations(name, pair):
         pair.assert_same(name, [USER | {"content": parts(USER["content"])}, answer, AGAIN], [USER, ANSWER, AGAIN])
     pair.assert_same(name, [SYSTEM | {"role": "developer"}, USER], [SYSTEM, USER], shows=["Be brief."])
     pair.assert_same(name, [USER, ANSWER, SYSTEM, AGAIN], [USER, ANSWER, SYSTEM, AGAIN], shows=["Be brief."])
-    pair.assert_same(name, [USER], [USER], TOOLS, shows=["forecast"])
-    pair.assert_same(name, [SYSTEM, USER], [SYSTEM, USER], TOOLS, shows=["Be brief.", "forecast"])
+    if name in NEED_TEXT_ARGUMENTS:  # these render calls but not tools, which trtkit lists itself
+        assert f"Be brief.\n\nYou can call these tools:\n{json.dumps(TOOLS[0])}" in pair.text(
+            name, [SYSTEM, USER], TOOLS
+        )
+    else:
+        pair.assert_same(name, [USER], [USER], TOOLS, shows=["forecast"])
+        pair.assert_same(name, [SYSTEM, USER], [SYSTEM, USER], TOOLS, shows=["Be brief.", "forecast"])
     assert pair.ours(name, [USER], tools=[]) == pair.ours(name, [USER])
 
     thought = ANSWER | {"reasoning_content": "Clouds.", "thinking": "Clouds.", "reasoning": "Clouds."}
@@ -151,6 +156,9 @@ def test_tool_calls_in_each_spelling(name, pair):
         assert f"```json\n{wire}\n```" in pair.text(name, [USER, calling(call(wire), content="Wait."), result()])
         return
     standard = [USER, calling(call()), result()]
+    if name == "smollm3":  # which says how to write a call, and renders none
+        text = f'<tool_call>\n{{"name": "forecast", "arguments": {wire}}}\n</tool_call>'
+        standard[1] = ANSWER | {"content": text}
     streamed = {"index": 0, "function": {"arguments": json.dumps(ARGUMENTS), "name": "forecast"}, "id": "a1b2c3d4e"}
     for turn in (calling(call()), calling(call(wire), content=None), calling(streamed, refusal=None)):
         pair.assert_same(name, [USER, turn, result(parts("Sleet"))], standard, tools, shows=["Zürich", "Sleet"])

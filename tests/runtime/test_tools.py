@@ -1,4 +1,4 @@
-"""Tools, reasoning, regexes and choices: on scripted replies, and on a random model that only the masks keep in line."""
+"""Tools, reasoning, regexes and choices: on scripted replies, and on a random model that the masks keep in line."""
 
 import json
 import re
