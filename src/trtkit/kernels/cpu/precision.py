@@ -1,4 +1,4 @@
-"""Decides where 16-bit integers are precise enough for a model, and where it needs float32.
+"""Decides where 16-bit integers are precise enough for a model, where 8 bits are, and where it needs float32.
 
 Integers share a scale among many channels, so a channel that is large in a GEMM's inputs and small in its weights,
 or the reverse, costs all the others their precision. Trained models have little of that, and keep integers throughout.
@@ -6,6 +6,7 @@ or the reverse, costs all the others their precision. Trained models have little
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -13,10 +14,19 @@ import numpy as np
 
 from trtkit.errors import TrtkitError
 from trtkit.kernels.cpu.attention.formats import PageFormat
-from trtkit.kernels.cpu.gemm.formats import FP8_STEP, MAX_INT16, GemmMode, fastest_mode, float32_mode, weight_steps
+from trtkit.kernels.cpu.gemm.formats import (
+    FP8_STEP,
+    MAX_INT16,
+    GemmMode,
+    byte_mode,
+    fastest_mode,
+    float32_mode,
+    weight_steps,
+)
 from trtkit.kernels.cpu.gemm.input_transform import transform_for
 from trtkit.kernels.cpu.gemm.layout import K_TILE
 from trtkit.kernels.cpu.support import unsupported_on_cpu
+from trtkit.kernels.groupwise import input_order
 from trtkit.kernels.panels import check_packed, packed_magnitudes
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.kv_plan import plan_kv_cache
@@ -29,6 +39,12 @@ MEAN_NOISE = 1e-6
 MOST_NOISE = 3e-5
 LOGIT_NOISE = 8e-4  # the same for the head, but absolute, as the softmax sees it
 NEURON_DISCOUNT = 4  # an outlier among an FFN's neurons comes with a few tokens, and one of the residual with all
+
+# Beside 4-bit weights, inputs may be bytes. Their noise is counted in units of what channels of one size would get.
+BYTE_GROUP = 32  # inputs under one scale, at most
+MEAN_BYTE_NOISE = 5
+MOST_BYTE_NOISE = 16
+FEWEST_BYTE_WEIGHTS = 2**18  # a smaller matrix takes too little time to be worth any precision
 
 
 class Precision:
@@ -52,10 +68,30 @@ class Precision:
         }
         for name in self._too_noisy(magnitudes, weights, matrices):
             self.gemms[name] = float32_mode(weights[name])
+        self.gemms |= self._in_bytes(magnitudes, weights, matrices)
 
     def block_bytes(self, layers: Iterable[int] | None = None) -> int:
         """The memory of one KV block, over some layers or all."""
         return sum(self.caches[layer].block_bytes for layer in (range(len(self.caches)) if layers is None else layers))
+
+    def _in_bytes(
+        self, magnitudes: Magnitudes, weights: Mapping[str, Weight], matrices: Mapping[str, list[str]]
+    ) -> dict[str, GemmMode]:
+        """The GEMMs that can round their inputs to 8 bits, and add under 2% to the KL of their 4-bit weights."""
+        modes, noises = {}, []
+        for name, parts in matrices.items():
+            info, mode = magnitudes.inventory[name], byte_mode(weights[name].format, BYTE_GROUP)
+            is_large = math.prod(info.shape[-2:]) >= FEWEST_BYTE_WEIGHTS
+            if not (mode and is_large and self.gemms[name].microkernel.takes_codes) or info.role == "head":
+                continue
+            # Half of what bytes cost comes from the matrices that feed attention, and tuning leaves no room for that.
+            sample = magnitudes.rows_of(parts[-1])
+            if not (info.role == "attention" and not info.row_parallel and _is_tuned(sample)):
+                modes[name] = mode
+                with np.errstate(all="ignore"):
+                    noises.append(_byte_noise(*_before_rounding(magnitudes.input_of(parts[-1]), sample)))
+        too_noisy = over_budget(noises, MEAN_BYTE_NOISE, MOST_BYTE_NOISE)
+        return {name: mode for index, (name, mode) in enumerate(modes.items()) if index not in too_noisy}
 
     def _too_noisy(
         self, magnitudes: Magnitudes, weights: Mapping[str, Weight], matrices: Mapping[str, list[str]]
@@ -98,12 +134,32 @@ def _check_shared_input(name: str, weights: Sequence[Weight], width: int) -> Non
             raise TrtkitError(f"The CPU kernels need {name} to scale, order and round its input as its up matrix does.")
 
 
+def _before_rounding(inputs: Channels, sample: Weight) -> tuple[Channels, Weight]:
+    """Moves any input factors from a matrix to its inputs, as they apply before those are rounded."""
+    if (factors := sample.input_factors) is None:
+        return inputs, sample
+    scaled = Channels(inputs.variance * factors**2, inputs.bias * factors)
+    return scaled, replace(sample, input_factors=np.ones_like(factors))
+
+
+def _is_tuned(sample: Weight) -> bool:
+    """Rounding to the nearest code gives no negative scale. Unlike a recipe, this survives an export and an import."""
+    return sample.group_scales is not None and bool((sample.group_scales < 0).any())
+
+
+def _byte_noise(inputs: Channels, sample: Weight) -> float:
+    """The largest input of each group sets the error of all, which their weights pass on."""
+    squares = np.square(sample.dequantized())
+    outputs = squares @ inputs.variance
+    columns = np.where(outputs > 0, 1 / outputs, 0) @ squares / np.count_nonzero(outputs)
+    order = slice(None) if sample.group_index is None else input_order(sample.group_index)
+    starts = np.arange(0, len(columns), BYTE_GROUP)
+    return float(np.maximum.reduceat(inputs.mean_square[order], starts) @ np.add.reduceat(columns[order], starts))
+
+
 def _noise(magnitudes: Magnitudes, matrix: str, mode: GemmMode) -> float:
     """The variance that integers add to a matrix's outputs: relative to their own, but absolute for the head."""
-    inputs, sample = magnitudes.input_of(matrix), magnitudes.rows_of(matrix)
-    if (factors := sample.input_factors) is not None:  # they apply before the inputs are rounded
-        inputs = Channels(inputs.variance * factors**2, inputs.bias * factors)
-        sample = replace(sample, input_factors=np.ones_like(factors))
+    inputs, sample = _before_rounding(magnitudes.input_of(matrix), magnitudes.rows_of(matrix))
     rows = sample.dequantized()
     squares, width = rows * rows, rows.shape[1]
     outputs = squares @ inputs.variance

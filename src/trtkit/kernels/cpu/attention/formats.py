@@ -16,10 +16,10 @@ from trtkit.kernels.cpu.gemm.formats import (
     MAX_SUM,
     UNQUANTIZED,
     GemmMode,
-    runs_here,
 )
 from trtkit.kernels.cpu.gemm.layout import MAX_WEIGHT_CODE, QuantParams
 from trtkit.kernels.cpu.jit.routines import Microkernel
+from trtkit.kernels.cpu.jit.target import host
 from trtkit.kernels.cpu.memory import rounded_up
 from trtkit.kernels.panels import PANEL, pack
 from trtkit.model.cache_spec import CacheSpec
@@ -85,7 +85,7 @@ class PageFormat:
         in_int16 = Microkernel(self.dtype.name, takes_codes=True)
         # A calibrated scale serves keys and values alike, so it can leave FP8 values too small for steps of 1/32.
         too_coarse = self.dtype == FLOAT8 and self.held.scale
-        if self.held.dtype not in _MAX_VALUE_CODES or too_coarse or not runs_here(in_int16):
+        if self.held.dtype not in _MAX_VALUE_CODES or too_coarse or not host().multiplies_pairs:
             in_float32 = GemmMode(Microkernel(self.dtype.name), UNQUANTIZED)
             return in_float32, in_float32
         queries = probabilities = QuantParams(float(MAX_INT16), MAX_SUM / _MAX_VALUE_CODES[self.held.dtype])

@@ -91,7 +91,7 @@ class ByteQuantizerEmitter:
         """For each set: the run's scale, and the least multiplier of it that keeps the codes in range."""
         builder = self.builder
         # Magnitudes are compared as integers. A NaN is then the greatest, and the scale carries it on to the logits.
-        larger = partial(self._larger, builder)
+        larger = partial(_larger, builder)
         sizes = [
             builder.and_(builder.bitcast(part, self.words), emit.constant(self.words, 2**31 - 1)) for part in parts
         ]
@@ -101,19 +101,12 @@ class ByteQuantizerEmitter:
         amax = builder.bitcast(larger(of_run, builder.bitcast(emit.constant(floats, MIN_AMAX), of_run.type)), floats)
         if self.sets == 1:
             return builder.fmul(amax, emit.constant(floats, 1 / MAX_BYTE_CODE)), emit.constant(of_sets.type, 1)
-        scale = builder.fmul(amax, emit.constant(floats, 1 / (MAX_BYTE_CODE * (MAX_MULTIPLIER - 0.5))))
-        wanted = builder.fdiv(
-            builder.bitcast(of_sets, floats), builder.fmul(scale, emit.constant(floats, MAX_BYTE_CODE))
-        )
-        below = builder.and_(
-            emit.rounded(builder, builder.fsub(wanted, emit.constant(floats, 0.499))),
-            emit.constant(of_sets.type, 2**16 - 1),
-        )
-        return scale, builder.add(below, emit.constant(below.type, 1))
-
-    @staticmethod
-    def _larger(builder: Any, first: Any, second: Any) -> Any:
-        return builder.select(builder.icmp_signed(">", first, second), first, second)
+        scale = builder.fmul(amax, emit.constant(floats, 1 / (MAX_BYTE_CODE * MAX_MULTIPLIER)))
+        shares = builder.fdiv(builder.bitcast(of_sets, floats), amax)
+        # Rounds up, but for an excess so small that it would still round to the largest code.
+        wanted = emit.multiply_add(builder, shares, emit.constant(floats, MAX_MULTIPLIER), emit.constant(floats, 0.499))
+        multipliers = builder.and_(emit.rounded(builder, wanted), emit.constant(of_sets.type, 2**16 - 1))
+        return scale, larger(multipliers, emit.constant(of_sets.type, 1))
 
     def _fold(self, combine: Callable[[Any, Any], Any], vectors: list[Any], lanes: int) -> Any:
         """Combines the vectors, and then the result's halves until so many lanes are left."""
@@ -122,3 +115,7 @@ class ByteQuantizerEmitter:
             halves = range(count // 2), range(count // 2, count)
             result = combine(*(emit.shuffle(self.builder, result, half) for half in halves))
         return result
+
+
+def _larger(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.icmp_signed(">", first, second), first, second)

@@ -50,7 +50,7 @@ class ByteEmitter(RunEmitter):
             readers = self._readers(run.index, column, vectors)
             sums = self._started_sums(I64(0), rows, vectors, run.index)
             with self._words(run.index) as (word, first_pair):
-                self._prefetch(I64(pace), pace)
+                self._prefetch_in_turn(I64(pace), pace)
                 for part, weights in enumerate(zip(*(reader.quads(word) for reader in readers), strict=True)):
                     self._multiply_quad(sums, I64(0), builder.add(builder.lshr(first_pair, I64(1)), I64(part)), weights)
             zero_points = [reader.float_zero_points() for reader in readers if self.layout.has_zero_points]

@@ -71,11 +71,10 @@ def fp8_bytes_as_codes(builder: Any, pairs: Any) -> list[Any]:
     """For AVX2, whose tables hold only 16 bytes: two vectors of the codes that `as_codes` gives with AVX-512.
 
     The low nibble gives the significand and the exponent's last bit, and the high one a signed power of four.
+    Bytes are widened within each half of a register, which leaves the channels for `in_channel_order` to sort.
     """
     kind, shorts = pairs.type, ir.VectorType(I16, pairs.type.count // 2)
-    # Unpacking works on each half of a register apart, so the middle quarters change places first.
-    quarters = builder.bitcast(pairs, ir.VectorType(ir.IntType(64), 4))
-    stored = builder.bitcast(emit.shuffle(builder, quarters, (0, 2, 1, 3)), shorts)
+    stored = builder.bitcast(pairs, shorts)
     shifted = stored, builder.lshr(stored, emit.constant(shorts, 4))
     low, high = (builder.and_(builder.bitcast(nibbles, kind), emit.constant(kind, 15)) for nibbles in shifted)
     significands = emit.look_up_bytes(builder, [(8 + index % 8) << (2 + index // 8) for index in range(16)], low)
@@ -97,6 +96,13 @@ def fp8_bytes_as_codes(builder: Any, pairs: Any) -> list[Any]:
         )
         for first in (0, 8)
     ]
+
+
+def in_channel_order(builder: Any, sums: list[Any]) -> list[Any]:
+    """Sums over the codes of `fp8_bytes_as_codes`. Of two vectors, the first's high half and the second's low swap."""
+    halves = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
+    both = zip(sums[::2], sums[1::2], strict=True)
+    return [emit.shuffle(builder, first, lanes, second) for first, second in both for lanes in halves]
 
 
 def _fp8_as_codes(builder: Any, codes: Any) -> Any:

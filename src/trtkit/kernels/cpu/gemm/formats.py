@@ -15,7 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.kernels.cpu.gemm import weight_scan
-from trtkit.kernels.cpu.gemm.layout import K_TILE, MAX_WEIGHT_CODE, MAX_WEIGHT_NORM, MIN_AMAX, QuantParams
+from trtkit.kernels.cpu.gemm.layout import (
+    K_TILE,
+    MAX_BYTE_CODE,
+    MAX_WEIGHT_CODE,
+    MAX_WEIGHT_NORM,
+    MIN_AMAX,
+    QuantParams,
+)
 from trtkit.kernels.cpu.jit.program import KernelCall
 from trtkit.kernels.cpu.jit.routines import (
     AnyMicrokernel,
@@ -38,6 +45,9 @@ MAX_FP4_CODE = 6 * 512
 MAX_FP8_CODE = 480 * 32  # the byte for NaN, which a microkernel takes for 480
 FP8_STEP = Microkernel("float8_e4m3fn", takes_codes=True).unit
 MIN_FP8_AMAX = 16  # in a channel that reaches this, steps of 1/32 err far less than FP8 itself
+SHORTEST_BYTE_RUN = 16
+# Without VNNI, half a run's products must fit 16 bits: 32 of 8 x 127, or 16 of 12 x 127.
+_LONGEST_BYTE_RUN = {"int4": 64, "fp4": 32}
 UNQUANTIZED = QuantParams(float(np.finfo(np.float32).max), static_scale=1.0)
 
 
@@ -132,7 +142,11 @@ def _fp8_code_norm(weight: Weight) -> float:
 
 
 def _int16(dtype: str) -> Microkernel:
-    return Microkernel(dtype, takes_codes=True, reuses_codes=True)
+    return Microkernel(dtype, takes_codes=True, for_weights=True)
+
+
+def _float32(dtype: str) -> Microkernel:
+    return Microkernel(dtype, for_weights=True)
 
 
 def _exact(sample: Weight, squares: NDArray[np.float32]) -> None:
@@ -141,11 +155,11 @@ def _exact(sample: Weight, squares: NDArray[np.float32]) -> None:
 
 # For weights that have no more than a scale for each row.
 _BY_ELEMENT: dict[Element, FormatKernels] = {
-    "float32": FormatKernels(Microkernel("float32")),
-    "bfloat16": FormatKernels(Microkernel("bfloat16"), IntegerPath(_int16("bfloat16"), _half_inputs, _half_steps)),
-    "float16": FormatKernels(Microkernel("float16"), IntegerPath(_int16("float16"), _half_inputs, _half_steps)),
-    "int8": FormatKernels(Microkernel("int8"), IntegerPath(_int16("int8"), _int8_inputs, _exact)),
-    "fp8": FormatKernels(Microkernel("float8_e4m3fn"), IntegerPath(_int16("float8_e4m3fn"), _fp8_inputs, _fp8_steps)),
+    "float32": FormatKernels(_float32("float32")),
+    "bfloat16": FormatKernels(_float32("bfloat16"), IntegerPath(_int16("bfloat16"), _half_inputs, _half_steps)),
+    "float16": FormatKernels(_float32("float16"), IntegerPath(_int16("float16"), _half_inputs, _half_steps)),
+    "int8": FormatKernels(_float32("int8"), IntegerPath(_int16("int8"), _int8_inputs, _exact)),
+    "fp8": FormatKernels(_float32("float8_e4m3fn"), IntegerPath(_int16("float8_e4m3fn"), _fp8_inputs, _fp8_steps)),
 }
 
 
@@ -161,12 +175,6 @@ def kernels_for(weight_format: WeightFormat) -> FormatKernels:
     return FormatKernels(kernels.in_float32) if weight_format.activations == "fp8" else kernels
 
 
-def runs_here(integer_microkernel: AnyMicrokernel) -> bool:
-    """FP8 becomes codes through tables that only AVX-512 can hold in a register."""
-    reads_fp8 = isinstance(integer_microkernel, Microkernel) and integer_microkernel.dtype == "float8_e4m3fn"
-    return host().lanes == 16 if reads_fp8 else host().multiplies_pairs
-
-
 def float32_mode(weight: Weight) -> GemmMode:
     microkernel = kernels_for(weight.format).in_float32
     if weight.format.activations != "fp8":
@@ -179,9 +187,21 @@ def fastest_mode(weights: Sequence[Weight]) -> GemmMode:
     """For matrices that share their inputs. Those of unlike formats are multiplied in float32."""
     path = kernels_for(weights[0].format).in_int16
     alike = all(weight.format == weights[0].format for weight in weights)
-    if path and alike and runs_here(path.microkernel) and (input_quant := path.input_quant(weights)):
+    if path and alike and host().multiplies_pairs and (input_quant := path.input_quant(weights)):
         return GemmMode(path.microkernel, input_quant)
     return float32_mode(weights[0])
+
+
+def byte_mode(weight_format: WeightFormat, inputs_per_scale: int) -> GemmMode | None:
+    """For 4-bit weights, with at most so many inputs under one scale. None if there is no such kernel here."""
+    if weight_format.bits != 4 or weight_format.quantizes_activations or not host().multiplies_pairs:
+        return None
+    layout, has_vnni = layout_of(weight_format), host().has_vnni
+    wanted = inputs_per_scale if has_vnni else min(2 * inputs_per_scale, _LONGEST_BYTE_RUN[layout.element])
+    run_inputs = min(wanted, layout.group_size)
+    if run_inputs < SHORTEST_BYTE_RUN:
+        return None
+    return GemmMode(ByteMicrokernel(layout, run_inputs=run_inputs, has_vnni=has_vnni), QuantParams(MAX_BYTE_CODE))
 
 
 def weight_steps(sample: Weight, squares: NDArray[np.float32]) -> NDArray[np.float32] | None:

@@ -18,7 +18,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from trtkit.kernels.cpu.gemm.groupwise_decode import RecordReader
-from trtkit.kernels.cpu.gemm.layout import K_TILE
+from trtkit.kernels.cpu.gemm.layout import FEW_ROWS, K_TILE
 from trtkit.kernels.cpu.gemm.microkernel import WHOLE_VECTORS, TileEmitter, divided_up
 from trtkit.kernels.cpu.jit import emit
 from trtkit.kernels.cpu.jit.emit import I8, I16, I32, I64
@@ -26,7 +26,6 @@ from trtkit.kernels.cpu.jit.language import CACHE_LINE
 from trtkit.kernels.cpu.jit.routines import GroupwiseMicrokernel
 from trtkit.kernels.groupwise import PANEL, WORD_CODES
 
-FEW_ROWS = 4
 # Float additions wait for each other. The processor overlaps runs this short, so that one row keeps it busy.
 LONGEST_FLOAT_RUN = 32
 WORD_PAIRS = WORD_CODES // 2
@@ -36,7 +35,7 @@ class RunEmitter(TileEmitter, ABC):
     """The walk over strips, register tiles and runs, whatever the arithmetic."""
 
     def __init__(self, module: ir.Module, microkernel: GroupwiseMicrokernel, run_inputs: int) -> None:
-        super().__init__(module, microkernel.symbol, microkernel.takes_codes)
+        super().__init__(module, microkernel)
         self.microkernel, self.layout, self.run_inputs = microkernel, microkernel.layout, run_inputs
         self.runs = self.builder.udiv(self.steps, I64(run_inputs // 2))
 
@@ -132,7 +131,7 @@ class GroupwiseEmitter(RunEmitter):
         # Taking the offset out of the sums once costs less than taking it out of every code.
         keeps_offsets = self.takes_codes and self.layout.element == "int4"
         with self._words(run) as (word, first_pair):
-            self._prefetch(I64(pace), pace)
+            self._prefetch_in_turn(I64(pace), pace)
             for vector, reader in enumerate(readers):
                 for part, weights in enumerate(reader.offset_pairs(word) if keeps_offsets else reader.weights(word)):
                     pair, half = builder.add(first_pair, I64(part // self.halves)), part % self.halves

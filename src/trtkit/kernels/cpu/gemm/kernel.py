@@ -1,19 +1,24 @@
 """A grouped GEMM with a fused epilogue. With one row it is a GEMV, and with one matrix a plain GEMM.
 
-A task is one panel of weights times one group of packed rows. The microkernel takes a K tile at a time, and leaves
-[rows, PANEL] float32 sums. The epilogue applies the channels' scales, the bias, the activation and the gating to those,
-and scatters the rows back to their unsorted places.
+A task is a bundle of panels times one group of packed rows. The microkernel takes a K tile of one panel at a time, and
+leaves [rows, PANEL] float32 sums. The epilogue applies the channels' scales, the bias, the activation and the gating to
+those, and scatters the rows back to their unsorted places.
 """
 
 from __future__ import annotations
 
 from trtkit.kernels.cpu.elementwise import CLAMPED_SWIGLU, activate, clamped_swiglu, softcapped
 from trtkit.kernels.cpu.gemm.layout import (
+    ADDRESS_WORDS,
+    BUNDLE_PANELS,
+    FEW_ROWS,
     GROUP_ROWS,
     K_TILE,
     ROW_STRIDE,
     Addend,
+    Bundles,
     Epilogue,
+    GemmScratch,
     PackedInputs,
     PanelMatrix,
     RowGroups,
@@ -21,7 +26,10 @@ from trtkit.kernels.cpu.gemm.layout import (
 from trtkit.kernels.cpu.jit.language import (
     LANES,
     Floats,
+    Ints,
+    Longs,
     Vector,
+    address,
     fma,
     full,
     invoke,
@@ -33,8 +41,7 @@ from trtkit.kernels.cpu.jit.language import (
 )
 from trtkit.kernels.panels import PANEL
 
-PREFETCH_BYTES = 8192
-FEW_ROWS = 7
+PREFETCH_BYTES = 8192  # at least so many are on their way, over all of a bundle's panels
 
 
 @kernel
@@ -50,50 +57,99 @@ def gemm(
     up: PanelMatrix,
     addend: Addend,
     epilogue: Epilogue,
-    scratch: Floats,
-    zeros: Floats,
+    bundles: Bundles,
+    scratch: GemmScratch,
 ) -> None:
-    panels = (outputs + PANEL - 1) // PANEL
-    group, panel = task // panels, task % panels
+    panels, pairs = (outputs + PANEL - 1) // PANEL, (packed.width + 1) // 2
+    apart = bundles.stride * groups.splits[0]
+    group, bundle = task // (bundles.regions * apart), task % (bundles.regions * apart)
+    region = bundle // apart
+    first_panel = panels * region // bundles.regions + bundle % apart
+    end_panel = panels * (region + 1) // bundles.regions
     first = groups.starts[group]
-    rows = groups.starts[group + 1] - first
-    sums = scratch + thread * 2 * GROUP_ROWS * PANEL
-    up_sums = sums + GROUP_ROWS * PANEL
-    in_stack, order = groups.matrices[group], groups.order + first
+    rows, in_stack, order = groups.starts[group + 1] - first, groups.matrices[group], groups.order + first
+    sums = scratch.sums + thread * BUNDLE_PANELS * GROUP_ROWS * PANEL
+    streams = scratch.addresses + thread * ADDRESS_WORDS
+    starts = streams + (1 + BUNDLE_PANELS)
 
-    # Prefetch what the epilogue reads and writes.
-    for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):
-        if matrix.scales:
-            prefetch(matrix.scales + (in_stack * outputs + column))
-            prefetch(up.scales + (in_stack * outputs + column))
-        for row in range(rows):
-            prefetch_for_writing(target + (order[row] * stride + column))
-            if addend.marks and addend.marks[order[row]]:
-                prefetch(addend.values + (order[row] * outputs + column))
-                prefetch(addend.up_values + (order[row] * outputs + column))
+    # List the bundle's members: its panels, each followed by that of `up` if there is one.
+    members = 0
+    for panel in range(first_panel, end_panel, apart):
+        for is_up in range(1 + epilogue.gated):
+            own = up if is_up else matrix
+            starts[members] = address(own.values) + (in_stack * panels + panel) * pairs * own.pair_bytes
+            members += 1
+            for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):
+                if own.rounders:
+                    prefetch(own.rounders + (in_stack * panels * PANEL + column + PANEL))  # the next task's
+                if own.scales:
+                    prefetch(own.scales + (in_stack * outputs + column))
+        _prefetch_rows(target + panel * PANEL, stride, addend, panel * PANEL, outputs, order, rows)
 
-    # The main loop. It is written once for both matrices, so that it is inlined once.
-    for is_up in range(1 + epilogue.gated):
-        own_sums, own_matrix = up_sums if is_up else sums, up if is_up else matrix
-        _multiply_panel(own_sums, zeros, packed, first, rows, own_matrix, in_stack * panels + panel)
+    # The main loop.
+    inputs = packed.rows + first * ((packed.width + K_TILE - 1) // K_TILE) * ROW_STRIDE
+    for pair in range(0, pairs, K_TILE // 2):
+        steps = min(K_TILE // 2, pairs - pair)
+        for member in range(members):
+            own = up if member & epilogue.gated else matrix
+            panel = in_stack * panels + first_panel + (member >> epilogue.gated) * apart
+            own_sums, rounders = sums + member * rows * PANEL, own.rounders + panel * PANEL
+            earlier, tile = own_sums if pair else scratch.zeros, starts[member] + pair * own.pair_bytes
+            _aim_streams(streams, starts, member, members, rows, pair, steps, own.pair_bytes)
+            invoke(own.microkernel, (own_sums, earlier, inputs, inputs + K_TILE, tile, rounders, streams, rows, steps))
+        inputs = inputs + rows * ROW_STRIDE
 
     # The epilogue.
-    for column in range(panel * PANEL, min(outputs, (panel + 1) * PANEL), LANES):
-        channel, left = in_stack * outputs + column, outputs - column
-        scales, bias = _scales_and_bias(matrix, channel, left)
-        up_scales, up_bias = _scales_and_bias(up, channel, left)
-        for row in range(rows):
-            at = row * PANEL + column % PANEL
-            has_addend = addend.marks[order[row]] if addend.marks else 0
-            value = fma(load(sums + at, LANES), scales, bias)
-            if has_addend:
-                value += load(addend.values + (order[row] * outputs + column), left)
-            up_value = full(1.0)
-            if epilogue.gated:
-                up_value = fma(load(up_sums + at, LANES), up_scales, up_bias)
+    for panel in range(first_panel, end_panel, apart):
+        for column in range(panel * PANEL, min(outputs, (panel + 1) * PANEL), LANES):
+            channel, left = in_stack * outputs + column, outputs - column
+            scales, bias = _scales_and_bias(matrix, channel, left)
+            up_scales, up_bias = _scales_and_bias(up, channel, left)
+            for row in range(rows):
+                at = row * PANEL + column % PANEL
+                has_addend = addend.marks[order[row]] if addend.marks else 0
+                value, up_value = fma(load(sums + at, LANES), scales, bias), full(1.0)
                 if has_addend:
-                    up_value += load(addend.up_values + (order[row] * outputs + column), left)
-            store(target + (order[row] * stride + column), _activated(value, up_value, epilogue), left)
+                    value += load(addend.values + (order[row] * outputs + column), left)
+                if epilogue.gated:
+                    up_value = fma(load(sums + (rows * PANEL + at), LANES), up_scales, up_bias)
+                    if has_addend:
+                        up_value += load(addend.up_values + (order[row] * outputs + column), left)
+                store(target + (order[row] * stride + column), _activated(value, up_value, epilogue), left)
+        sums = sums + (1 + epilogue.gated) * rows * PANEL
+
+
+@kernel
+def _prefetch_rows(
+    target: Floats, stride: int, addend: Addend, column: int, outputs: int, order: Ints, rows: int
+) -> None:
+    """What the epilogue of one panel writes, and what it adds."""
+    for row in range(rows):
+        for at in range(0, PANEL, LANES):
+            prefetch_for_writing(target + (order[row] * stride + at))
+            if addend.marks and addend.marks[order[row]]:
+                prefetch(addend.values + (order[row] * outputs + column + at))
+                prefetch(addend.up_values + (order[row] * outputs + column + at))
+
+
+@kernel
+def _aim_streams(
+    streams: Longs, starts: Longs, member: int, members: int, rows: int, pair: int, steps: int, pair_bytes: int
+) -> None:
+    """Says what the microkernel prefetches during one member's K tile: the number of streams, and their addresses.
+
+    A few rows prefetch a piece of each member's next K tile. More prefetch the whole of this member's.
+    """
+    distance = max(K_TILE // 2 * pair_bytes, PREFETCH_BYTES // members)
+    if FEW_ROWS < rows < GROUP_ROWS // 2:  # a few register tiles are done so soon that they must look further
+        distance += PREFETCH_BYTES // members
+    ahead = pair * pair_bytes + distance
+    if rows > FEW_ROWS:
+        streams[0], streams[1] = 1, starts[member] + ahead
+        return
+    streams[0], ahead = members, ahead + member * steps * pair_bytes // members
+    for stream in range(members):
+        streams[1 + stream] = starts[stream] + ahead
 
 
 @kernel
@@ -102,32 +158,6 @@ def _activated(value: Vector, up_value: Vector, epilogue: Epilogue) -> Vector:
         return clamped_swiglu(value, up_value, epilogue.swiglu_limit, epilogue.swiglu_alpha)
     value = activate(value, epilogue.activation) * up_value
     return softcapped(value, epilogue.softcap) if epilogue.softcap else value
-
-
-@kernel
-def _multiply_panel(
-    sums: Floats, zeros: Floats, packed: PackedInputs, first: int, rows: int, matrix: PanelMatrix, panel: int
-) -> None:
-    """Leaves [rows, PANEL] sums. `panel` is counted through the whole stack."""
-    pairs, pair_bytes = (packed.width + 1) // 2, matrix.pair_bytes
-    weights, rounders = matrix.values + panel * pairs * pair_bytes, matrix.rounders + panel * PANEL
-    k_tiles = (packed.width + K_TILE - 1) // K_TILE
-    inputs = packed.rows + first * k_tiles * ROW_STRIDE
-
-    # The prefetch distance. Many rows pass over a K tile several times, so all of the next must arrive meanwhile.
-    # A few register tiles are done so soon that they must look further still.
-    distance = max(PREFETCH_BYTES, K_TILE // 2 * pair_bytes if rows > FEW_ROWS else 0)
-    if FEW_ROWS < rows < GROUP_ROWS // 2:
-        distance += PREFETCH_BYTES
-    if matrix.rounders:  # the next panel's
-        prefetch(rounders + PANEL)
-        prefetch(rounders + (PANEL + LANES))
-
-    for pair in range(0, pairs, K_TILE // 2):
-        tile, steps = weights + pair * pair_bytes, min(K_TILE // 2, pairs - pair)
-        earlier, trailers = sums if pair else zeros, inputs + K_TILE
-        invoke(matrix.microkernel, (sums, earlier, inputs, trailers, tile, rounders, tile + distance, rows, steps))
-        inputs = inputs + rows * ROW_STRIDE
 
 
 @kernel

@@ -21,6 +21,13 @@ K_TILE = 256
 ROW_STRIDE = K_TILE + 32
 GROUP_ROWS = 64  # rows that pass over a panel while it is in the processor's cache
 
+# A few rows wait for memory, which a core reads far faster in several streams than in one. So a task takes a bundle
+# of panels that lie apart, and the microkernel prefetches from each in turn.
+FEW_ROWS = 4
+BUNDLE_PANELS = 8
+BUNDLE_SPLITS = 4  # more rows wait for arithmetic, and smaller tasks keep the threads even
+ADDRESS_WORDS = 4 * BUNDLE_PANELS  # in whole cache lines
+
 NO_INTS = np.empty(0, np.int32)
 
 MIN_AMAX = 1e-16  # keeps the inverse of a scale finite, and the squares that matter above zero
@@ -48,8 +55,22 @@ class RowGroups(NamedTuple):
     starts: Ints  # each group's first place, then the number of rows
     matrices: Ints  # each group's matrix
     row_count: Longs
-    group_count: Longs
+    splits: Longs  # the tasks that a bundle is cut into
+    split_count: Longs  # `splits` for each group
     rows_per_token: int
+
+
+class Bundles(NamedTuple):
+    """The panels are cut into even regions, and each region into `stride` bundles of every `stride`-th panel."""
+
+    regions: int
+    stride: int
+
+
+class GemmScratch(NamedTuple):
+    sums: Floats  # [threads, BUNDLE_PANELS, GROUP_ROWS, PANEL]
+    zeros: Floats  # [GROUP_ROWS, PANEL]
+    addresses: Longs  # [threads, ADDRESS_WORDS]: the microkernel's streams, and then where each panel begins
 
 
 class PackedInputs(NamedTuple):

@@ -17,11 +17,11 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from trtkit.kernels.cpu.gemm import dequantize
-from trtkit.kernels.cpu.gemm.layout import K_TILE, ROW_STRIDE
+from trtkit.kernels.cpu.gemm.layout import FEW_ROWS, K_TILE, ROW_STRIDE
 from trtkit.kernels.cpu.jit import emit
 from trtkit.kernels.cpu.jit.emit import ADDRESS, F32, I8, I16, I32, I64, ITEMS, VOID
 from trtkit.kernels.cpu.jit.language import CACHE_LINE
-from trtkit.kernels.cpu.jit.routines import Microkernel
+from trtkit.kernels.cpu.jit.routines import AnyMicrokernel, Microkernel
 from trtkit.kernels.cpu.jit.target import host
 from trtkit.kernels.panels import PANEL
 
@@ -37,10 +37,12 @@ class TileEmitter:
 
     It writes `earlier + inputs x weights` to `sums`, both [rows, PANEL]. `inputs` and their `trailers` are packed rows
     of one K tile, and a step is one pair of inputs. As many bytes as it reads of `weights` are prefetched from `ahead`.
+    In a GEMM, that points to a count and then so many addresses, which a few rows take in turn and move on.
     """
 
-    def __init__(self, module: ir.Module, symbol: str, takes_codes: bool) -> None:
-        function = ir.Function(module, ir.FunctionType(VOID, [ADDRESS] * 7 + [I64] * 2), symbol)
+    def __init__(self, module: ir.Module, microkernel: AnyMicrokernel) -> None:
+        function = ir.Function(module, ir.FunctionType(VOID, [ADDRESS] * 7 + [I64] * 2), microkernel.symbol)
+        takes_codes = microkernel.takes_codes
         self.function, self.takes_codes = function, takes_codes
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.sums, self.earlier, self.inputs, self.trailers, self.weights, self.rounders = function.args[:6]
@@ -52,6 +54,11 @@ class TileEmitter:
         self.floats, self.words = ir.VectorType(F32, self.lanes), ir.VectorType(self.word, self.lanes)
         self.shorts = ir.VectorType(I16, 2 * self.lanes)
         self.prefetched = cgutils.alloca_once(self.builder, ADDRESS)
+        if microkernel.for_weights:
+            self.stream_count = emit.read(self.builder, self.ahead, I64)
+            self.streams = emit.offset(self.builder, self.ahead, I64, 1)
+            self.turn = cgutils.alloca_once_value(self.builder, I64(0))
+            self.ahead = emit.read(self.builder, self.streams, ADDRESS)
 
     def _switch_on_rows(self, rows: Any, most: int, emit_tile: Callable[[int], None]) -> None:
         """Emits a tile for each number of rows up to `most`, and runs the largest that `rows` fills."""
@@ -72,6 +79,18 @@ class TileEmitter:
         for line in range(0, most_bytes, CACHE_LINE):
             emit.prefetch(builder, emit.offset(builder, ahead, I8, line))
         builder.store(emit.offset(builder, ahead, I8, pace), self.prefetched)
+
+    def _prefetch_in_turn(self, pace: Any, most_bytes: int) -> None:
+        """Each line from the next stream. The processor fills in the odd line that this skips."""
+        builder, lines = self.builder, max(1, most_bytes // CACHE_LINE)
+        for _ in range(lines):
+            turn = builder.load(self.turn)
+            stream = emit.offset(builder, self.streams, I64, turn)
+            ahead = emit.read(builder, stream, ADDRESS)
+            emit.prefetch(builder, ahead)
+            emit.write(builder, stream, emit.offset(builder, ahead, I8, builder.udiv(pace, I64(lines))))
+            earlier = builder.select(builder.icmp_signed("==", turn, I64(0)), self.stream_count, turn)
+            builder.store(builder.sub(earlier, I64(1)), self.turn)
 
     def _accumulators(self, rows: int, vectors: int, kind: Any = None) -> list[list[Any]]:
         """A register tile's accumulators, at zero."""
@@ -109,6 +128,9 @@ class TileEmitter:
         total = self.builder.load(accumulator)
         return total if total.type == self.floats else self.builder.sitofp(total, self.floats)
 
+    def _row_floats(self, accumulators: list[Any]) -> list[Any]:
+        return [self._as_floats(accumulator) for accumulator in accumulators]
+
     def _write(self, totals: list[Any], first_row: Any, column: Any, earlier: Any) -> None:
         """Writes `earlier` plus the accumulators, each row's times the scale of its inputs."""
         builder = self.builder
@@ -117,8 +139,8 @@ class TileEmitter:
         for row, row_totals in enumerate(totals):
             scale = emit.read(builder, self._row(self.trailers, first_row, row), F32)
             scale = emit.broadcast(builder, scale, self.lanes)
-            for vector, variable in enumerate(row_totals):
-                at, total = row * PANEL + vector * self.lanes, self._as_floats(variable)
+            for vector, total in enumerate(self._row_floats(row_totals)):
+                at = row * PANEL + vector * self.lanes
                 before = emit.read(builder, emit.offset(builder, source, F32, at), self.floats)
                 emit.write(
                     builder, emit.offset(builder, target, F32, at), emit.multiply_add(builder, total, scale, before)
@@ -127,8 +149,9 @@ class TileEmitter:
 
 class MicrokernelEmitter(TileEmitter):
     def __init__(self, module: ir.Module, microkernel: Microkernel) -> None:
-        super().__init__(module, microkernel.symbol, microkernel.takes_codes)
+        super().__init__(module, microkernel)
         self.microkernel, self.step_bytes = microkernel, microkernel.pair_bytes
+        self.looks_up_bytes = self.takes_codes and microkernel.dtype == "float8_e4m3fn" and self.lanes == 8
 
     def emit(self) -> None:
         builder, most = self.builder, self.most_rows
@@ -136,11 +159,13 @@ class MicrokernelEmitter(TileEmitter):
         # `pace` is the bytes that it prefetches in each step.
         tiles = divided_up(builder, self.rows, I64(most))
         self.pace = divided_up(builder, I64(self.step_bytes), tiles)
-        finished = cgutils.alloca_once_value(builder, I64(0))
-        if self.microkernel.reuses_codes:
-            with builder.if_then(builder.icmp_signed(">=", self.rows, I64(2 * most))):
-                builder.store(self._whole_tiles(), finished)
-        with cgutils.for_range(builder, tiles, start=builder.load(finished)) as tile:
+        if self.microkernel.for_weights and self.takes_codes:
+            # Keeping the codes pays sooner where they cost more to make.
+            fewest = 2 * most if self.microkernel.dtype == "int8" else most + 1
+            with builder.if_then(builder.icmp_signed(">=", self.rows, I64(fewest))):
+                self._tiles_sharing_codes()
+                builder.ret_void()
+        with cgutils.for_range(builder, tiles) as tile:
             first_row = builder.mul(tile.index, I64(most))
             self._seek_prefetch(builder.mul(tile.index, self.pace))
             self._switch_on_rows(builder.sub(self.rows, first_row), most, partial(self._register_tile, first_row))
@@ -150,6 +175,8 @@ class MicrokernelEmitter(TileEmitter):
         """Prefetching goes on after `done` bytes for each step."""
         start = emit.offset(self.builder, self.ahead, I8, self.builder.mul(done, self.steps))
         self.builder.store(start, self.prefetched)
+        if self.microkernel.for_weights:
+            emit.write(self.builder, self.streams, start)
 
     def _register_tile(self, first_row: Any, rows: int) -> None:
         """A register tile of `rows` rows. It takes the panel in strips, as wide as half the registers allow.
@@ -163,23 +190,28 @@ class MicrokernelEmitter(TileEmitter):
         halves = range(1 if self.microkernel.takes_codes else 2)
         passes = [halves] if 2 * vectors * rows <= self.registers // 2 else [range(half, half + 1) for half in halves]
         width = vectors * self.lanes
-        pace = divided_up(builder, self.pace, I64(len(passes) * PANEL // width))
+        loops = len(passes) * PANEL // width
+        pace = divided_up(builder, self.pace, I64(loops))
         with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
             rounders = self._rounders(column, vectors)
             for taken in passes:
                 totals = {half: self._accumulators(rows, vectors) for half in taken}
                 with cgutils.for_range(builder, self.steps) as step:
-                    self._prefetch(pace, self.step_bytes)
+                    if self.microkernel.for_weights and rows <= FEW_ROWS:
+                        self._prefetch_in_turn(pace, self.step_bytes // loops)
+                    else:
+                        self._prefetch(pace, self.step_bytes)
                     for half in taken:
                         weights = self._load_weights(step.index, column, rounders, half)
                         self._step(totals[half], first_row, step.index, weights, half)
                 for half in taken:
                     self._write(totals[half], first_row, column, self.sums if half else self.earlier)
 
-    def _whole_tiles(self) -> Any:
-        """Runs the full register tiles, and returns their number. The first keeps the weights' codes for the rest."""
-        builder, width = self.builder, WHOLE_VECTORS * self.lanes
-        tiles = builder.udiv(self.rows, I64(self.most_rows))
+    def _tiles_sharing_codes(self) -> None:
+        """For each strip, the first register tile makes the weights' codes, and keeps them for the rest."""
+        builder, width, most = self.builder, WHOLE_VECTORS * self.lanes, self.most_rows
+        # Making codes of floats takes registers. Where there are none to spare, the first tile has no rows.
+        first_rows = most if self.microkernel.dtype == "int8" or self.registers == 32 else 0
         with builder.goto_entry_block():
             codes = builder.alloca(ir.ArrayType(self.shorts, K_TILE // 2 * WHOLE_VECTORS))
         codes.align = CACHE_LINE
@@ -198,28 +230,27 @@ class MicrokernelEmitter(TileEmitter):
             return [emit.read(builder, place, self.shorts) for place in places(step)]
 
         pace = divided_up(builder, self.pace, I64(PANEL // width))
-        with cgutils.for_range(builder, I64(PANEL // width)) as strip:
-            column = builder.mul(strip.index, I64(width))
+        builder.store(self.ahead, self.prefetched)
+        with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
             rounders, (correction,) = self._rounders(column, WHOLE_VECTORS), self._accumulators(1, WHOLE_VECTORS)
-            passes = builder.mul(strip.index, tiles)
-            self._seek_prefetch(builder.mul(passes, pace))
-            self._whole_tile(I64(0), column, pace, convert, correction, finds_correction=True)
-            with cgutils.for_range(builder, tiles, start=I64(1)) as tile:
-                self._seek_prefetch(builder.mul(builder.add(passes, tile.index), pace))
-                self._whole_tile(builder.mul(tile.index, I64(self.most_rows)), column, pace, reuse, correction)
-        return tiles
+            first_pace = pace if first_rows else I64(0)
+            self._shared_tile(I64(0), column, first_pace, convert, correction, first_rows, finds_correction=True)
+            with cgutils.for_range_slice(builder, I64(first_rows), self.rows, I64(most)) as (first_row, _):
+                tile = partial(self._shared_tile, first_row, column, pace, reuse, correction)
+                self._switch_on_rows(builder.sub(self.rows, first_row), most, tile)
 
-    def _whole_tile(
+    def _shared_tile(
         self,
         first_row: Any,
         column: Any,
         pace: Any,
         fetch: Callable[[Any], list[Any]],
         correction: list[Any],
+        rows: int,
         finds_correction: bool = False,
     ) -> None:
-        """A full register tile. `fetch` gives a step's weights, and `correction` is the columns' Winograd term."""
-        builder, totals, done = self.builder, self._accumulators(self.most_rows, WHOLE_VECTORS), I64(0)
+        """`fetch` gives a step's weights, and `correction` is the columns' Winograd term."""
+        builder, totals, done = self.builder, self._accumulators(rows, WHOLE_VECTORS), I64(0)
         if host().gains_from_winograd:
             done = self._winograd_steps(totals, first_row, pace, fetch, correction if finds_correction else None)
         with cgutils.for_range(builder, self.steps, start=done) as step:
@@ -278,6 +309,10 @@ class MicrokernelEmitter(TileEmitter):
             for total, of_column in zip(row_totals, of_columns, strict=True):
                 builder.store(builder.sub(builder.load(total), builder.add(builder.load(of_column), of_row)), total)
 
+    def _row_floats(self, accumulators: list[Any]) -> list[Any]:
+        floats = super()._row_floats(accumulators)
+        return dequantize.in_channel_order(self.builder, floats) if self.looks_up_bytes else floats
+
     def _rounders(self, column: Any, vectors: int) -> list[Any]:
         """One for each vector of a strip, or None where the weights need none."""
         if not self.microkernel.needs_rounders:
@@ -295,7 +330,7 @@ class MicrokernelEmitter(TileEmitter):
             kind = ir.VectorType(ITEMS[dtype], 2 * count)
             return [emit.read(builder, emit.offset(builder, strip, kind, v), kind) for v in range(vectors)]
 
-        if self.microkernel.takes_codes and dtype == "float8_e4m3fn" and lanes == 8:
+        if self.looks_up_bytes:
             both = (dequantize.fp8_bytes_as_codes(builder, pairs) for pairs in read(2 * lanes, len(rounders) // 2))
             return [codes for vectors in both for codes in vectors]
         if self.microkernel.takes_codes:

@@ -11,12 +11,16 @@ from trtkit.kernels.cpu.elementwise import ACTIVATIONS, NO_ACTIVATION
 from trtkit.kernels.cpu.gemm import input_transform, kernel, packing, weight_scan
 from trtkit.kernels.cpu.gemm.formats import GemmMode, kernels_for
 from trtkit.kernels.cpu.gemm.layout import (
+    ADDRESS_WORDS,
+    BUNDLE_PANELS,
     GROUP_ROWS,
     K_TILE,
     NO_INTS,
     ROW_STRIDE,
     Addend,
+    Bundles,
     Epilogue,
+    GemmScratch,
     PackedInputs,
     PanelMatrix,
     RowGroups,
@@ -28,6 +32,8 @@ from trtkit.kernels.cpu.recorder import Recorder, RowBuffer
 from trtkit.kernels.panels import PANEL
 from trtkit.model.layers import Activation
 
+TASKS_PER_THREAD = 2  # fewer than this leave a thread that is ahead nothing to take over
+
 # Records the launches that compute a GEMM's addend, from its input rows and the names of its matrix and of `up`.
 Addends = Callable[[RowBuffer, str, str | None], Addend | None]
 
@@ -37,13 +43,17 @@ class GemmOps:
 
     def __init__(self, recorder: Recorder, modes: Mapping[str, GemmMode], addends: Addends | None = None) -> None:
         self._recorder, self._modes, self._addends = recorder, modes, addends
-        self._sums = reserve(recorder.threads * 2 * GROUP_ROWS * PANEL)
-        self._zeros = reserve(GROUP_ROWS * PANEL)
+        self._scratch = GemmScratch(
+            sums=reserve(recorder.threads * BUNDLE_PANELS * GROUP_ROWS * PANEL),
+            zeros=reserve(GROUP_ROWS * PANEL),
+            addresses=reserve(recorder.threads * ADDRESS_WORDS, np.int64),
+        )
 
     def reserve_groups(self, rows_per_token: int = 1) -> RowGroups:
         program, most_rows = self._recorder.program, self._recorder.limits.max_num_tokens * rows_per_token
         order, places, owners, starts, matrices = (reserve(most_rows + 1, np.int32) for _ in range(5))
-        return RowGroups(order, places, owners, starts, matrices, program.counter(), program.counter(), rows_per_token)
+        row_count, splits, split_count = (program.counter() for _ in range(3))
+        return RowGroups(order, places, owners, starts, matrices, row_count, splits, split_count, rows_per_token)
 
     def group_rows(self, groups: RowGroups, tokens: Longs, matrices: int = 1, choices: Ints = NO_INTS) -> RowGroups:
         """Records the launch that fills `groups`, for a stack of so many `matrices`."""
@@ -105,6 +115,8 @@ class GemmOps:
 
         result = result or recorder.rows(outputs, groups.rows_per_token)
         matrix = self._panel_matrix(name, mode, factor)
+        # A stack has a group for each of a token's rows, and those spread over the threads already.
+        bundles = _bundles(-(-outputs // PANEL), bool(up), -(-recorder.threads // groups.rows_per_token))
         is_clamped = activation == "clamped_swiglu"
         swiglu = (float(recorder.spec.swiglu_limit), float(recorder.spec.swiglu_alpha)) if is_clamped else (0.0, 0.0)
         call = KernelCall(
@@ -120,10 +132,10 @@ class GemmOps:
             epilogue=Epilogue(
                 ACTIVATIONS[activation] if activation else NO_ACTIVATION, bool(up), *swiglu, float(softcap)
             ),
-            scratch=self._sums,
-            zeros=self._zeros,
+            bundles=bundles,
+            scratch=self._scratch,
         )
-        recorder.program.add(call, groups.group_count, -(-outputs // PANEL))
+        recorder.program.add(call, groups.split_count, bundles.regions * bundles.stride)
         return result
 
     def _panel_matrix(self, name: str, mode: GemmMode, factor: float) -> PanelMatrix:
@@ -153,3 +165,10 @@ class GemmOps:
             microkernel=microkernel,
             rounders=rounders,
         )
+
+
+def _bundles(panels: int, gated: bool, threads: int) -> Bundles:
+    """A region for each thread, so that each of a bundle's streams goes on in that thread's next task."""
+    regions = min(threads, panels)
+    size = -(-panels // regions)
+    return Bundles(regions, max(-(-size * (1 + gated) // BUNDLE_PANELS), min(size, TASKS_PER_THREAD)))

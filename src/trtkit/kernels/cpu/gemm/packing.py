@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from trtkit.kernels.cpu.gemm.layout import GROUP_ROWS, K_TILE, ROW_STRIDE, PackedInputs, QuantParams, RowGroups
+from trtkit.kernels.cpu.gemm.layout import (
+    BUNDLE_SPLITS,
+    FEW_ROWS,
+    GROUP_ROWS,
+    K_TILE,
+    ROW_STRIDE,
+    PackedInputs,
+    QuantParams,
+    RowGroups,
+)
 from trtkit.kernels.cpu.gemm.quantize import quantize
 from trtkit.kernels.cpu.jit.language import (
     Address,
@@ -54,7 +63,9 @@ def group_rows(
         matrix = choices[row] if choices else row % matrices
         groups.order[places[matrix]], groups.places[row] = row, places[matrix]
         places[matrix] += 1
-    groups.starts[group], groups.group_count[0], groups.row_count[0] = count, group, count
+    splits = BUNDLE_SPLITS if count > group * FEW_ROWS else 1
+    groups.starts[group], groups.row_count[0] = count, count
+    groups.splits[0], groups.split_count[0] = splits, group * splits
 
 
 @kernel

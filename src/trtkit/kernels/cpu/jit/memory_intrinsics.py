@@ -28,6 +28,11 @@ def _as_ints(typing: Any, pointer: Any) -> Any:
     return PointerType("int32")(pointer), plain(lambda builder, address: address)
 
 
+@INTRINSICS.defines(language.address)
+def _address(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), plain(lambda builder, address: builder.ptrtoint(address, I64))
+
+
 @INTRINSICS.defines(language.cast_like)
 def _cast_like(typing: Any, pointer: Any, example: Any) -> Any:
     return example(pointer, example), plain(lambda builder, address, _: address)

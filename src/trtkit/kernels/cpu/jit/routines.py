@@ -21,7 +21,8 @@ class Microkernel:
 
     dtype: str  # by NumPy's name
     takes_codes: bool = False  # it multiplies int16 codes rather than float32
-    reuses_codes: bool = False  # with many rows, it turns the weights into codes once for all of them
+    # For a GEMM rather than for attention. It prefetches in streams, and makes codes once for many rows.
+    for_weights: bool = False
 
     @property
     def needs_rounders(self) -> bool:
@@ -51,6 +52,7 @@ class GroupwiseMicrokernel:
 
     layout: GroupwiseLayout
     takes_codes: bool = False
+    for_weights = True
     needs_rounders = False
 
     @property
@@ -80,10 +82,6 @@ class ByteMicrokernel(GroupwiseMicrokernel):
     takes_codes: bool = True
     run_inputs: int  # whose products are summed as integers
     has_vnni: bool
-
-    @property
-    def inputs_per_scale(self) -> int:
-        return self.run_inputs if self.has_vnni else self.run_inputs // 2
 
     @property
     def weight_offset(self) -> int:

@@ -41,7 +41,7 @@ class HostCpu:
     @property
     def gains_from_winograd(self) -> bool:
         """Whether vector adders stand idle beside the multipliers, so that it pays to multiply less and add more."""
-        return self.cpu == "znver5" and self.lanes == 16
+        return (self.cpu, self.lanes) in (("znver2", 8), ("znver5", 16))
 
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_native_target()
