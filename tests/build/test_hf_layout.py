@@ -13,25 +13,26 @@ import numpy as np
 import pytest
 import torch
 
-from support import quantized_sources
+from support import any_models, quantized_sources
 from support.rounded_twins import stored_tensors
 from support.tiny_models import TOKENS, assert_close, edit_tensors, save_tiny_model
 from trtkit import LLM, machine
 from trtkit.build import build
-from trtkit.build.choice import BackendChooser, Demands
+from trtkit.build.choice import BackendChooser, Demands, runs_natively
 from trtkit.convert import convert
 from trtkit.convert.decoder_weights import open_for_decoder
 from trtkit.convert.model import open_model
 from trtkit.convert.module_tree.paged import PagedNetwork
 from trtkit.convert.write import write_checkpoint
 from trtkit.errors import TrtkitError
-from trtkit.export import export_onnx
+from trtkit.export import export_hf, export_onnx
 from trtkit.measure.own_text import text_writer
 from trtkit.model import row_runs
 from trtkit.model.formats import FP8, INT4, INT8, MXFP4, NVFP4
 from trtkit.model.recipe import Recipe
 from trtkit.quantize import quantize
 from trtkit.quantize.modelopt import quantizer_for
+from trtkit.runtime.device import device_for
 from trtkit.runtime.executors.cpu import CpuExecutor
 from trtkit.storage.engine_folder import EngineFolder
 from trtkit.storage.source import locate
@@ -136,6 +137,14 @@ def test_only_int8_is_added_to_another_tools_codes(tmp_path):
             quantize(GPT_OSS, tmp_path / "twice", layers="all", **options)
 
 
+@pytest.mark.parametrize("quant", ["int8", "fp8"])
+def test_an_export_of_gpt_oss_says_why_its_experts_are_floats(quant, tmp_path, capsys):
+    source = any_models.save_tiny_model("gpt_oss", tmp_path / "model")
+    tensors = stored_tensors(export_hf(source, tmp_path / "out", quant=quant))
+    assert {x.dtype for x in tensors.values()} == {torch.bfloat16}
+    assert f"{quant} weights are dequantized to 16 bits" in capsys.readouterr().err
+
+
 def test_a_checkpoint_from_before_its_family_builds():
     logits, engine = run(Path(__file__).parents[1] / "data/tree_checkpoint_format_3", quantized_sources.TOKENS)
     assert engine.backend == "native"
@@ -175,7 +184,8 @@ def test_files_that_only_transformers_reads_run_there(saved, tmp_path, capsys):
         run(source, backend="native")
 
 
-def test_a_gpu_whose_kernels_lack_a_kind_of_layer_gets_transformers(saved, monkeypatch):
+def test_a_gpu_whose_kernels_lack_a_kind_of_layer_gets_transformers(saved, tmp_path, monkeypatch, capsys):
+    engine = EngineFolder(build(saved("nemotron_h"), tmp_path / "engine").folder)
     gpus = machine.Driver("13.0", (machine.Gpu("NVIDIA H100", 90, 80 << 30),), None)
     monkeypatch.setattr(machine, "driver", lambda: gpus)
     monkeypatch.setattr("trtkit.build.choice.find_spec", lambda _: True)
@@ -186,6 +196,9 @@ def test_a_gpu_whose_kernels_lack_a_kind_of_layer_gets_transformers(saved, monke
     backend, reason = chosen("nemotron_h")
     assert backend.name == "transformers" and "the GPU's kernels do not support" in reason
     assert chosen("nemotron_h", device="cpu").backend.name == chosen("ernie4_5").backend.name == "native"
+    assert build(saved("nemotron_h"), tmp_path / "other", dry_run=True).backend == "transformers"
+    assert [runs_natively(locate(saved("nemotron_h")), Recipe(), x) for x in ("cpu", "cuda")] == [True, False]
+    assert device_for(engine, "auto") == "cpu" and "Running on the CPU: the GPU's kernels" in capsys.readouterr().err
 
 
 def test_it_writes_its_own_text_on_the_kernels(saved, tmp_path):

@@ -10,7 +10,8 @@ import transformers
 from safetensors.torch import load_file
 
 from support import any_models, quantized_sources
-from support.plain_ops import rounded_inputs
+from support.checkpoints import whole_weights
+from support.plain_ops import plain_logits, rounded_inputs
 from support.tiny_models import TOKENS, assert_close, reference_logits, reference_model, save_tiny_model
 from trtkit.convert.hf_layout.compressed_tensors import CompressedTensorsEncoding
 from trtkit.errors import TrtkitError
@@ -155,3 +156,11 @@ def test_granites_stacks_are_refused_and_llama_4s_are_split(tmp_path):
 def test_experts_that_transformers_misreads_are_pointed_out(tmp_path, capsys):
     exported(save_tiny_model("mixtral", tmp_path / "model"), tmp_path, quant="nvfp4")
     assert "misreads routed experts" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "opt_350m"])
+def test_a_head_under_another_name_or_of_another_width_is_loaded(name, tmp_path):
+    checkpoint = quantize(save_tiny_model(name, tmp_path / "model"), tmp_path / "checkpoint", layers="all", tp=2)
+    stored = Checkpoint(checkpoint)
+    expected = plain_logits(stored.spec, whole_weights(stored), TOKENS)
+    assert_close(reference_logits(loaded(exported(checkpoint, tmp_path)), TOKENS), expected, 0.02)

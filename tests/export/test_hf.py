@@ -194,3 +194,11 @@ def test_only_an_earlier_export_is_replaced(tmp_path):
     with pytest.raises(TrtkitError, match="being read"):
         export_hf(source, source)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["exported", "model"]
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "opt", "opt_350m"])
+def test_a_split_checkpoint_of_gpt_neox_or_opt_comes_back_as_its_source(name, tmp_path):
+    source = save_tiny_model(name, tmp_path / "model")
+    exported = export_hf(convert(source, tmp_path / "checkpoint", tp=2), tmp_path / "export")
+    found, expected = (reference_logits(reference_model(x), TOKENS) for x in (exported, source))
+    assert (found == expected).all()

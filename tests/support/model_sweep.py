@@ -28,9 +28,9 @@ from support.any_model_checks import logits_of
 from support.any_models import VOCABULARY, decoder_types, from_pretrained, save_tiny_model
 from support.rounded_twins import int8_ffn, rounded_tensors, save_twin
 from trtkit import LLM, SamplingParams
+from trtkit.build.choice import runs_natively
 from trtkit.convert.fallback import family_of
 from trtkit.errors import TrtkitError
-from trtkit.measure.ablation import runs_natively
 from trtkit.quantize import quantize
 from trtkit.report import report
 from trtkit.runtime.text.tokenizer import Tokenizer

@@ -66,6 +66,17 @@ class Demands(NamedTuple):
             raise TrtkitError(f"{what}, and {obstacle}.")
 
 
+def runs_natively(source: Source, recipe: Recipe, device: str = "cpu") -> bool:
+    """Whether trtkit's kernels for that device can run the model, once it has `recipe`."""
+    from trtkit.build.build_input import BuildInput
+    from trtkit.convert.fallback import has_family
+
+    subject = replace(BuildInput.of(source), recipe=recipe) if has_family(source) else None
+    if subject is None or NATIVE.unsupported(subject) or NATIVE.unsupported_weights(source):
+        return False
+    return device == "cpu" or not NATIVE.unsupported_on(machine.driver().gpus[0], subject)
+
+
 class BackendChooser:
     """For a model that is yet to be built, and that will have `recipe` by then."""
 
@@ -164,7 +175,8 @@ class BackendChooser:
     def _why_not_native(self, is_built: Callable[[Backend], bool]) -> Unsupported | None:
         """Its kernels for a GPU have fewer formats and kinds of layer than those for a CPU."""
         is_on_cpu = self._demands.device == "cpu" or "lora" in self._demands.features
-        gpus = machine.driver().gpus if self.purpose == "run" and not is_on_cpu else ()
+        # `build` minds this machine's GPU only for the newer families, most of which those kernels decline.
+        gpus = machine.driver().gpus if not is_on_cpu and (self.purpose == "run" or self._subject.tree) else ()
         obstacle = None if is_built(NATIVE) else self._why_not(NATIVE)
         if gpus and gpus[0].sm >= machine.OLDEST_SM and find_spec("triton"):
             return obstacle or NATIVE.unsupported_on(gpus[0], self.subject_for(NATIVE))

@@ -162,9 +162,7 @@ class FitPlanner:
     def fit_beside(self, weight_bytes: float, weight_bytes_read: float, kv_format: KvFormat) -> Fit:
         """From the size of a rank's weights, and how much of them a decoding step reads."""
         spec, layout, requests = self._spec, self._layout, self._batch_size
-        caches = [cache.on_rank(layout.tp) for cache in spec.caches]
-        # A layer that shares another's keys and values keeps none, and reads them all the same.
-        read = [caches[layer if x.kv_source is None else x.kv_source] for layer, x in spec.attentions.items()]
+        caches, read = ([cache.on_rank(layout.tp) for cache in own] for own in (spec.caches, spec.caches_read))
         request_bytes_read = kv_bytes_read(read, [kv_element_bytes(kv_format)] * len(read), self._seq_len)
         request_bytes_read += 2 * state_bytes(spec.states, layout.tp)  # it is read and written
         bytes_read = weight_bytes_read * layout.pp + requests * request_bytes_read  # the pipeline stages take turns

@@ -10,6 +10,7 @@ from trtkit.convert.model import Model
 from trtkit.errors import TrtkitError
 from trtkit.model.formats import WeightFormat
 from trtkit.model.recipe import Recipe
+from trtkit.model.weights import WeightInfo
 from trtkit.progress import note
 
 if TYPE_CHECKING:
@@ -30,6 +31,12 @@ def check_loadable(model: Model, recipe: Recipe) -> None:
             "This export is for vLLM and SGLang. transformers 5.27 misreads routed experts that have zero points, "
             "are NVFP4, or differ in format from layer to layer."
         )
+
+
+def held_format(model: Model, weight: WeightInfo) -> WeightFormat:
+    """transformers has renamed GPT-NeoX's head, and would give it random values if the files had codes for it."""
+    is_renamed = weight.role == "head" and len(model.description.family.modules("head")) > 1
+    return (Recipe() if is_renamed else model.manifest.recipe).format_of(weight, model.manifest.dtype)
 
 
 def _family_obstacle(model: Model, covered: Mapping[str, WeightFormat]) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from trtkit.build.backends import HF_EXPORT
@@ -11,7 +12,7 @@ from trtkit.convert.hf_layout.compressed_tensors import CompressedTensorsEncodin
 from trtkit.convert.hf_layout.writer import write_hf_folder
 from trtkit.convert.model import open_model
 from trtkit.errors import TrtkitError
-from trtkit.export.compressed_tensors import check_loadable
+from trtkit.export.compressed_tensors import check_loadable, held_format
 from trtkit.export.making import export_for
 from trtkit.quantize import checkpoint_for
 from trtkit.runtime.config import EngineConfig
@@ -61,5 +62,6 @@ def _export_compressed_tensors(
     with checkpoint_for(model, recipe, beside=output) as folder:
         opened = open_model(locate(folder))
         manifest = replace(opened.manifest, kind="export", details={})
-        write_hf_folder(opened, output, manifest, source=source.folder, encoding=encoding)
+        formats = partial(held_format, opened)
+        write_hf_folder(opened, output, manifest, source=source.folder, formats=formats, encoding=encoding)
     return Path(output).expanduser()

@@ -161,7 +161,7 @@ def _costs(inspection: Inspection) -> str:
     for groups in kinds.values():
         first, count = groups[0], sum(group.last - group.first + 1 for group in groups)
         which = f"layers {first.first} to {first.last}" if len(groups) == 1 else f"{count} layers like {first.first}"
-        rows.append([f"Each of {which}", "", ""])
+        rows.append([f"Each of {which}" if count > 1 else f"Layer {first.first}", "", ""])
         labels = {"attention": "recurrent mixer"} if inspection.spec.layer_specs[first.first].recurrent else {}
         rows += [row(f"  {labels.get(part, part)}", cost) for part, cost in first.parts.items()]
     rows.append(["Whole model", "", ""])

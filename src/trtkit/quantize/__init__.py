@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trtkit.build.recipes import stored_recipe
 from trtkit.convert import as_checkpoint
+from trtkit.convert.fallback import stored_family
 from trtkit.convert.model import Adapters, Model, check_dtype, open_model
 from trtkit.convert.module_tree.weight_infos import unclassified
 from trtkit.convert.write import write_checkpoint
@@ -150,7 +151,8 @@ def _remarks(recipe: Recipe, model: Model, tune: bool) -> Iterator[str]:
             f"{len(misfits)} parts have no whole groups of {recipe.format.group_size} columns, and are "
             f"{recipe.format.wider}: {_some(misfits)}."
         )
-    if unknown := unclassified(model.weights.values()):
+    # A family knows them: they are small, and meant to stay floats.
+    if (unknown := unclassified(model.weights.values())) and not stored_family(model.manifest):
         kinds = dict.fromkeys(weight.kind for weight in unknown)
         yield f"{len(unknown)} matrices have no known role, and stay in floating point: {_some(kinds, 12)}."
     if recipe.format.bits == 4 and not tune:

@@ -17,6 +17,7 @@ from trtkit.errors import TrtkitError, Unsupported, install_extra
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
 from trtkit.model.lora import Lora
+from trtkit.model.settings import unlisted_setting
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 from trtkit.progress import note
@@ -34,6 +35,12 @@ def device_for(stored: EngineFolder, asked: str, *, has_loras: bool = False) -> 
         if machine.driver().gpus:
             note("Running on the CPU: trtkit's GPU kernels have no LoRA at run time.")
         return "cpu"
+    if backend.packs_weights and asked == "auto" and machine.driver().gpus:
+        from trtkit.kernels.cuda.support import CUDA_SETTINGS
+
+        if lacking := unlisted_setting(stored.manifest.family_spec, CUDA_SETTINGS):
+            note(f"Running on the CPU: the GPU's kernels do not support {lacking}.")
+            return "cpu"
     return choose_device(asked) if len(backend.devices) > 1 else backend.devices[0]
 
 

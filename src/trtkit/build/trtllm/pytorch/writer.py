@@ -75,12 +75,20 @@ def _checkpoint_dtype(job: BuildJob) -> str:
 def _remarks(subject: BuildInput) -> Iterator[str]:
     if obstacle := pytorch_obstacle(subject):
         yield f"This export is for other runtimes, since {obstacle.cause}."
+        if remark := dequantizing_note(subject.recipe, engines=False):
+            yield remark
         return
-    uses = pytorch_uses(subject)
-    if subject.recipe.format not in {use.format for use in uses} and (
-        remark := dequantizing_note(subject.recipe, engines=False)
-    ):
-        yield remark
+    uses, theirs = pytorch_uses(subject), class_of(subject)
+    if subject.recipe.format and subject.recipe.format not in {use.format for use in uses}:
+        if theirs and not theirs.loads:
+            yield (
+                "For this model, TensorRT-LLM gets only the MXFP4 codes of its released experts. "
+                f"{subject.recipe.format} weights are dequantized to 16 bits, which keeps their rounding and saves no "
+                "GPU memory. Use --quant none, or start from the released model."
+            )
+            return
+        if remark := dequantizing_note(subject.recipe, engines=False):
+            yield remark
     if misorders_int8(uses) and not machine.driver().gpus:
         yield (
             "Before 1.4, TensorRT-LLM computes garbage from this INT8 export on an RTX 50, RTX PRO or DGX Spark GPU, "
