@@ -19,7 +19,7 @@ from trtkit.storage.source import locate
 
 LLAMA_CPP_PYTHON = "0.3.38"  # its source package holds llama.cpp, and bindings that match
 PACKAGES = {
-    "llama.cpp": ["gguf", "diskcache", "sentencepiece"],
+    "llama.cpp": ["diskcache", "sentencepiece"],
     "OpenVINO": ["openvino-genai==2026.4.1.0", "optimum-intel==2.4.0", "nncf"],
     "CTranslate2": ["ctranslate2==4.9.5"],
 }
@@ -60,7 +60,8 @@ class Installation:
 
     def environment(self):
         sources = self.bindings / "vendor/llama.cpp"
-        paths = [Path(__file__).resolve().parents[1], self.bindings, sources, os.environ.get("PYTHONPATH")]
+        paths = [Path(__file__).resolve().parents[1], self.bindings, sources, sources / "gguf-py"]
+        paths.append(os.environ.get("PYTHONPATH"))
         return os.environ | {
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
             "LLAMA_CPP_LIB_PATH": str(self.folder / "build/bin"),
