@@ -10,7 +10,7 @@ from trtkit.version import __version__
 if TYPE_CHECKING:
     from trtkit.errors import ContextLengthError, TrtkitError
     from trtkit.llm import LLM
-    from trtkit.runtime.outputs import CompletionOutput, RequestOutput
+    from trtkit.runtime.outputs import CompletionOutput, RequestOutput, ToolCall
     from trtkit.runtime.params import SamplingParams
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "ContextLengthError",
     "RequestOutput",
     "SamplingParams",
+    "ToolCall",
     "TrtkitError",
     "__version__",
 ]
@@ -30,6 +31,7 @@ _MODULES = {
     "ContextLengthError": "trtkit.errors",
     "RequestOutput": "trtkit.runtime.outputs",
     "SamplingParams": "trtkit.runtime.params",
+    "ToolCall": "trtkit.runtime.outputs",
     "TrtkitError": "trtkit.errors",
 }
 

@@ -78,7 +78,7 @@ def bench(
             "Concurrency, input length, runs and threads must be at least 1, and the output length at least 2."
         )
     config = EngineConfig(model, **options)
-    config.refuse((*LIMIT_OPTIONS, "kv_cache_tokens", "logits"), "bench")
+    config.refuse((*LIMIT_OPTIONS, "kv_cache_tokens", "logits", "loras"), "bench")
     config = replace(config, prompt_lookup=bool(config.prompt_lookup))
     if config.device == "cuda":
         choose_device(config.device)  # refuses a machine without a usable GPU before any long work
