@@ -94,6 +94,7 @@ def peak_loop(inputs):
                 builder.store(add_products(builder.load(total), weight, value), total)
     for at, total in enumerate(total for row in totals for total in row):
         emit.write(builder, emit.offset(builder, operands, kind, at), builder.load(total))
+    builder.ret_void()
 
     parsed, machine = llvm.parse_assembly(str(module)), host().machine()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
