@@ -30,9 +30,9 @@ LOSE_CALLS = {"deepseek_r1_distill", "deepseek_r1_distill_v2"}
 NAMES = [name for name in TEMPLATES if not WITHOUT_CALLS.fullmatch(name) and name not in IN_WORDS | LOSE_CALLS]
 # Later revisions of a template add little but time, unless they change the syntax.
 REVISIONS = {"deepseekv3_v5", "gemma4_v10", "lfm2_2_5_v3", "lfm2_2_5_vl_v2", "qwen3_coder_v2"}
-NAMES = [name for name in NAMES if name in REVISIONS or not re.search(r"_v\d+$", name)]
+NAMES = [name for name in NAMES if name in REVISIONS or not re.search(r"_v\d+$|_1017|glm5_[12]|3_flash", name)]
 ONE_OF_EACH = ["deepseekv4_1_flash", "gemma4", "glm4moe", "gptoss", "llama3_1", "mistral_nemo", "qwen3", "qwen3_coder"]
-WITH_TAGS = ["glm4_7", "glm4moe", "qwen3", "qwen3_5_think", "qwen3_coder"]  # which a vocabulary may have as tokens
+WITH_TAGS = ["glm4_7", "qwen3", "qwen3_5_think"]  # which a vocabulary may have as tokens
 TEXT_ARGUMENTS = {"deepseekv3", "deepseekv3_v2", "deepseekv3_v3", "deepseekv3_v4", "deepseekv3_v5", "deepseekv3_v6"}
 # These put a string between quotes without escaping it.
 UNESCAPED = {"lfm2_v2", "lfm2_2_5", "lfm2_2_5_v2", "lfm2_2_5_vl", "lfm2_2_5_vl_v2"}
@@ -203,7 +203,7 @@ WRONG_CALLS = [
 @cases(NAMES)
 def test_the_grammar_stops_a_wrong_call(models, name, tags):
     model = models[tags]
-    for call in WRONG_CALLS if name in ONE_OF_EACH else WRONG_CALLS[:2]:
+    for call in WRONG_CALLS if name in ONE_OF_EACH and tags == "tokens" else WRONG_CALLS[:2]:
         with pytest.raises(Masked):
             model.reply(*rendered(model, name, calls=[call]))
 

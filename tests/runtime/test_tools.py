@@ -23,6 +23,9 @@ OWN = {
     "default": TEMPLATE,
     "in_words": "Respond with <|tool_call|> followed by a JSON list of tools used." + LISTS_TOOLS + TEMPLATE,
     "always_thinks": TEMPLATE + "<think>\n",
+    "thinks_in_words": TEMPLATE.replace(
+        "{{ message.content }}", "{{ message.reasoning }} ANSWER {{ message.content }}"
+    ),
     "levels": "Reasoning: {{ reasoning_effort }}" + TEMPLATE,
 }
 USER = {"role": "user", "content": "Rain?"}
@@ -133,6 +136,10 @@ def test_a_schema_applies_after_the_reasoning(model, name, text):
         for wrong in (text.format("Dry."), text.partition("Hm.")[0] + "Hm."):
             with pytest.raises(Masked):
                 model.reply(chat(name, ()), wrong, **options)
+
+
+def test_a_turns_header_is_not_taken_for_the_start_of_reasoning(model):
+    assert model.reply(chat("thinks_in_words", ()), "Dry.").content == "Dry."
 
 
 def test_a_continued_message_is_reasoning_only_if_that_is_open(model):

@@ -39,7 +39,7 @@ class GatedConstraint:
             "reasoning": tuple(matchers.ends) if plan.must_call or plan.is_guided else (),
             "content": tuple(token for token in trigger_ids if token is not None),
         }
-        closes = [found.reasoning.close] if found.reasoning else []
+        closes = [span.close for span in (found.reasoning, found.content) if span and span.close]
         self._marker_starts = {part[0] for literal in openings + closes for part in split_trigger(literal)[:2] if part}
         self._ahead: Sequence[TokenMask | None] | None = None
         self._parser: ReplyParser | None = None  # made when the reply begins, since thousands may wait

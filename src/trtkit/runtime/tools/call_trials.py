@@ -12,6 +12,7 @@ from trtkit.runtime.tools.reply_format import CallSyntax, CallWriter, Span, Tagg
 FUNCTION, OTHER_FUNCTION, CALL_ID = "f7411", "f7412", "c74130000"
 KEYS = ("k7421", "k7422", "k7423")  # in sorted order
 _TEXT, _NUMBER, _OTHER_TEXT = "v7431", 987432, "v7433"
+_MAX_FRAME = 256  # characters around a call. More is text that the template adds after the turn
 _AWKWARD_TEXT = "v7434<&\nv"
 
 
@@ -56,7 +57,7 @@ def call_syntax(write: CallWriter) -> CallSyntax | None:
         is_quoted_alike = not quote or before_text == before_value + quote
         if not (is_quoted_alike and no_arguments and before_value and between.strip() and close.strip()):
             return None
-    if not after_name:
+    if not after_name or len(opening + close + closing) > _MAX_FRAME:
         return None
     backwards = write([(FUNCTION, {KEYS[1]: _TEXT, KEYS[0]: _TEXT})])
     # Mistral's templates write an id, which its models may leave out.

@@ -23,6 +23,8 @@ _THINKING = {"enable_thinking": True, "thinking": True}
 _UNIT = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|.", re.DOTALL)  # a tag, or any other character
 # For templates that only open the reasoning, or only strip it from earlier turns.
 _USUAL_REASONING = (Span("<think>", "</think>"), Span("[THINK]", "[/THINK]"), Span("<|channel>thought", "<channel|>"))
+# Any other opening is more likely the turn's header, and would make reasoning of every answer.
+_OPENS_REASONING = re.compile("think|thought|reason|analysis|to=self", re.IGNORECASE)
 _HARMONY_CALL = "<|channel|>commentary json<|message|>"
 
 
@@ -100,10 +102,10 @@ class _Trials:
             channel = self._marked("<|channel|>commentary")
             own = CallSyntax(f"{channel} {syntax.opening}", after_name, syntax.close, None, "", is_compact=True)
             return replace(found, calls=(syntax, own), preamble=channel + self._marked("<|message|>"))
-        if found.content:
+        if found.content and found.reasoning:
             turn = self._turn({**_calling([(FUNCTION, {})]), "content": _ANSWER}, {"tools": _TOOLS})
             before, is_shown, _ = turn.partition(_ANSWER)
-            if is_shown and before.strip() != found.content.open:
+            if is_shown and before.strip() not in (found.content.open, found.reasoning.open):
                 return replace(found, preamble=before.strip())
         return found
 
@@ -112,7 +114,7 @@ class _Trials:
         turn = self._turn(thought, _THINKING, keeps_last_tag=True)
         before, is_shown, after = turn.partition(_THOUGHT)
         between, has_answer, after = after.partition(_ANSWER)
-        if not (is_shown and has_answer and before.strip() and between.strip()):
+        if not (is_shown and has_answer and between.strip() and _OPENS_REASONING.search(self._markers.spelled(before))):
             return None
         # What opens an answer that follows no thought is a frame, unless it is just an empty thought.
         frame = self._turn({"content": _ANSWER}, _THINKING).partition(_ANSWER)[0].strip()

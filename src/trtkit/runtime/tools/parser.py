@@ -105,7 +105,13 @@ class ReplyParser:
             return None
         self._prose = None if plan.is_guided else "content"
         if found.content and found.reasoning:
-            return "start" if (yield from self._through(found.reasoning.close)) else None
+            closes = "|".join(_trigger(close) for close in (found.reasoning.close, found.content.close) if close)
+            yield from self._reader.until(closes, self._emit)
+            if (yield from self._reader.one_of([_trigger(found.reasoning.close)], consumes=False)) is None:
+                self._prose = None
+                return None
+            yield from self._through(found.reasoning.close)
+            return "start"
         triggers = [] if plan.is_guided else [_trigger(syntax.opening) for syntax in found.unanchored_calls]
         if (yield from self._reader.until("|".join(triggers) or _NEVER, self._emit)):
             self._prose = None
