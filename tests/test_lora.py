@@ -96,6 +96,15 @@ def test_each_layout_and_format_matches_peft_on_the_same_base(family, quant, set
         assert np.abs(llm.logits(TOKENS) - expected).max() > 10 * TOLERANCE * expected.std()
 
 
+def test_a_step_that_wants_only_its_last_rows_matches_peft(llm, references):
+    """Past the last attention the other rows are dropped, so the adapters' rows are numbered anew."""
+    prompts = [{"prompt_token_ids": TOKENS[: 9 + index], "lora": name} for index, name in enumerate(ADAPTERS)]
+    for prompt, result in zip(prompts, llm.generate(prompts, replace(GREEDY, max_tokens=1, logprobs=20)), strict=True):
+        logits = reference_logits(references[prompt["lora"]], prompt["prompt_token_ids"])[-1]
+        expected, found = torch.tensor(logits).log_softmax(0), result.outputs[0].logprobs[0].top
+        assert list(found.values()) == pytest.approx(expected[list(found)].tolist(), abs=TOLERANCE * logits.std())
+
+
 def test_the_base_model_is_as_without_adapters(model, llm):
     with LLM(model, quant="none") as plain:
         assert np.array_equal(llm.logits(TOKENS), plain.logits(TOKENS))

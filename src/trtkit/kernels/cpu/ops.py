@@ -40,7 +40,6 @@ class CpuOps:
         self._by_token = self._gemm.group_rows(self._gemm.reserve_groups(), recorder.batch.token_count)
         self._routing_memory: dict[Experts, tuple[RowGroups, Floats]] = {}
 
-        self._may_narrow = addends is None  # addends are by the rows of the whole batch
         self._is_narrow = False
 
         self.batches = self._attention.batches  # for each cache group
@@ -153,8 +152,6 @@ class CpuOps:
         return self._weighted_sum(outputs, routing_weights)
 
     def keep_logit_rows(self, values: Sequence[RowBuffer]) -> Sequence[RowBuffer]:
-        if not self._may_narrow:
-            return values
         recorder, picks = self._recorder, self._recorder.batch.logit_rows
         recorder.narrow()
         self._attention.follow_narrowing()

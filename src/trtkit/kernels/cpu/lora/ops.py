@@ -21,6 +21,26 @@ from trtkit.kernels.cpu.recorder import Recorder, RowBuffer
 from trtkit.model.lora import Lora
 
 
+class _Tiling:
+    """A step's rows, grouped by adapter. A tile can hold rows of several requests."""
+
+    def __init__(self, recorder: Recorder, adapters: int) -> None:
+        tokens = recorder.limits.max_num_tokens
+        self.tiles = Tiles(reserve(tokens + TILE_ROWS * adapters, np.int32), reserve(tokens, np.int32))
+        self.count = recorder.program.counter()
+
+    def fill(self, lora_ids: list[int]) -> None:
+        by_adapter: defaultdict[int, list[int]] = defaultdict(list)
+        for row, lora_id in enumerate(lora_ids):
+            if lora_id:
+                by_adapter[lora_id].append(row)
+        tiled: list[int] = []
+        for _, rows in sorted(by_adapter.items()):
+            tiled += rows + rows[-1:] * (-len(rows) % TILE_ROWS)
+        self.tiles.rows[: len(tiled)], self.tiles.lora_ids[: len(lora_ids)] = tiled, lora_ids
+        self.count[0] = len(tiled) // TILE_ROWS
+
+
 class LoraOps:
     """An adapter's id is its place in `loras`, from 1. In a step without adapters, the launches have no tasks."""
 
@@ -28,12 +48,11 @@ class LoraOps:
         self._recorder, self._loras = recorder, loras
         self._unapplied = {name: lora for lora in loras for name in lora.updates}
         self._adapted = set(self._unapplied)
-        tokens = recorder.limits.max_num_tokens
-        self._tiles = Tiles(reserve(tokens + TILE_ROWS * len(loras), np.int32), reserve(tokens, np.int32))
-        self._tile_count = recorder.program.counter()
+        self._of_tokens, self._of_logit_rows = _Tiling(recorder, len(loras)), _Tiling(recorder, len(loras))
 
         # Each GEMM has taken its addend before the next is computed, so one buffer does for all.
-        self._addends = reserve(2 * tokens * max(recorder.inventory[name].shape[0] for name in self._adapted))
+        widest = max(recorder.inventory[name].shape[0] for name in self._adapted)
+        self._addends = reserve(2 * recorder.limits.max_num_tokens * widest)
         ranks = (update.rank for lora in loras for updates in lora.updates.values() for update in updates)
         self._max_rank = rounded_up(max(ranks), LANES)
         self._scratch = reserve(recorder.threads * TILE_ROWS * self._max_rank)
@@ -43,6 +62,8 @@ class LoraOps:
         if self._adapted.isdisjoint((name, up)):
             return None
         recorder = self._recorder
+        is_narrowed = recorder.batch.token_count is recorder.batch.logit_count
+        tiling = self._of_logit_rows if is_narrowed else self._of_tokens
         outputs, inputs = recorder.inventory[name].shape
         up_start = recorder.limits.max_num_tokens * outputs
         starts = {name: 0, up: up_start} if up else {name: 0}
@@ -54,16 +75,16 @@ class LoraOps:
             source=rows.values,
             stride=rows.width,
             inputs=inputs,
-            tiles=self._tiles,
+            tiles=tiling.tiles,
             segments=segments,
             scratch=self._scratch,
             max_rank=self._max_rank,
             two_chains=host().lanes == LANES,
         )
-        recorder.program.add(call, self._tile_count, segments.per_lora)
+        recorder.program.add(call, tiling.count, segments.per_lora)
         for applied in starts:
             self._unapplied.pop(applied, None)
-        return Addend(self._addends, self._addends[up_start:], self._tiles.lora_ids)
+        return Addend(self._addends, self._addends[up_start:], tiling.tiles.lora_ids)
 
     def check_all_applied(self) -> None:
         """Once the forward pass is recorded. A matrix that some other kernel multiplies would have been passed over."""
@@ -74,19 +95,12 @@ class LoraOps:
             )
 
     def assign(self, batch: Batch) -> None:
-        """Makes the step's tiles. A tile can hold rows of several requests."""
+        """Makes the step's tiles."""
         lora_ids: list[int] = []
-        by_adapter: defaultdict[int, list[int]] = defaultdict(list)
         spans = pairwise(batch.query_starts.tolist())
         for lora_id, (start, end) in zip(batch.lora_ids or [0] * len(batch.lengths), spans, strict=True):
             if not 0 <= lora_id <= len(self._loras):
                 raise ValueError(f"An adapter's id is outside 0 to {len(self._loras)}.")
             lora_ids += [lora_id] * (end - start)
-            if lora_id:
-                by_adapter[lora_id] += range(start, end)
-        tiled: list[int] = []
-        for lora_id in sorted(by_adapter):
-            rows = by_adapter[lora_id]
-            tiled += rows + rows[-1:] * (-len(rows) % TILE_ROWS)
-        self._tiles.rows[: len(tiled)], self._tiles.lora_ids[: len(lora_ids)] = tiled, lora_ids
-        self._tile_count[0] = len(tiled) // TILE_ROWS
+        self._of_tokens.fill(lora_ids)
+        self._of_logit_rows.fill([lora_ids[row] for row in batch.logit_rows.tolist()])
