@@ -142,10 +142,14 @@ def test_a_reply_follows_its_schema(chat, tmp_path):
     with LLM(export_hf(chat, tmp_path / "exported", quant="none")) as llm:
         output = llm.generate("Hi", params)[0].outputs[0]
         assert output.text in ('{"a": 1}', '{"a": 2}') and output.finish_reason == "stop"
+        for guide in {"regex": "ab|ba"}, {"choices": ["ab", "ba"]}:
+            assert llm.generate("Hi", SamplingParams(temperature=0, **guide))[0].outputs[0].text in ("ab", "ba")
         with pytest.raises(TrtkitError, match="cannot be enforced"):
             llm.generate("Hi", SamplingParams(json_schema={"type": "array", "uniqueItems": True}))
-    with LLM(chat, quant="none") as llm, pytest.raises(TrtkitError, match="export hf"):
-        llm.generate("Hi", params)
+    with LLM(chat, quant="none") as llm:
+        for guided in params, SamplingParams(regex="a"):
+            with pytest.raises(TrtkitError, match="export hf"):
+                llm.generate("Hi", guided)
 
 
 @pytest.mark.parametrize(("version", "method"), [("1.2.1", "NGramDecodingConfig"), ("1.4.0", "SADecodingConfig")])

@@ -29,7 +29,7 @@ from trtkit.runtime.trtllm.abilities import Abilities, check_split
 from trtkit.runtime.trtllm.lora import StagedLoras
 from trtkit.runtime.trtllm.options import TOKENS_ONLY, kv_cache_options, llm_options, longest_prompt, sampling_options
 from trtkit.runtime.trtllm.remote import RemoteEngine, RemoteResponse
-from trtkit.runtime.trtllm.schemas import schema_options, with_layout
+from trtkit.runtime.trtllm.schemas import schema_options
 from trtkit.runtime.trtllm.speculation import DRAFT_TOKENS, check_speculation, speculative_config
 from trtkit.runtime.trtllm.start_check import StartCheck
 from trtkit.storage.engine_folder import EngineFolder
@@ -167,9 +167,8 @@ class TrtllmEngine(RemoteEngine):
     async def _follow(self, request: Request, prompt: list[int], options: dict[str, Any], streams: bool) -> None:
         result = None
         try:
-            if request.params and request.params.json_schema is not None:
-                guide = self._llmapi.GuidedDecodingParams(json=with_layout(request.params.json_schema))
-                options = options | {"guided_decoding": guide}
+            if request.grammar:
+                options = options | {"guided_decoding": self._llmapi.GuidedDecodingParams(grammar=request.grammar)}
             params = self._llmapi.SamplingParams(**options)
             lora = self._loras.request(self._llmapi, request.lora_id) if self._loras and request.lora_id else None
             result = self._llm.generate_async(

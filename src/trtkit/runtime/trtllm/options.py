@@ -29,7 +29,8 @@ _ONCE_IGNORED_BY_PYTORCH = ("min_p", *_PENALTIES, "seed")
 _UNDERSTOOD = {
     *_ONCE_IGNORED_BY_PYTORCH,
     *("max_tokens", "temperature", "top_k", "top_p", "logprobs", "stop_token_ids", "ignore_eos"),
-    *("stop", "n", "skip_special_tokens", "json_schema", "logit_bias", "min_tokens", "prompt_logprobs"),
+    *("stop", "n", "skip_special_tokens", "logit_bias", "min_tokens", "prompt_logprobs"),
+    *("json_schema", "regex", "choices"),  # as the request's grammar
 }
 
 
@@ -114,7 +115,7 @@ def sampling_options(request: Request, abilities: Abilities, vocab_size: int, kn
     if params is None:
         return TOKENS_ONLY | {"max_tokens": 1, "top_k": 1, "return_context_logits": True}
 
-    _check_understood(params, abilities)
+    _check_understood(params)
     if params.min_tokens and request.end_tokens:  # without any, it has nothing to hold back
         raise TrtkitError(
             "TensorRT-LLM would not hold back the end tokens for min_tokens. Use ignore_eos, or --backend native."
@@ -170,13 +171,7 @@ def _check_with_drafts(asked: set[str], abilities: Abilities) -> None:
         )
 
 
-def _check_understood(params: SamplingParams, abilities: Abilities) -> None:
-    if params.json_schema is not None and not abilities.follows_schemas:
-        if obstacle := abilities.backend.unsupported_feature("json_schema"):
-            raise obstacle.error("TensorRT-LLM's PyTorch backend has it too: run the output of `trtkit export hf`.")
-        raise TrtkitError(
-            "TensorRT-LLM cannot follow a JSON schema with this model's tokenizer. Use another --backend."
-        )
+def _check_understood(params: SamplingParams) -> None:
     for field in fields(params):
         if field.name not in _UNDERSTOOD and getattr(params, field.name) != field.default:
             raise TrtkitError(f"TensorRT-LLM would ignore {field.name}. Leave it out, or use --backend native.")

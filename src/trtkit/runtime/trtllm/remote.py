@@ -16,6 +16,7 @@ from trtkit.model.limits import Limits
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.request import Request
 from trtkit.runtime.step import Logprobs
+from trtkit.runtime.trtllm.abilities import Abilities
 from trtkit.runtime.trtllm.options import check_prompt_length
 
 _STEP_SECONDS = 0.005  # the longest that another thread's new request waits to be handed over
@@ -39,6 +40,8 @@ class RemoteResponse:
 class RemoteEngine(BaseEngine):
     """Other threads put responses in `_responses`. Requests change, and listeners are called, only in `step`."""
 
+    _abilities: Abilities
+
     def __init__(
         self, limits: Limits, max_length: int, vocab_size: int, end_tokens: Iterable[int], longest_prompt: int
     ) -> None:
@@ -46,6 +49,17 @@ class RemoteEngine(BaseEngine):
         self._longest_prompt = longest_prompt
         self._responses: SimpleQueue[RemoteResponse] = SimpleQueue()
         self._failure: Exception | None = None
+
+    def check_follows_grammars(self) -> None:
+        if self._abilities.follows_schemas:
+            return
+        what = "hold a reply to a JSON schema, a regex, choices or tools"
+        if self._abilities.is_pytorch:
+            raise TrtkitError(f"TensorRT-LLM cannot {what} with this model's tokenizer. Use another --backend.")
+        raise TrtkitError(
+            f"A TensorRT-LLM engine cannot {what}. Use --backend native, or TensorRT-LLM's PyTorch backend: "
+            "run the output of `trtkit export hf`."
+        )
 
     def add(self, request: Request) -> None:
         self._unfinished[request] = None

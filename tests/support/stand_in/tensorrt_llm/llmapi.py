@@ -82,7 +82,7 @@ class Result:
         self._model = llm.adapted(lora_request) if lora_request else llm.model
         self.outputs = [SimpleNamespace(token_ids=[], logprobs=[], generation_logits=None, finish_reason=None)]
         self.finished, self.aborted, self.context_logits = False, False, None
-        self._matcher = params.guided_decoding and llm.matcher(params.guided_decoding.json)
+        self._matcher = params.guided_decoding and llm.matcher(params.guided_decoding.grammar)
         self._loop = asyncio._get_running_loop()
         self._random = np.random.default_rng(params.seed or 0)
 
@@ -220,13 +220,13 @@ class TorchLLM(_LLM):
         deltas = adapter_deltas(Path(request.lora_path), self.options["lora_config"], self.saved)
         return exported_model(self.folder, deltas=deltas)
 
-    def matcher(self, schema):
+    def matcher(self, grammar):
         from llguidance import LLMatcher, LLTokenizer
 
         assert self.options["guided_decoding_backend"] == "llguidance" and not self.options["skip_tokenizer_init"]
         tokenizer = self.options["tokenizer"]
         vocabulary = LLTokenizer(tokenizer.backend_tokenizer.to_str(), self.vocab_size, tokenizer.eos_token_id)
-        return LLMatcher(vocabulary, LLMatcher.grammar_from_json_schema(json.dumps(schema)))
+        return LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar))
 
     def _check(self, params):
         is_ignored = params.min_p or params.repetition_penalty or params.presence_penalty
