@@ -102,7 +102,7 @@ def test_a_step_that_wants_only_its_last_rows_matches_peft(llm, references):
     for prompt, result in zip(prompts, llm.generate(prompts, replace(GREEDY, max_tokens=1, logprobs=20)), strict=True):
         logits = reference_logits(references[prompt["lora"]], prompt["prompt_token_ids"])[-1]
         expected, found = torch.tensor(logits).log_softmax(0), result.outputs[0].logprobs[0].top
-        assert list(found.values()) == pytest.approx(expected[list(found)].tolist(), abs=TOLERANCE * logits.std())
+        assert list(found.values()) == pytest.approx(expected[list(found)].tolist(), abs=TOLERANCE)
 
 
 def test_the_base_model_is_as_without_adapters(model, llm):
