@@ -23,11 +23,13 @@ from trtkit.kernels.cpu.jit.language import (
     kernel,
     load_float16,
     prefetch,
+    prefetch_for_writing,
     store,
 )
 
 TILE_ROWS = 4
-PREFETCH_ITEMS = 1024
+PREFETCH_ITEMS = 2048  # of the factors
+PREFETCH_COLUMNS = 8 * LANES  # of the target
 # The words of a segment: where its A begins, where its outputs begin in the target's first row, their count, its rank.
 FACTORS, START, WIDTH, RANK = range(4)
 SEGMENT_WORDS = 4
@@ -80,6 +82,8 @@ def shrink_and_expand(
     # Expand.
     targets = _rows_of(target + words[START], rows, outputs)
     for column in range(0, width, LANES):
+        for row in targets:
+            prefetch_for_writing(row + (column + PREFETCH_COLUMNS))
         _store_strip(targets, column, _multiply_strip(shrunk, strip, rank, two_chains), width - column)
         strip = strip + rank * LANES
 

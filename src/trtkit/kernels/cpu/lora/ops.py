@@ -52,7 +52,7 @@ class LoraOps:
 
         # Each GEMM has taken its addend before the next is computed, so one buffer does for all.
         widest = max(recorder.inventory[name].shape[0] for name in self._adapted)
-        self._addends = reserve(2 * recorder.limits.max_num_tokens * widest)
+        self._addends = reserve(2 * recorder.limits.max_num_tokens * widest, huge_pages=True)
         ranks = (update.rank for lora in loras for updates in lora.updates.values() for update in updates)
         self._max_rank = rounded_up(max(ranks), LANES)
         self._scratch = reserve(recorder.threads * TILE_ROWS * self._max_rank)
@@ -65,7 +65,7 @@ class LoraOps:
         is_narrowed = recorder.batch.token_count is recorder.batch.logit_count
         tiling = self._of_logit_rows if is_narrowed else self._of_tokens
         outputs, inputs = recorder.inventory[name].shape
-        up_start = recorder.limits.max_num_tokens * outputs
+        up_start = recorder.limits.max_num_tokens * outputs if up else 0
         starts = {name: 0, up: up_start} if up else {name: 0}
         segments = pack_segments(self._loras, starts, outputs, inputs)
         call = KernelCall(
