@@ -126,6 +126,17 @@ def test_adapters_share_a_step_and_never_a_block(llm, monkeypatch):
     assert len(set(map(tuple, replies(together)))) == 5
 
 
+def test_a_hybrid_matches_peft_and_shares_no_saved_state(tmp_path):
+    source = save_tiny_model("qwen3_next", tmp_path / "model")
+    targets = ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "v_proj", "o_proj"]
+    reference = save_adapter(source, tmp_path / "adapter", target_modules=targets)
+    with LLM(source, quant="none", loras={"a": tmp_path / "adapter"}) as llm:
+        base, first, again = (llm.generate(TOKENS, GREEDY, lora=name)[0] for name in (None, "a", "a"))
+        assert (base.cached_tokens, first.cached_tokens) == (0, 0) and again.cached_tokens
+        assert first.outputs == again.outputs != base.outputs
+        assert_close(llm.logits(TOKENS, lora="a"), reference_logits(reference, TOKENS), TOLERANCE)
+
+
 def test_speculation_changes_no_reply(model, loras, llm):
     prompts, names, params = [TOKENS[:9] * 3] * 3, ["all", None, "patterns"], replace(GREEDY, max_tokens=30)
     with LLM(model, quant="none", loras=loras, draft=model) as drafting:
