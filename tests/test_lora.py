@@ -171,14 +171,15 @@ def test_run_takes_one_adapter_or_lets_each_line_choose(model, loras, llm, tmp_p
     lines, options = tmp_path / "lines.jsonl", [f"--lora={name}={loras[name]}" for name in ("all", "patterns")]
     lines.write_text("\n".join(json.dumps({"prompt": "Hello"} | ({"lora": x} if x else {})) for x in names))
 
-    assert run(model, "Hello", "--raw", "--max-tokens=8", "--lora", loras["all"]) == expected[:1]
+    unnamed = shutil.copytree(loras["all"], tmp_path / "lr=1e-4")
+    assert run(model, "Hello", "--raw", "--max-tokens=8", "--lora", unnamed) == expected[:1]
     assert run(model, "--input", lines, "--raw", "--max-tokens=8", *options) == expected
     with pytest.raises(TrtkitError, match="Give one --lora"):
         run(model, "Hello", *options)
     with pytest.raises(TrtkitError, match="Two adapters are named all"):
         run(model, "--input", lines, options[0], options[0])
     with pytest.raises(TrtkitError, match="is not NAME=ADAPTER"):
-        CliRunner().invoke(app, ["serve", str(model), "--lora", str(loras["all"])], catch_exceptions=False)
+        CliRunner().invoke(app, ["serve", str(model), "--lora", str(unnamed)], catch_exceptions=False)
 
 
 @pytest.mark.parametrize(

@@ -105,11 +105,13 @@ _ENGINE_OPTIONS = {
 _CommandFunction = Callable[..., None]
 
 
-def named_loras(values: list[str]) -> dict[str, str]:
+def named_loras(values: list[str], *, may_be_unnamed: bool = False) -> dict[str, str]:
+    """An adapter without a name goes by its folder or hub id."""
     loras: dict[str, str] = {}
     for value in values:
-        name, _, adapter = value.partition("=")
-        if not (name and adapter):
+        is_unnamed = "=" not in value or Path(value).is_dir()  # a training run's folder may be called lr=1e-4
+        name, adapter = (value, value) if is_unnamed else value.split("=", 1)
+        if not (name and adapter) or (is_unnamed and not may_be_unnamed):
             raise TrtkitError(
                 f"--lora {value} is not NAME=ADAPTER. Give the name by which requests choose it, or merge it into the "
                 "model with `trtkit quantize MODEL --lora ADAPTER`."

@@ -76,8 +76,7 @@ def run(
         raise TrtkitError("--json needs a prompt or --input.")
 
     logits = any((entry.params.logprobs, entry.params.prompt_logprobs) != (None, None) for entry in entries)
-    # An adapter without a name goes by its folder or hub id.
-    loras = named_loras([value if "=" in value else f"{value}={value}" for value in lora or ()])
+    loras = named_loras(lora or [], may_be_unnamed=True)
     lines_choose = any("lora" in entry.prompt for entry in entries)
     if len(loras) > 1 and not lines_choose:
         raise TrtkitError('Give one --lora, or choose among them with "lora": NAME in the lines of --input.')

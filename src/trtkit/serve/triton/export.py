@@ -101,11 +101,12 @@ def export_triton(
     parameters["loras"] = json.dumps(lora_folders) if lora_folders else None
 
     size = sum(file["size"] for file in stored.manifest.files.values())
+    lora_size = sum(file.stat().st_size for adapter in config.adapters.values() for file in adapter.files)
     with turn_to_write(folder):
         others = _other_engines(folder, name, stored)
         engines = [stored, *others.values()]
         image = image or (others and container.image_of(folder / DOCKERFILE)) or container.default_image(stored)
-        with staged_models(folder, name, source=stored.folder, size=size) as staging:
+        with staged_models(folder, name, source=stored.folder, size=size + lora_size) as staging:
             version = _add_model(staging, front_config(name, parameters))
             (version / "model.py").write_text(_ENTRY, encoding="utf-8")
             shutil.copytree(trtkit.__path__[0], version / "trtkit", ignore=shutil.ignore_patterns("__pycache__"))
