@@ -251,12 +251,14 @@ class LLM:
 def _open_draft(
     source: Source, threads: int | None, main: EngineFolder, tokenizer: Tokenizer | None, device: str
 ) -> DraftModel:
-    from trtkit.convert.fallback import has_family
+    from trtkit.build.choice import runs_natively
+    from trtkit.build.recipes import chosen_recipe
     from trtkit.runtime.speculative.draft_engine import open_draft
 
     # A draft model's errors cost only time, so it gets the fastest format.
     layers = "all" if source.kind == "huggingface" else None
-    backend = NATIVE if has_family(source) else TRANSFORMERS
+    is_native = source.kind != "engine" and runs_natively(source, chosen_recipe(source, None, layers), device)
+    backend = NATIVE if is_native else TRANSFORMERS
     folder = engine_for(source.pinned, layers=layers, backend="auto" if source.kind == "engine" else backend.option)
     return open_draft(folder, main, tokenizer, device, threads)
 

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -13,6 +14,7 @@ from support.checkpoints import whole_weights
 from support.plain_ops import plain_logits
 from support.tiny_chat import save_chat_model
 from support.tiny_models import TOKENS, assert_close, edit_config, save_tiny_model
+from support.tiny_tokenizers import TEMPLATE
 from trtkit import LLM, SamplingParams
 from trtkit.build.trtllm.pytorch.serving import serve_command
 from trtkit.cache import engine_for
@@ -150,6 +152,19 @@ def test_a_reply_follows_its_schema(chat, tmp_path):
         for guided in params, SamplingParams(regex="a"):
             with pytest.raises(TrtkitError, match="export hf"):
                 llm.generate("Hi", guided)
+
+
+def test_a_required_tool_call_is_held_to_its_schema(chat, tmp_path):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    options = {"tool_choice": "required", "parallel_tool_calls": False}
+    options["tools"] = [{"type": "function", "function": {"name": "f", "description": "A", "parameters": schema}}]
+    with LLM(export_hf(chat, tmp_path / "exported", quant="none")) as llm:
+        llm.tokenizer.set_chat_template(
+            "Respond with <|tool_call|> followed by a JSON list of tools used.{{ tools | tojson }}" + TEMPLATE
+        )
+        output = llm.chat([{"role": "user", "content": "Hi"}], replace(GREEDY, max_tokens=99), **options)[0].outputs[0]
+    assert [(call.name, json.loads(call.arguments)) for call in output.tool_calls] == [("f", {"a": 1})]
+    assert output.finish_reason == "tool_calls"
 
 
 @pytest.mark.parametrize(("version", "method"), [("1.2.1", "NGramDecodingConfig"), ("1.4.0", "SADecodingConfig")])
