@@ -1,6 +1,7 @@
 """Every family, through convert or quantize, build and the native runtime, against transformers."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from support.tiny_models import (
     ORIGINAL_LENGTH,
+    RECENT_MODELS,
     TINY_MODELS,
     TOKENS,
     assert_close,
@@ -25,6 +27,9 @@ from support.tiny_models import (
 from trtkit import LLM
 from trtkit.convert import convert
 from trtkit.model.families import FAMILIES
+from trtkit.model.families.family import Family, Trtllm
+from trtkit.model.families.llama import TENSORS, like_llama
+from trtkit.model.families.rope import read_rope
 from trtkit.quantize import quantize
 from trtkit.storage.checkpoint import Checkpoint
 
@@ -32,7 +37,7 @@ from trtkit.storage.checkpoint import Checkpoint
 def native_logits(checkpoint, tokens=TOKENS, step=None):
     """`step` tokens at a time; by default in one prefill."""
     limits = {"max_batch_size": 1, "max_seq_len": len(tokens) + 1, "max_num_tokens": step or len(tokens)}
-    with LLM(checkpoint, device="cpu", **limits) as llm:
+    with LLM(checkpoint, backend="native", device="cpu", **limits) as llm:
         return llm.logits(tokens)
 
 
@@ -63,7 +68,8 @@ def test_quantized_model_matches_transformers_holding_its_weights(name, quant, l
 
 def test_every_family_is_tested():
     compared_with_a_relative = {"chatglm", "deepseek"}
-    assert FAMILIES.keys() <= {model_type for model_type, _ in TINY_MODELS.values()} | compared_with_a_relative
+    tested = {model_type for model_type, _ in (TINY_MODELS | RECENT_MODELS).values()}
+    assert FAMILIES.keys() <= tested | compared_with_a_relative
 
 
 def test_longrope_takes_its_short_factors_within_the_original_length(tmp_path):
@@ -173,8 +179,25 @@ def test_the_comparison_notices_a_small_wrong_detail(tmp_path):
 def test_the_family_that_the_docs_add_works(tmp_path, monkeypatch):
     page, example = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8"), {}
     exec(page.partition("```python\n")[2].partition("```")[0], example)
-    monkeypatch.setitem(FAMILIES, "ernie4_5", example["ERNIE"])
-    monkeypatch.setitem(TINY_MODELS, "ernie", ("ernie4_5", TINY_MODELS["llama"][1] | {"use_bias": True}))
-    source = save_tiny_model("ernie", tmp_path / "model")
+    assert "seed_oss" not in FAMILIES
+    monkeypatch.setitem(FAMILIES, "seed_oss", example["SEED_OSS"])
+    monkeypatch.setitem(TINY_MODELS, "seed_oss", ("seed_oss", TINY_MODELS["llama"][1] | {"head_dim": 32}))
+    source = save_tiny_model("seed_oss", tmp_path / "model")
+
+    logits = native_logits(convert(source, tmp_path / "checkpoint"))
+    assert_close(logits, reference_logits(reference_model(source), TOKENS))
+
+
+def test_the_family_that_the_first_manual_added_still_works(tmp_path, monkeypatch):
+    def ernie(config):
+        spec, bias = like_llama(config), config.flag("use_bias")
+        rope = read_rope(config, spec.head_size, interleaved=True)
+        return replace(spec, rope=rope, qkv_bias=bias, out_bias=bias, ffn_bias=bias)
+
+    trtllm = Trtllm("Ernie4_5ForCausalLM", never="it lacks this architecture")
+    defaults = {"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 500000.0, "tie_word_embeddings": True}
+    family = Family("ernie4_5", "ERNIE 4.5", ernie, TENSORS, trtllm, defaults=defaults)
+    monkeypatch.setitem(FAMILIES, "ernie4_5", family)
+    source = save_tiny_model("ernie4_5", tmp_path / "model")
 
     assert_matches(convert(source, tmp_path / "checkpoint"), reference_model(source))

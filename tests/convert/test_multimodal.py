@@ -1,18 +1,35 @@
 """The text model of a multimodal folder, against transformers running the whole model on text."""
 
+import copy
 import json
+import re
 
 import pytest
 import torch
 import transformers
 
-from support.tiny_models import TINY_MODELS, assert_matches, edit_config, edit_tensors, randomized
+from support import any_models
+from support.tiny_models import (
+    RECENT_MODELS,
+    TINY_MODELS,
+    TOKENS,
+    assert_close,
+    assert_matches,
+    assert_read_exactly,
+    edit_config,
+    edit_tensors,
+    randomized,
+    reference_logits,
+)
+from trtkit import LLM
 from trtkit.convert import convert
 from trtkit.errors import TrtkitError
-from trtkit.model.families import describe, multimodal
+from trtkit.model.families import describe
+from trtkit.model.families.multimodal import MULTIMODAL
 from trtkit.report import report
 
-MULTIMODAL = dict(list(multimodal.MULTIMODAL.items())[:19])  # TRANSITIONAL
+# Those whose text model is none of Llama's close relatives.
+RECENT = [name for name, text in MULTIMODAL.items() if not re.match(r"llama|mistral|gemma3|qwen(2|3_vl)", text)]
 SMALL = {
     "hidden_size": 32, "embed_dim": 32, "d_model": 32, "intermediate_size": 32, "mlp_dim": 32, "encoder_ffn_dim": 32,
     "out_hidden_size": 128, "num_hidden_layers": 1, "depth": 1, "encoder_layers": 1, "resampler_depth": 1,
@@ -39,15 +56,36 @@ def save_multimodal(model_type, folder, /, **text):
     return model
 
 
-@pytest.mark.parametrize("model_type", [name for name in MULTIMODAL if name != "gemma3"])
+@pytest.mark.parametrize("model_type", [name for name in MULTIMODAL if name not in ("gemma3", *RECENT)])
 def test_the_text_model_runs(model_type, tmp_path):
     model = save_multimodal(model_type, tmp_path / "model")
     assert_matches(convert(tmp_path / "model", tmp_path / "out", dtype="float32"), model)
 
 
+@pytest.mark.parametrize("model_type", RECENT)
+def test_a_recent_text_model_is_read(model_type, tmp_path):
+    model = randomized(any_models.tiny_model(model_type))
+    model.save_pretrained(tmp_path)
+    assert_read_exactly(tmp_path, model)
+
+
+def test_ministral_3_is_read_from_its_mistral_3_folder(tmp_path):
+    assert_read_exactly(
+        tmp_path, save_multimodal("mistral3", tmp_path, model_type="ministral3", **RECENT_MODELS["ministral3"][1])
+    )
+
+
+def test_a_hybrid_runs_from_its_multimodal_folder(tmp_path):
+    model = randomized(any_models.tiny_model("qwen3_5"))
+    copy.deepcopy(model).bfloat16().save_pretrained(tmp_path)
+    with LLM(tmp_path, quant="none", backend="native", device="cpu") as llm:
+        assert_close(llm.logits(TOKENS), reference_logits(model, TOKENS))
+
+
 @pytest.mark.parametrize("model_type", MULTIMODAL)
 def test_a_text_config_that_leaves_out_its_defaults(model_type):
-    sparse = {"model_type": MULTIMODAL[model_type]} | ({"rope_theta": 5e6} if model_type == "qwen3_vl" else {})
+    needed = {"qwen3_vl": {"rope_theta": 5e6}, "glm4v_moe": {"head_dim": 128}}
+    sparse = {"model_type": MULTIMODAL[model_type]} | needed.get(model_type, {})
     full = transformers.AutoConfig.for_model(**sparse).to_dict()
     specs = [describe({"model_type": model_type, "text_config": text}, "the model").spec for text in (sparse, full)]
     assert specs[0] == specs[1]
@@ -76,5 +114,5 @@ def test_only_the_other_modalities_are_left_out(tmp_path):
 
 
 def test_a_text_model_that_is_not_supported_is_named():
-    with pytest.raises(TrtkitError, match=r"'mistral3'.*text model of type 'ministral3', which has no family"):
-        describe({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "the model")
+    with pytest.raises(TrtkitError, match=r"'mistral3'.*text model of type 'helium', which has no family"):
+        describe({"model_type": "mistral3", "text_config": {"model_type": "helium"}}, "the model")

@@ -199,15 +199,25 @@ _STORES_NORMS_LESS_ONE = re.compile(r"gemma(?!4)|qwen3_(next|5)|minicpm")
 def tiny_model(name, **settings):
     """In float32, with weights that any 16-bit type holds exactly, and large enough that a wrong detail shows."""
     model_type, usual = (TINY_MODELS | RECENT_MODELS)[name]
-    if model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {model_type} model")
+    skip_if_transformers_lacks(model_type, usual | settings)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(usual | settings))
     return randomized(transformers.AutoModelForCausalLM.from_config(config, attn_implementation=_attention(config)))
 
 
+def skip_if_transformers_lacks(model_type, settings):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type} model")
+    if transformers.__version__.startswith("5.5.") and "-" in settings.get("hybrid_override_pattern", ""):
+        pytest.skip("this transformers has no Nemotron-H with dense FFNs")
+
+
 def skip_if_transformers_fails(name, **settings):
+    if transformers.__version__.startswith(("4.", "5.5.")) and (name == "gpt_oss" or "mamba_n_groups" in settings):
+        pytest.skip("this transformers ignores swiglu_limit, and the groups of Granite's gated norm")
     if not transformers.__version__.startswith("5.5."):
         return
+    if name in ("minimax_m2", "olmo3"):
+        pytest.skip("this transformers ignores MiniMax's rotary_dim, and stretches RoPE in OLMo 3's windows too")
     if name == "deepseek_v2":
         pytest.skip("this transformers fails on its own grouped routing of DeepSeek V2")
     if name == "gemma3" and settings.get("rope_scaling", {}).get("rope_type") == "yarn":
@@ -229,6 +239,10 @@ def randomized(model):
 def _usual_value(vector, model_type):
     if vector.endswith("A_log"):
         return -2  # a state then lasts for tens of tokens
+    if model_type.startswith("gemma4") and vector.endswith("k_norm.weight"):
+        return 0.125  # it stands for the scale of attention's scores, which is otherwise 1
+    if vector.endswith("correction_bias") and not model_type.startswith("deepseek"):
+        return 1  # older transformers prefer an expert of an excluded group to one whose score is below zero
     if vector.endswith((".D", "sinks", "layer_scalar", "router.scale", "per_expert_scale", "linear_attn.norm.weight")):
         return 1
     return vector.endswith("weight") and not _STORES_NORMS_LESS_ONE.match(model_type)
@@ -325,7 +339,7 @@ def _source_tensors(model, checkpoint):
             if name == "head" and model.spec.tied_head:
                 key = "language_model." * key.startswith("language_model.") + "lm_head.weight"
             if key not in state:
-                state[key] = np.empty(info.shape, np.float32)
+                state[key] = np.zeros(info.shape, np.float32)
             rows = state[key].T if run.conv1d else state[key].reshape(-1, *info.row_shape)
             rows[run.rows.start : run.rows.stop], values = values[: len(run.rows)], values[len(run.rows) :]
     return {key: torch.from_numpy(values) for key, values in state.items()}

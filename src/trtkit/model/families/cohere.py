@@ -7,9 +7,7 @@ from dataclasses import replace
 from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family
 from trtkit.model.families.llama import TENSORS, with_attention_bias
-from trtkit.model.families.rope import (
-    read_rope,
-)
+from trtkit.model.families.rope import read_rope
 from trtkit.model.spec import ModelSpec
 
 

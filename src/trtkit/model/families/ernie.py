@@ -5,17 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from trtkit.model.families.config import Config
-from trtkit.model.families.deepseek import (
-    MOE_TENSORS,
-)
+from trtkit.model.families.deepseek import MOE_TENSORS
 from trtkit.model.families.family import Family
 from trtkit.model.families.llama import TENSORS, like_llama
-from trtkit.model.families.rope import (
-    read_rope,
-)
-from trtkit.model.families.tensors import (
-    squeezed,
-)
+from trtkit.model.families.rope import read_rope
+from trtkit.model.families.tensors import squeezed
 from trtkit.model.layers import Experts
 from trtkit.model.spec import ModelSpec
 

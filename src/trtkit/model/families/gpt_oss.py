@@ -7,15 +7,8 @@ from dataclasses import replace
 from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family
 from trtkit.model.families.llama import TENSORS, local_experts, with_attention_bias
-from trtkit.model.families.rope import (
-    rope_fields,
-    with_default_rope,
-    without_rope_settings,
-)
-from trtkit.model.families.tensors import (
-    Rule,
-    Span,
-)
+from trtkit.model.families.rope import rope_fields, with_default_rope, without_rope_settings
+from trtkit.model.families.tensors import Rule, Span
 from trtkit.model.spec import ModelSpec
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}

@@ -5,14 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from trtkit.model.families.config import Config
-from trtkit.model.families.deepseek import (
-    prediction_layers,
-)
+from trtkit.model.families.deepseek import prediction_layers
 from trtkit.model.families.family import Family
 from trtkit.model.families.llama import TENSORS, like_llama, local_experts
-from trtkit.model.families.tensors import (
-    experts,
-)
+from trtkit.model.families.tensors import experts
 from trtkit.model.spec import ModelSpec
 
 

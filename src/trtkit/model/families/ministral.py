@@ -7,11 +7,7 @@ from dataclasses import replace
 from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family
 from trtkit.model.families.llama import TENSORS, windowed
-from trtkit.model.families.rope import (
-    rope_fields,
-    with_default_rope,
-    without_rope_settings,
-)
+from trtkit.model.families.rope import rope_fields, with_default_rope, without_rope_settings
 from trtkit.model.spec import ModelSpec
 
 _BETA, _LENGTH = "llama_4_scaling_beta", "original_max_position_embeddings"

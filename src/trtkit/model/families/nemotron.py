@@ -6,17 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from trtkit.model.families.config import ACTIVATIONS, MAX_REPEATS, Config
-from trtkit.model.families.deepseek import (
-    INERT,
-    read_experts,
-)
+from trtkit.model.families.deepseek import INERT, read_experts
 from trtkit.model.families.family import Family
 from trtkit.model.families.recurrent import mamba_tensors, with_step_limits
-from trtkit.model.families.tensors import (
-    ffn,
-    part,
-    separate_qkv,
-)
+from trtkit.model.families.tensors import ffn, part, separate_qkv
 from trtkit.model.layers import Activation, Experts, Mamba2
 from trtkit.model.spec import ModelSpec
 
@@ -66,7 +59,8 @@ def _experts(config: Config) -> Experts:
 
 
 def _nemotron_h(config: Config) -> ModelSpec:
-    config = config.respelled(**{new: config.get(old) for old, new in _OLD_NAMES.items() if old in config.fields})
+    renamed = {new: config.get(old) for old, new in _OLD_NAMES.items() if config.get(old) is not None}
+    config = config.respelled(**renamed)
     pattern, heads = _pattern(config), config.count("num_attention_heads")
     head_size = config.count("head_dim", config.count("attention_head_dim", 128))
     spec = ModelSpec(

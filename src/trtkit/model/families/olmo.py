@@ -8,11 +8,7 @@ from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family
 from trtkit.model.families.gemma import SANDWICH_TENSORS
 from trtkit.model.families.llama import with_attention_bias
-from trtkit.model.families.rope import (
-    read_rope,
-    rope_settings,
-    with_rope,
-)
+from trtkit.model.families.rope import read_rope, rope_settings, with_rope
 from trtkit.model.spec import ModelSpec
 
 

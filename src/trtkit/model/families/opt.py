@@ -5,9 +5,7 @@ from __future__ import annotations
 from trtkit.model.families.config import Config
 from trtkit.model.families.family import Family, Trtllm
 from trtkit.model.families.llama import TENSORS
-from trtkit.model.families.tensors import (
-    Span,
-)
+from trtkit.model.families.tensors import Span
 from trtkit.model.spec import ModelSpec
 
 _POSITION_OFFSET = 2  # the table's first rows were fairseq's padding

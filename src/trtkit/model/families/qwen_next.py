@@ -10,16 +10,8 @@ from trtkit.model.families.family import Family
 from trtkit.model.families.llama import with_attention_bias
 from trtkit.model.families.qwen import MOE_TENSORS, with_experts
 from trtkit.model.families.recurrent import IS_RECURRENT
-from trtkit.model.families.rope import (
-    without_rope_settings,
-)
-from trtkit.model.families.tensors import (
-    Span,
-    Spelling,
-    concatenated,
-    squeezed,
-    ungrouped,
-)
+from trtkit.model.families.rope import without_rope_settings
+from trtkit.model.families.tensors import Span, Spelling, concatenated, squeezed, ungrouped
 from trtkit.model.layers import GatedDeltaNet
 from trtkit.model.spec import ModelSpec
 
