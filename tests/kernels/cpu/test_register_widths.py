@@ -81,7 +81,7 @@ def call(address, *arguments):
 def multiply(address, inputs, weights, rows):
     """One more than the product, for the first `rows`."""
     sums, earlier = np.zeros((MOST_ROWS, PANEL), np.float32), np.ones((MOST_ROWS, PANEL), np.float32)
-    streams = np.array([1, weights.ctypes.data])
+    streams = np.array([1, 0, weights.ctypes.data])
     call(address, sums, earlier, inputs, inputs[:, K_TILE:], weights, 0, streams, rows, K_TILE // 2)
     assert not sums[rows:].any()
     return sums[:rows]

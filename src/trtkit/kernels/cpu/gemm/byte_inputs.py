@@ -1,17 +1,18 @@
 """Rounds a GEMM's inputs to bytes, for `byte_microkernel`. It is LLVM IR, as it depends on the host's instructions.
 
-The inputs of a K tile are taken in runs, each with a scale of its own. The result has the size of a row of int16:
+A K tile has a scale, and is taken in runs that each have a whole multiple of it as their step. The result has the size
+of a row of int16:
 
-    | K_TILE int8 codes, in the order of a word's nibbles | a header for each run |
+    | K_TILE int8 codes, in the order of a word's nibbles | a header for each run | padding | float32 scale |
 
 Without VNNI, a run's even and odd inputs are summed apart, in the halves of a 32-bit lane. The instruction that then
-adds those halves also multiplies each by an integer, which gives each its own scale at no cost.
+adds those halves also applies the multipliers, which gives each half a step of its own at no cost.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -24,13 +25,12 @@ from trtkit.kernels.cpu.jit.routines import ByteQuantizer
 from trtkit.kernels.groupwise import WORD_CODES
 
 # The 32-bit words of a run's header.
-SCALE = 0  # float32
-MULTIPLIERS = 1  # without VNNI, two int16: of the even inputs' scale, and of the odd ones'
-START = 2  # an accumulator's first value, which takes the weights' offset out of it
-TOTAL = 3  # float32: the sum of the rounded inputs, which zero points multiply
-HEADER_WORDS = 4
+MULTIPLIERS = 0  # two int16, for the even inputs and the odd ones, or with VNNI one float32
+START = 1  # an accumulator's first value, which takes the weights' offset out of it
+TOTAL = 2  # float32: the sum of the codes times their multipliers, for zero points
+HEADER_WORDS = 3
 
-MAX_MULTIPLIER = 256  # keeps a run's sum exact in float32
+MAX_MULTIPLIER = 2**14  # keeps a run's sum within 32 bits
 PART = 16  # inputs that are rounded at once
 
 
@@ -50,17 +50,32 @@ class ByteQuantizerEmitter:
         self.sets = 1 if self.microkernel.has_vnni else 2  # of a run's inputs, each with a scale and a sum
 
     def emit(self) -> None:
-        with cgutils.for_range(self.builder, self.builder.udiv(self.count, I64(self.microkernel.run_inputs))) as run:
-            self._round_run(run.index)
-        self.builder.ret_void()
+        builder = self.builder
+        largest = cgutils.alloca_once_value(builder, self._sizes(emit.constant(self.floats, MIN_AMAX)))
+        with cgutils.for_range_slice(builder, I64(0), self.count, I64(PART)) as (at, _):
+            builder.store(self._larger(builder.load(largest), self._sizes(self._part(at))), largest)
+        amax = builder.bitcast(self._fold(self._larger, [builder.load(largest)], 1), F32)
+        scale = builder.fmul(amax, F32(1 / (MAX_BYTE_CODE * MAX_MULTIPLIER)))
+        emit.write(builder, emit.offset(builder, self.row, I16, K_TILE), scale)
 
-    def _round_run(self, run: Any) -> None:
+        per_size = builder.fdiv(F32(MAX_MULTIPLIER), amax)
+        with cgutils.for_range(builder, builder.udiv(self.count, I64(self.microkernel.run_inputs))) as run:
+            self._round_run(run.index, *(emit.broadcast(builder, value, self.sets) for value in (scale, per_size)))
+        builder.ret_void()
+
+    def _round_run(self, run: Any, scale: Any, per_size: Any) -> None:
         builder, size = self.builder, self.microkernel.run_inputs
         places = [builder.add(builder.mul(run, I64(size)), I64(at)) for at in range(0, size, PART)]
-        parts = [emit.read(builder, emit.offset(builder, self.source, F32, at), self.floats) for at in places]
+        parts = [self._part(at) for at in places]
 
-        scale, multipliers = self._scales(parts)
-        steps = builder.fmul(scale, builder.sitofp(multipliers, scale.type))
+        # The least multipliers that keep the codes in range. An excess of 0.001 still rounds to the largest code.
+        amax = builder.bitcast(self._fold(self._larger, [self._sizes(part) for part in parts], self.sets), scale.type)
+        wanted = emit.rounded(builder, emit.multiply_add(builder, amax, per_size, emit.constant(scale.type, 0.499)))
+        wanted = builder.and_(wanted, emit.constant(wanted.type, 2**16 - 1))
+        multipliers = self._larger(wanted, emit.constant(wanted.type, 1))
+        factors = builder.sitofp(multipliers, scale.type)
+
+        steps = builder.fmul(scale, factors)
         inverses = builder.fdiv(emit.constant(steps.type, 1), steps)
         inverses = emit.shuffle(builder, inverses, (lane % self.sets for lane in range(PART)))
         codes = [
@@ -76,37 +91,24 @@ class ByteQuantizerEmitter:
         sums = self._fold(builder.add, [builder.sext(part, emit.like(part, I16)) for part in codes], self.sets)
         sums = builder.sext(sums, multipliers.type)
         start = builder.mul(sums, emit.constant(sums.type, -self.microkernel.weight_offset))
-        total = self._fold(builder.fadd, [builder.fmul(builder.sitofp(sums, steps.type), steps)], 1)
         in_one_word = ir.VectorType(ir.IntType(32 // self.sets), self.sets)
         header = {
-            SCALE: builder.extract_element(scale, I32(0)),
-            MULTIPLIERS: builder.trunc(multipliers, in_one_word),
+            MULTIPLIERS: factors if self.microkernel.has_vnni else builder.trunc(multipliers, in_one_word),
             START: builder.trunc(start, in_one_word),
-            TOTAL: total,
+            TOTAL: self._fold(builder.fadd, [builder.fmul(builder.sitofp(sums, factors.type), factors)], 1),
         }
         for word, value in header.items():
             emit.write(builder, header_word(builder, self.row, run, word), value)
 
-    def _scales(self, parts: list[Any]) -> tuple[Any, Any]:
-        """For each set: the run's scale, and the least multiplier of it that keeps the codes in range."""
-        builder = self.builder
-        # Magnitudes are compared as integers. A NaN is then the greatest, and the scale carries it on to the logits.
-        larger = partial(_larger, builder)
-        sizes = [
-            builder.and_(builder.bitcast(part, self.words), emit.constant(self.words, 2**31 - 1)) for part in parts
-        ]
-        of_sets = self._fold(larger, sizes, self.sets)
-        floats = emit.like(of_sets, F32)
-        of_run = larger(of_sets, emit.shuffle(builder, of_sets, reversed(range(self.sets))))
-        amax = builder.bitcast(larger(of_run, builder.bitcast(emit.constant(floats, MIN_AMAX), of_run.type)), floats)
-        if self.sets == 1:
-            return builder.fmul(amax, emit.constant(floats, 1 / MAX_BYTE_CODE)), emit.constant(of_sets.type, 1)
-        scale = builder.fmul(amax, emit.constant(floats, 1 / (MAX_BYTE_CODE * MAX_MULTIPLIER)))
-        shares = builder.fdiv(builder.bitcast(of_sets, floats), amax)
-        # Rounds up, but for an excess so small that it would still round to the largest code.
-        wanted = emit.multiply_add(builder, shares, emit.constant(floats, MAX_MULTIPLIER), emit.constant(floats, 0.499))
-        multipliers = builder.and_(emit.rounded(builder, wanted), emit.constant(of_sets.type, 2**16 - 1))
-        return scale, larger(multipliers, emit.constant(of_sets.type, 1))
+    def _part(self, at: Any) -> Any:
+        return emit.read(self.builder, emit.offset(self.builder, self.source, F32, at), self.floats)
+
+    def _sizes(self, floats: Any) -> Any:
+        """Magnitudes, to be compared as integers. A NaN is then the greatest, and the scale carries it on."""
+        return self.builder.and_(self.builder.bitcast(floats, self.words), emit.constant(self.words, 2**31 - 1))
+
+    def _larger(self, first: Any, second: Any) -> Any:
+        return self.builder.select(self.builder.icmp_signed(">", first, second), first, second)
 
     def _fold(self, combine: Callable[[Any, Any], Any], vectors: list[Any], lanes: int) -> Any:
         """Combines the vectors, and then the result's halves until so many lanes are left."""
@@ -115,7 +117,3 @@ class ByteQuantizerEmitter:
             halves = range(count // 2), range(count // 2, count)
             result = combine(*(emit.shuffle(self.builder, result, half) for half in halves))
         return result
-
-
-def _larger(builder: Any, first: Any, second: Any) -> Any:
-    return builder.select(builder.icmp_signed(">", first, second), first, second)

@@ -3,7 +3,7 @@
 One instruction multiplies a quad of inputs by a quad of weights in each channel, which is twice the work of the 16-bit
 one. It takes the weights unsigned, so they keep an offset, and the accumulators start at minus what that adds.
 `vpdpbusd` sums in 32 bits. `pmaddubsw` sums in two halves of 16, which may wrap around on the way: a run is so short
-that their true values fit. After each run the sums are scaled and added to the result, in the first-level cache.
+that their true values fit. After each run the sums are scaled and added to the tile's float32 totals.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from trtkit.kernels.cpu.gemm.byte_inputs import MULTIPLIERS, SCALE, START, TOTAL, header_word
+from trtkit.kernels.cpu.gemm.byte_inputs import MULTIPLIERS, START, TOTAL, header_word
 from trtkit.kernels.cpu.gemm.groupwise_decode import RecordReader
 from trtkit.kernels.cpu.gemm.groupwise_microkernel import RunEmitter
 from trtkit.kernels.cpu.gemm.layout import K_TILE
@@ -43,18 +43,19 @@ class ByteEmitter(RunEmitter):
             vectors //= 2
         width = vectors * self.lanes
         pace = -(-self.microkernel.pair_bytes * WORD_CODES // 2 * width // PANEL)
-        with (
-            cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _),
-            cgutils.for_range(builder, self.runs) as run,
-        ):
-            readers = self._readers(run.index, column, vectors)
-            sums = self._started_sums(I64(0), rows, vectors, run.index)
-            with self._words(run.index) as (word, first_pair):
-                self._prefetch_in_turn(I64(pace), pace)
-                for part, weights in enumerate(zip(*(reader.quads(word) for reader in readers), strict=True)):
-                    self._multiply_quad(sums, I64(0), builder.add(builder.lshr(first_pair, I64(1)), I64(part)), weights)
-            zero_points = [reader.float_zero_points() for reader in readers if self.layout.has_zero_points]
-            self._add_run(sums, I64(0), column, run.index, [reader.scales() for reader in readers], zero_points)
+        with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
+            totals = self._float_totals(rows, vectors)
+            with cgutils.for_range(builder, self.runs) as run:
+                readers = self._readers(run.index, column, vectors)
+                sums = self._started_sums(I64(0), rows, vectors, run.index)
+                with self._words(run.index) as (word, first_pair):
+                    self._prefetch_in_turn(I64(pace), pace)
+                    first_quad = builder.lshr(first_pair, I64(1))
+                    for part, weights in enumerate(zip(*(reader.quads(word) for reader in readers), strict=True)):
+                        self._multiply_quad(sums, I64(0), builder.add(first_quad, I64(part)), weights)
+                zero_points = [reader.float_zero_points() for reader in readers if self.layout.has_zero_points]
+                self._add_run(totals, sums, I64(0), run.index, [reader.scales() for reader in readers], zero_points)
+            self._write(totals, I64(0), column, self.earlier)
 
     def _decode_run(self, run: Any, readers: list[RecordReader]) -> None:
         builder = self.builder
@@ -75,6 +76,7 @@ class ByteEmitter(RunEmitter):
         def decoded(buffer: Any, line: Any, kind: Any) -> list[Any]:
             return [emit.read(builder, self._in_strip(buffer, line, vector), kind) for vector in range(WHOLE_VECTORS)]
 
+        totals = self._float_totals(rows, WHOLE_VECTORS)
         with cgutils.for_range(builder, self.runs) as run:
             self._prefetch_lines(run_pace)
             sums = self._started_sums(first_row, rows, WHOLE_VECTORS, run.index)
@@ -85,7 +87,8 @@ class ByteEmitter(RunEmitter):
             zero_points = (
                 decoded(self.decoded_zero_points, run.index, self.floats) if self.layout.has_zero_points else []
             )
-            self._add_run(sums, first_row, column, run.index, scales, zero_points)
+            self._add_run(totals, sums, first_row, run.index, scales, zero_points)
+        self._write(totals, first_row, column, self.earlier)
 
     def _prefetch_lines(self, count: Any) -> None:
         """The next `count` bytes."""
@@ -114,23 +117,18 @@ class ByteEmitter(RunEmitter):
                 builder.store(emit.add_quad_products(builder, builder.load(total), weight, inputs), total)
 
     def _add_run(
-        self, sums: Sums, first_row: Any, column: Any, run: Any, scales: list[Any], zero_points: list[Any]
+        self, totals: Sums, sums: Sums, first_row: Any, run: Any, scales: list[Any], zero_points: list[Any]
     ) -> None:
         builder = self.builder
-        corner = builder.add(builder.mul(first_row, I64(PANEL)), column)
-        so_far = builder.select(builder.icmp_signed("==", run, I64(0)), self.earlier, self.sums)
-        source, target = (emit.offset(builder, result, F32, corner) for result in (so_far, self.sums))
-        for row, row_sums in enumerate(sums):
-            totals = [builder.load(total) for total in row_sums]
-            if not self.has_vnni:
-                multipliers = builder.bitcast(self._header(first_row, row, run, MULTIPLIERS, I32), self.shorts)
-                totals = [emit.pair_products(builder, total, multipliers) for total in totals]
-            scale = self._header(first_row, row, run, SCALE, F32)
-            for vector, total in enumerate(totals):
-                value, at = builder.fmul(builder.sitofp(total, self.floats), scale), row * PANEL + vector * self.lanes
+        for row, (row_totals, row_sums) in enumerate(zip(totals, sums, strict=True)):
+            multipliers = self._header(first_row, row, run, MULTIPLIERS, F32)
+            for vector, (total, run_sum) in enumerate(zip(row_totals, row_sums, strict=True)):
+                if self.has_vnni:
+                    value = builder.fmul(self._as_floats(run_sum), multipliers)
+                else:
+                    halves = builder.load(run_sum), builder.bitcast(multipliers, self.shorts)
+                    value = builder.sitofp(emit.pair_products(builder, *halves), self.floats)
                 if zero_points:
                     of_inputs = self._header(first_row, row, run, TOTAL, F32)
                     value = emit.multiply_add(builder, builder.fneg(zero_points[vector]), of_inputs, value)
-                before = emit.read(builder, emit.offset(builder, source, F32, at), self.floats)
-                after = emit.multiply_add(builder, value, scales[vector], before)
-                emit.write(builder, emit.offset(builder, target, F32, at), after)
+                builder.store(emit.multiply_add(builder, value, scales[vector], builder.load(total)), total)

@@ -45,6 +45,7 @@ class RunEmitter(TileEmitter, ABC):
         with builder.if_else(builder.icmp_signed("<=", self.rows, I64(FEW_ROWS))) as (few, many):
             with few:
                 self._switch_on_rows(self.rows, FEW_ROWS, self._few_rows)
+                self._keep_turn()
             with many:
                 self._many_rows()
         builder.ret_void()
@@ -87,6 +88,9 @@ class RunEmitter(TileEmitter, ABC):
         first_in_record = builder.urem(first, I64(self.layout.group_size // WORD_CODES))
         with cgutils.for_range(builder, count) as word:
             yield builder.add(first_in_record, word.index), builder.mul(builder.add(first, word.index), I64(WORD_PAIRS))
+
+    def _float_totals(self, rows: int, vectors: int) -> list[list[Any]]:
+        return self._accumulators(rows, vectors, self.floats)
 
     def _buffer(self, kind: Any, count: int) -> Any:
         buffer = self.builder.alloca(ir.ArrayType(kind, count))
@@ -182,9 +186,6 @@ class GroupwiseEmitter(RunEmitter):
             ]
             self._add_scaled(totals, sums, scales)
         self._write(totals, first_row, column, self.earlier)
-
-    def _float_totals(self, rows: int, vectors: int) -> list[list[Any]]:
-        return self._accumulators(rows, vectors, self.floats)
 
     def _add_scaled(self, totals: list[list[Any]], sums: list[list[Any]], scales: list[Any]) -> None:
         builder = self.builder

@@ -12,9 +12,12 @@ from trtkit.kernels.cpu.gemm.layout import (
     ADDRESS_WORDS,
     BUNDLE_PANELS,
     FEW_ROWS,
+    FIRST_STREAM,
     GROUP_ROWS,
     K_TILE,
     ROW_STRIDE,
+    STREAM_COUNT,
+    STREAM_TURN,
     Addend,
     Bundles,
     Epilogue,
@@ -70,7 +73,9 @@ def gemm(
     rows, in_stack, order = groups.starts[group + 1] - first, groups.matrices[group], groups.order + first
     sums = scratch.sums + thread * BUNDLE_PANELS * GROUP_ROWS * PANEL
     streams = scratch.addresses + thread * ADDRESS_WORDS
-    starts = streams + (1 + BUNDLE_PANELS)
+    starts = streams + (FIRST_STREAM + BUNDLE_PANELS)
+    following, ends_region = bundles.following + region * ADDRESS_WORDS, bundle % apart == apart - 1
+    prefetch(following)
 
     # List the bundle's members: its panels, each followed by that of `up` if there is one.
     members = 0
@@ -86,16 +91,22 @@ def gemm(
                     prefetch(own.scales + (in_stack * outputs + column))
         _prefetch_rows(target + panel * PANEL, stride, addend, panel * PANEL, outputs, order, rows)
 
-    # The main loop.
+    # The main loop. A few rows prefetch all the members' next K tiles in turn, and more only their own member's.
+    distance = _prefetch_distance(rows, max(1, members), matrix.pair_bytes)
     inputs = packed.rows + first * ((packed.width + K_TILE - 1) // K_TILE) * ROW_STRIDE
     for pair in range(0, pairs, K_TILE // 2):
         steps = min(K_TILE // 2, pairs - pair)
+        if pair + steps == pairs and ends_region and following[0]:  # memory would idle until the next GEMM began
+            _aim_streams(streams, following + 1, following[0], 0)
+        else:
+            _aim_streams(streams, starts, members, pair * matrix.pair_bytes + distance)
         for member in range(members):
             own = up if member & epilogue.gated else matrix
             panel = in_stack * panels + first_panel + (member >> epilogue.gated) * apart
             own_sums, rounders = sums + member * rows * PANEL, own.rounders + panel * PANEL
             earlier, tile = own_sums if pair else scratch.zeros, starts[member] + pair * own.pair_bytes
-            _aim_streams(streams, starts, member, members, rows, pair, steps, own.pair_bytes)
+            if rows > FEW_ROWS:
+                _aim_streams(streams, starts + member, 1, pair * own.pair_bytes + distance)
             invoke(own.microkernel, (own_sums, earlier, inputs, inputs + K_TILE, tile, rounders, streams, rows, steps))
         inputs = inputs + rows * ROW_STRIDE
 
@@ -133,23 +144,17 @@ def _prefetch_rows(
 
 
 @kernel
-def _aim_streams(
-    streams: Longs, starts: Longs, member: int, members: int, rows: int, pair: int, steps: int, pair_bytes: int
-) -> None:
-    """Says what the microkernel prefetches during one member's K tile: the number of streams, and their addresses.
+def _prefetch_distance(rows: int, members: int, pair_bytes: int) -> int:
+    """At least a K tile. A few register tiles are done so soon that they must look further."""
+    share = PREFETCH_BYTES // members
+    return max(K_TILE // 2 * pair_bytes, share) + (share if FEW_ROWS < rows < GROUP_ROWS // 2 else 0)
 
-    A few rows prefetch a piece of each member's next K tile. More prefetch the whole of this member's.
-    """
-    distance = max(K_TILE // 2 * pair_bytes, PREFETCH_BYTES // members)
-    if FEW_ROWS < rows < GROUP_ROWS // 2:  # a few register tiles are done so soon that they must look further
-        distance += PREFETCH_BYTES // members
-    ahead = pair * pair_bytes + distance
-    if rows > FEW_ROWS:
-        streams[0], streams[1] = 1, starts[member] + ahead
-        return
-    streams[0], ahead = members, ahead + member * steps * pair_bytes // members
-    for stream in range(members):
-        streams[1 + stream] = starts[stream] + ahead
+
+@kernel
+def _aim_streams(streams: Longs, starts: Longs, count: int, ahead: int) -> None:
+    streams[STREAM_COUNT], streams[STREAM_TURN] = count, 0
+    for stream in range(count):
+        streams[FIRST_STREAM + stream] = starts[stream] + ahead
 
 
 @kernel

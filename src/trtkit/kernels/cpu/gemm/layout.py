@@ -26,6 +26,8 @@ GROUP_ROWS = 64  # rows that pass over a panel while it is in the processor's ca
 FEW_ROWS = 4
 BUNDLE_PANELS = 8
 BUNDLE_SPLITS = 4  # more rows wait for arithmetic, and smaller tasks keep the threads even
+# The words that tell a microkernel where to prefetch: how many streams, which is next, and the address in each.
+STREAM_COUNT, STREAM_TURN, FIRST_STREAM = range(3)
 ADDRESS_WORDS = 4 * BUNDLE_PANELS  # in whole cache lines
 
 NO_INTS = np.empty(0, np.int32)
@@ -65,6 +67,8 @@ class Bundles(NamedTuple):
 
     regions: int
     stride: int
+    # [regions, ADDRESS_WORDS]: the size of each region's first bundle in the next GEMM, or 0, and its panels' addresses
+    following: Longs
 
 
 class GemmScratch(NamedTuple):

@@ -17,7 +17,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from trtkit.kernels.cpu.gemm import dequantize
-from trtkit.kernels.cpu.gemm.layout import FEW_ROWS, K_TILE, ROW_STRIDE
+from trtkit.kernels.cpu.gemm.layout import FEW_ROWS, FIRST_STREAM, K_TILE, ROW_STRIDE, STREAM_COUNT, STREAM_TURN
 from trtkit.kernels.cpu.jit import emit
 from trtkit.kernels.cpu.jit.emit import ADDRESS, F32, I8, I16, I32, I64, ITEMS, VOID
 from trtkit.kernels.cpu.jit.language import CACHE_LINE
@@ -37,7 +37,7 @@ class TileEmitter:
 
     It writes `earlier + inputs x weights` to `sums`, both [rows, PANEL]. `inputs` and their `trailers` are packed rows
     of one K tile, and a step is one pair of inputs. As many bytes as it reads of `weights` are prefetched from `ahead`.
-    In a GEMM, that points to a count and then so many addresses, which a few rows take in turn and move on.
+    In a GEMM, that points to the streams of `layout`, which a few rows take in turn and leave moved on.
     """
 
     def __init__(self, module: ir.Module, microkernel: AnyMicrokernel) -> None:
@@ -55,9 +55,11 @@ class TileEmitter:
         self.shorts = ir.VectorType(I16, 2 * self.lanes)
         self.prefetched = cgutils.alloca_once(self.builder, ADDRESS)
         if microkernel.for_weights:
-            self.stream_count = emit.read(self.builder, self.ahead, I64)
-            self.streams = emit.offset(self.builder, self.ahead, I64, 1)
-            self.turn = cgutils.alloca_once_value(self.builder, I64(0))
+            count, self.stored_turn, self.streams = (
+                emit.offset(self.builder, self.ahead, I64, word) for word in (STREAM_COUNT, STREAM_TURN, FIRST_STREAM)
+            )
+            self.stream_count = emit.read(self.builder, count, I64)
+            self.turn = cgutils.alloca_once_value(self.builder, emit.read(self.builder, self.stored_turn, I64))
             self.ahead = emit.read(self.builder, self.streams, ADDRESS)
 
     def _switch_on_rows(self, rows: Any, most: int, emit_tile: Callable[[int], None]) -> None:
@@ -91,6 +93,9 @@ class TileEmitter:
             emit.write(builder, stream, emit.offset(builder, ahead, I8, builder.udiv(pace, I64(lines))))
             earlier = builder.select(builder.icmp_signed("==", turn, I64(0)), self.stream_count, turn)
             builder.store(builder.sub(earlier, I64(1)), self.turn)
+
+    def _keep_turn(self) -> None:
+        emit.write(self.builder, self.stored_turn, self.builder.load(self.turn))
 
     def _accumulators(self, rows: int, vectors: int, kind: Any = None) -> list[list[Any]]:
         """A register tile's accumulators, at zero."""
@@ -169,6 +174,8 @@ class MicrokernelEmitter(TileEmitter):
             first_row = builder.mul(tile.index, I64(most))
             self._seek_prefetch(builder.mul(tile.index, self.pace))
             self._switch_on_rows(builder.sub(self.rows, first_row), most, partial(self._register_tile, first_row))
+        if self.microkernel.for_weights:
+            self._keep_turn()
         builder.ret_void()
 
     def _seek_prefetch(self, done: Any) -> None:
@@ -176,7 +183,8 @@ class MicrokernelEmitter(TileEmitter):
         start = emit.offset(self.builder, self.ahead, I8, self.builder.mul(done, self.steps))
         self.builder.store(start, self.prefetched)
         if self.microkernel.for_weights:
-            emit.write(self.builder, self.streams, start)
+            with self.builder.if_then(self.builder.icmp_signed(">", self.rows, I64(FEW_ROWS))):  # for a short last tile
+                emit.write(self.builder, self.streams, start)
 
     def _register_tile(self, first_row: Any, rows: int) -> None:
         """A register tile of `rows` rows. It takes the panel in strips, as wide as half the registers allow.

@@ -48,6 +48,7 @@ class GemmOps:
             zeros=reserve(GROUP_ROWS * PANEL),
             addresses=reserve(recorder.threads * ADDRESS_WORDS, np.int64),
         )
+        self._last_bundles: Bundles | None = None
 
     def reserve_groups(self, rows_per_token: int = 1) -> RowGroups:
         program, most_rows = self._recorder.program, self._recorder.limits.max_num_tokens * rows_per_token
@@ -114,9 +115,13 @@ class GemmOps:
         recorder.program.add(call, recorder.batch.token_count if copies > 1 else groups.row_count)
 
         result = result or recorder.rows(outputs, groups.rows_per_token)
-        matrix = self._panel_matrix(name, mode, factor)
-        # A stack has a group for each of a token's rows, and those spread over the threads already.
-        bundles = _bundles(-(-outputs // PANEL), bool(up), -(-recorder.threads // groups.rows_per_token))
+        matrices = [self._panel_matrix(each, mode, factor) for each in (name, up) if each]
+        bundles = self._bundles(
+            matrices,
+            -(-outputs // PANEL),
+            is_stack=len(recorder.inventory[name].shape) > 2,
+            rows_per_token=groups.rows_per_token,
+        )
         is_clamped = activation == "clamped_swiglu"
         swiglu = (float(recorder.spec.swiglu_limit), float(recorder.spec.swiglu_alpha)) if is_clamped else (0.0, 0.0)
         call = KernelCall(
@@ -126,8 +131,8 @@ class GemmOps:
             outputs=outputs,
             groups=groups,
             packed=packed,
-            matrix=matrix,
-            up=self._panel_matrix(up, mode, factor) if up else matrix,
+            matrix=matrices[0],
+            up=matrices[-1],
             addend=addend,
             epilogue=Epilogue(
                 ACTIVATIONS[activation] if activation else NO_ACTIVATION, bool(up), *swiglu, float(softcap)
@@ -137,6 +142,25 @@ class GemmOps:
         )
         recorder.program.add(call, groups.split_count, bundles.regions * bundles.stride)
         return result
+
+    def _bundles(self, matrices: list[PanelMatrix], panels: int, is_stack: bool, rows_per_token: int) -> Bundles:
+        """A region for each thread, so that each of a bundle's streams goes on in that thread's next task.
+
+        A stack has a group for each of a token's rows, and those spread over the threads already.
+        """
+        regions = min(-(-self._recorder.threads // rows_per_token), panels)
+        size = -(-panels // regions)
+        stride = max(-(-size * len(matrices) // BUNDLE_PANELS), min(size, TASKS_PER_THREAD))
+        bundles = Bundles(regions, stride, np.zeros((regions, ADDRESS_WORDS), np.int64))
+        # Which matrices of a stack a step reads is not known in advance.
+        if self._last_bundles and not is_stack:
+            places = [(each.values.ctypes.data, each.values.strides[0]) for each in matrices]
+            for region, following in enumerate(self._last_bundles.following[:regions]):
+                first = range(panels * region // regions, panels * (region + 1) // regions, stride)
+                starts = [start + panel * step for panel in first for start, step in places]
+                following[: 1 + len(starts)] = len(starts), *starts
+        self._last_bundles = None if is_stack else bundles
+        return bundles
 
     def _panel_matrix(self, name: str, mode: GemmMode, factor: float) -> PanelMatrix:
         recorder = self._recorder
@@ -165,10 +189,3 @@ class GemmOps:
             microkernel=microkernel,
             rounders=rounders,
         )
-
-
-def _bundles(panels: int, gated: bool, threads: int) -> Bundles:
-    """A region for each thread, so that each of a bundle's streams goes on in that thread's next task."""
-    regions = min(threads, panels)
-    size = -(-panels // regions)
-    return Bundles(regions, max(-(-size * (1 + gated) // BUNDLE_PANELS), min(size, TASKS_PER_THREAD)))
