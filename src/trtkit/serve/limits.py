@@ -1,4 +1,4 @@
-"""The servers' defaults, and what one request may ask. A JSON schema's limits are in `runtime/guided/grammar.py`."""
+"""The servers' defaults, and what one request may ask. A schema's limits are in `runtime/guided/schema_text.py`."""
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_HTTP_PORT, DEFAULT_GRPC_PORT, DEFAULT_METRICS_PORT = 8000, 8001, 8002
