@@ -13,11 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit import machine
 from trtkit.build import build
-from trtkit.build.backends import NATIVE
-from trtkit.build.build_input import BuildInput
-from trtkit.convert.fallback import has_family
+from trtkit.build.choice import runs_natively
 from trtkit.convert.model import Model
 from trtkit.convert.write import write_checkpoint
 from trtkit.errors import TrtkitError
@@ -26,21 +23,13 @@ from trtkit.measure.divergence import Logits, kl_divergence
 from trtkit.measure.reference import Reference
 from trtkit.model.kv_format import AUTO_KV, KvFormat
 from trtkit.model.limits import Limits
-from trtkit.model.recipe import Recipe
 from trtkit.model.spec import ModelSpec
 from trtkit.model.weights import Weight
 from trtkit.progress import counted
 from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.device import open_engine
 from trtkit.storage.engine_folder import DEFAULT_NUM_TOKENS, EngineFolder
-from trtkit.storage.source import Source, locate
-
-
-def runs_natively(source: Source, recipe: Recipe, device: str = "cpu") -> bool:
-    subject = replace(BuildInput.of(source), recipe=recipe) if has_family(source) else None
-    if subject is None or NATIVE.unsupported(subject) or NATIVE.unsupported_weights(source):
-        return False
-    return device == "cpu" or not NATIVE.unsupported_on(machine.driver().gpus[0], subject)
+from trtkit.storage.source import locate
 
 
 def has_native_engine(model: Model, device: str = "cpu") -> bool:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtkit.build import native
+from trtkit.build.choice import runs_natively
 from trtkit.build.recipes import chosen_recipe, stored_recipe
 from trtkit.cache import engine_for
 from trtkit.convert.decoder_weights import open_for_decoder
 from trtkit.convert.fallback import stored_family
 from trtkit.convert.model import Model, open_model, open_tree
 from trtkit.errors import TrtkitError
-from trtkit.measure.ablation import runs_natively
 from trtkit.model.families import describe
 from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import REPORT_QUANTS, Recipe
