@@ -6,6 +6,10 @@ import os
 import signal
 import sys
 from collections import Counter
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, signature
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -22,26 +26,50 @@ from trtkit.version import __version__
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
+_Config = Annotated[
+    Path | None, Option(metavar="FILE", help="A YAML file of these options, such as `quant: int4`. Typed ones win.")
+]
+
+
 class _Command(TyperCommand):
-    """Refuses a second value for an option that takes one, where Click would silently keep only the last."""
+    """Reads --config, and refuses a second value for an option that takes one, where Click would keep only the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        *_, given = self.make_parser(ctx).parse_args(args=list(args))
+        values, _, given = self.make_parser(ctx).parse_args(args=list(args))
         for parameter, times in Counter(given).items():
             is_switch = getattr(parameter, "is_flag", False) and not parameter.secondary_opts
             if times > 1 and not (parameter.multiple or is_switch):
                 ctx.fail(f"{'/'.join(parameter.opts + parameter.secondary_opts)} is given {times} times. Give it once.")
+        if (path := values.get("config")) and isinstance(path, str) and not ctx.resilient_parsing:
+            from trtkit.cli.config_file import arguments_from
+
+            args = [*arguments_from(Path(path), self.params, given), *args]
         return super().parse_args(ctx, args)
 
 
 class _App(typer.Typer):
     def command(self, name: str | None = None, **options: Any) -> Any:
-        return super().command(name, cls=_Command, **options)
+        register = super().command(name, cls=_Command, **options)
+        return lambda function: register(_with_config(function))
+
+
+def _with_config(function: Callable[..., None]) -> Callable[..., None]:
+    """Typer makes a command's options from its signature."""
+
+    @wraps(function)
+    def command(config: Path | None, **options: Any) -> None:
+        function(**options)
+
+    own = signature(function)
+    option = Parameter("config", Parameter.KEYWORD_ONLY, default=None, annotation=_Config)
+    command.__signature__ = own.replace(parameters=[*own.parameters.values(), option])  # type: ignore[attr-defined]
+    command.__annotations__ = function.__annotations__ | {"config": _Config}
+    return command
 
 
 def _make_app(*, only_run: bool = False) -> typer.Typer:
     """`only_run` spares `trtkit run` the time that it takes to import the other commands and set up their options."""
-    app = _App(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = _App(add_completion=not only_run, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_options)
     app.command()(run_command)
     if only_run:

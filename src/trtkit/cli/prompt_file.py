@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import io
-import json
-import re
 import sys
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -15,12 +12,10 @@ from typing import Any
 from trtkit.errors import TrtkitError
 from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.text.prompts import prompt_key
+from trtkit.storage.json_values import JSON_START, JSON_SUFFIXES, json_values
 
 STDIN = Path("-")
 MAX_BYTES = 2**28
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_JSON_START = re.compile(r'[\s\[]*\{\s*"')
-_NEXT_VALUE = re.compile(r"\S")
 _SAMPLING_KEYS = {field.name for field in fields(SamplingParams)}
 
 
@@ -30,7 +25,7 @@ class Entry:
     params: SamplingParams
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, content: str = "prompt") -> str:
     name = "The standard input" if path == STDIN else path
     try:
         with nullcontext(sys.stdin.buffer) if path == STDIN else path.expanduser().open("rb") as file:
@@ -45,37 +40,25 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise TrtkitError(f"{name} is not UTF-8 text (it holds a zero byte). Save it as UTF-8.")
     if not text.strip():
-        raise TrtkitError(f"{name} holds no prompt.")
+        raise TrtkitError(f"{name} holds no {content}.")
     return text
 
 
 def read_entries(path: Path, params: SamplingParams) -> list[Entry]:
     """A JSON line may set any field of `params` for itself. Its other keys, such as an id, are left alone."""
     text = read_text(path)
-    if path.suffix.lower() not in _JSON_SUFFIXES and not _JSON_START.match(text):
+    if path.suffix.lower() not in JSON_SUFFIXES and not JSON_START.match(text):
         return [Entry({"prompt": line.strip()}, params) for line in text.split("\n") if line.strip()]
 
     entries = []
-    try:
-        for offset, value in _json_values(text):
-            try:
-                entries.append(_entry(value, params))
-            except TrtkitError as error:
-                line = text.count("\n", 0, offset) + 1
-                raise TrtkitError(f"{path}, line {line} (request {len(entries) + 1}): {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise TrtkitError(f"{path} is not valid JSON Lines: {error}.") from None
+    for line, value in json_values(io.StringIO(text), path):
+        try:
+            entries.append(_entry(value, params))
+        except TrtkitError as error:
+            raise TrtkitError(f"{path}, line {line} (request {len(entries) + 1}): {error}") from None
     if not entries:
         raise TrtkitError(f"{path} holds no prompt.")
     return entries
-
-
-def _json_values(text: str) -> Iterator[tuple[int, Any]]:
-    """Goes by values instead of lines, so that indented objects, and one array of them all, read the same."""
-    decoder, end = json.JSONDecoder(), 0
-    while found := _NEXT_VALUE.search(text, end):
-        value, end = decoder.raw_decode(text, found.start())
-        yield from ((found.start(), item) for item in (value if isinstance(value, list) else [value]))
 
 
 def _entry(value: Any, params: SamplingParams) -> Entry:
