@@ -38,7 +38,7 @@ AMAX_OVER_RMS = 2.0  # a head's amax, over the RMS of its largest channel
 LARGE_BIAS = 2.0  # over the RMS of what varies in its channel
 MOST_BIAS_CHANNELS = 256  # channels whose bias attention can add back
 FP8_NOISE = 7e-4  # the relative variance of rounding to e4m3
-# How many steps lie between zero and amax. FP8's are finer, but a CPU with AVX-512 reads it in 32nds.
+# How many steps lie between zero and amax. FP8's are finer, but a CPU reads it in 32nds.
 STEPS = {"int8": 127, "fp8": 448 * 32, "int16": 2**14}
 
 
