@@ -218,6 +218,8 @@ def skip_if_transformers_fails(name, **settings):
         return
     if name in ("minimax_m2", "olmo3"):
         pytest.skip("this transformers ignores MiniMax's rotary_dim, and stretches RoPE in OLMo 3's windows too")
+    if name == "nemotron_h_moe":
+        pytest.skip("this transformers loses Nemotron-H's state between the chunks of a prompt")
     if name == "deepseek_v2":
         pytest.skip("this transformers fails on its own grouped routing of DeepSeek V2")
     if name == "gemma3" and settings.get("rope_scaling", {}).get("rope_type") == "yarn":
