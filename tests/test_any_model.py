@@ -1,6 +1,9 @@
 """A varied twenty of the types that `python -m support.model_sweep` checks, all stored in the Hugging Face layout."""
 
+import inspect
+
 import pytest
+import transformers
 
 from support.any_models import decoder_types, save_tiny_model
 from support.model_sweep import check_type
@@ -37,5 +40,7 @@ WITH_A_FAMILY = ("aya_vision", "gemma4_text", "glm4_moe", "gpt_oss", "nemotron_h
 def test_it_is_quantized_run_and_reported_as_transformers_computes_it(kind, quant, tmp_path):
     if kind not in decoder_types():
         pytest.skip(f"this transformers has no {kind}")
+    if kind == "aya_vision" and "logit_scale" not in inspect.getsource(transformers.AyaVisionForConditionalGeneration):
+        pytest.skip("this transformers leaves out Aya Vision's logit_scale, which later releases and its family apply")
     found = check_type(save_tiny_model(kind, tmp_path / kind), tmp_path, quant)
     assert found["backend"] == ("native" if kind in WITH_A_FAMILY else "transformers")
