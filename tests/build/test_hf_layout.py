@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from support import any_models, quantized_sources
 from support.rounded_twins import stored_tensors
@@ -74,6 +75,8 @@ def count_codes(checkpoint):
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "granite4", "nemotron_h_moe", "glm4_moe_lite"])
 def test_a_mix_of_formats_keeps_every_code(name, saved, tmp_path, monkeypatch):
+    if name == "nemotron_h_moe" and transformers.__version__.startswith("5.5."):
+        pytest.skip("this transformers goes wrong after the first chunk of Nemotron-H's Mamba layers")
     monkeypatch.setattr(row_runs, "RUN_ELEMENTS", 128 * 80)  # several runs a matrix
     model, recipe = open_model(locate(saved(name))), Recipe("int8", "all", tuned=True)
     covered = [weight for weight in model.weights.values() if recipe.covers(weight)]
@@ -100,7 +103,8 @@ def test_all_layers_take_in_the_recurrent_mixers_and_the_head(name, saved, tmp_p
     assert any(name.endswith(("delta.qkvz", "mamba.in")) for name in large) and not decoder.spec.tied_head
 
     tensors = stored_tensors(checkpoint)
-    head = tensors.get("lm_head.weight", tensors.get("model.embed_tokens.weight")).float().numpy()
+    stored = "lm_head.weight" if "lm_head.weight" in tensors else next(x for x in tensors if "embed_tokens" in x)
+    head = tensors[stored].float().numpy()
     assert (np.abs(decoder.block("head").dequantized() - head).max(1) <= np.abs(head).max(1) / 253.9).all()
 
 
