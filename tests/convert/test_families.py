@@ -177,7 +177,7 @@ def test_the_comparison_notices_a_small_wrong_detail(tmp_path):
 
 
 def test_the_family_that_the_docs_add_works(tmp_path, monkeypatch):
-    page, example = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8"), {}
+    page, example = (Path(__file__).parents[2] / "docs/architecture.md").read_text(encoding="utf-8"), {}
     exec(page.partition("```python\n")[2].partition("```")[0], example)
     assert "seed_oss" not in FAMILIES
     monkeypatch.setitem(FAMILIES, "seed_oss", example["SEED_OSS"])
