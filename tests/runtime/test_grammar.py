@@ -187,6 +187,19 @@ def test_the_masks_of_draft_tokens_are_those_that_the_reply_would_get(followed):
         assert (next_mask(constraint) == mask).all()
 
 
+def test_an_answer_that_a_reply_did_not_wait_for_is_not_taken_for_its_next_mask(llm):
+    matchers = Matchers(pool_of(llm.engine, llm.tokenizer))
+    grammar = matchers.grammar(reply_grammar(SamplingParams(regex="xyz"), None), "regex")
+    x, y, z = map(llm.tokenizer.token_id, "xyz")
+    with closing(matchers.follow(grammar, [])) as other, closing(matchers.follow(grammar, [])) as hasty:
+        hasty.tokens.append(x)
+        other.ask()
+        hasty.ask()
+        other.mask(time.monotonic() + 30)  # sends both questions, and reads only its own answer
+        hasty.tokens.append(y)
+        assert next_mask(hasty).nonzero()[0].tolist() == [z]
+
+
 def test_a_worker_that_dies_on_draft_tokens_fails_no_reply(followed):
     constraint, drafts = followed
     expected = masks_ahead(constraint, drafts[:1])[0]

@@ -152,7 +152,9 @@ class Matchers:
                     raise TrtkitError(f"No process could be started for llguidance: {error}.") from None
                 self._lose_worker()
             else:
-                self._sent.popleft().found = found
+                # Accepted draft tokens can move a reply on before its answer is read. It has then asked again.
+                if (answered := self._sent.popleft()) not in self._asked:
+                    answered.found = found
                 self._is_worn |= any(mask.is_worn for mask in (found if isinstance(found, list) else [found]))
 
     def end(self, reply: GrammarConstraint) -> None:
