@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from trtkit.runtime.tools.markers import ID, ID_PATTERN, NAME
 
 ANY_TEXT = "/(?s:.*)/"
 MAX_GRAMMAR_CHARACTERS = 2**22
+# Of the writing thread's CPU time. The size is no bound, since a small schema can unfold into one rule many times.
+MAX_WRITING_SECONDS = 2.0
 
 
 class Lark:
@@ -22,6 +25,7 @@ class Lark:
         self._literals = {"": ""}
         self._lines: list[str] = []
         self._size = 0
+        self._deadline = time.thread_time() + MAX_WRITING_SECONDS
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -54,6 +58,10 @@ class Lark:
         return f"/{ID_PATTERN}/" if character == ID else string(character)
 
     def _named(self, kind: str, body: str) -> str:
+        if time.thread_time() > self._deadline:
+            raise TrtkitError(
+                f"The grammar takes over {MAX_WRITING_SECONDS:g} s to write. Send fewer or simpler tools."
+            )
         if (kind, body) not in self._names:
             self._names[kind, body] = f"{kind}{len(self._names)}"
             self.define(self._names[kind, body], body)
