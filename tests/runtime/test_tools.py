@@ -11,6 +11,7 @@ from support.scripted_replies import TEMPLATES, Masked, ScriptedModel
 from support.tiny_chat import save_chat_model
 from support.tiny_tokenizers import TEMPLATE
 from trtkit import LLM, SamplingParams, TrtkitError
+from trtkit.runtime.guided import lark
 from trtkit.runtime.outputs import joined_calls
 from trtkit.runtime.text.prompts import ChatOptionError, token_ids
 from trtkit.runtime.text.reply import Preparer
@@ -147,6 +148,7 @@ def test_a_continued_message_is_reasoning_only_if_that_is_open(model):
         messages = [USER, {"role": "assistant", "content": begun}]
         output = model.reply(chat("smollm3", (), messages, continue_final_message=True), "<think>a</think>b")
         assert (output.reasoning, output.content) == parts
+    assert model.reply(chat("smollm3", (), messages, continue_final_message=True), " wet</think>").reasoning == " wet"
 
 
 @pytest.mark.parametrize(
@@ -260,6 +262,14 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model, name):
 def test_refusals(model, prompt, problem):
     with pytest.raises(TrtkitError, match=problem):
         model.reply(prompt, "Hi")
+
+
+def test_a_small_schema_that_unfolds_into_much_work_is_refused(model, monkeypatch):
+    """Each of the 4,096 alternatives is the same rule, so the grammar stays short."""
+    monkeypatch.setattr(lark, "MAX_WRITING_SECONDS", 0.2)
+    number = {"type": "number", "examples": [0] * 4000, "anyOf": [{}] * 4096}
+    with pytest.raises(TrtkitError, match=r"takes over 0\.2 s to write"):
+        model.reply(chat("qwen3_coder", [tool(schemas.record({"a": number}))]), "Hi")
 
 
 def test_tools_among_the_template_variables_only_reach_the_prompt(model):

@@ -25,7 +25,8 @@ class ParsedReply(Reply):
         plan: ReplyPlan,
         on_piece: OnPiece | None,
     ) -> None:
-        super().__init__(request, params, index, Detokenizer(tokenizer, params, False, plan.format.markers), on_piece)
+        detokenizer = Detokenizer(tokenizer, params, plan.continues, plan.format.markers)
+        super().__init__(request, params, index, detokenizer, on_piece)
         self._plan = plan
         self._parser = ReplyParser(plan)
         self._whole: CompletionOutput | None = None

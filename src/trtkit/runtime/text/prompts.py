@@ -44,6 +44,13 @@ def is_chat(prompt: Prompt) -> bool:
     return isinstance(prompt, Mapping) and prompt.get("messages") is not None
 
 
+def is_continued(prompt: Prompt) -> bool:
+    """Whether the reply goes on from the prompt's own text, instead of beginning a turn."""
+    if isinstance(prompt, Mapping) and is_chat(prompt):
+        return bool(template_variables(prompt).get("continue_final_message"))
+    return True
+
+
 def token_ids(prompt: Prompt, tokenizer: Tokenizer | None, max_length: int) -> Sequence[int]:
     content: Any = prompt[prompt_key(prompt)] if isinstance(prompt, Mapping) else prompt
     if not (is_chat(prompt) or isinstance(content, str)):

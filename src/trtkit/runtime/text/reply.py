@@ -15,7 +15,7 @@ from trtkit.runtime.params import SamplingParams
 from trtkit.runtime.request import FinishReason, Request, RequestGroup
 from trtkit.runtime.step import Logprobs
 from trtkit.runtime.text.detokenizer import Detokenizer
-from trtkit.runtime.text.prompts import Prompt, is_chat, template_variables, token_ids
+from trtkit.runtime.text.prompts import Prompt, is_chat, is_continued, template_variables, token_ids
 from trtkit.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -74,9 +74,9 @@ class Preparer:
             from trtkit.runtime.text.parsed_reply import ParsedReply
 
             return [ParsedReply(each, params, index, tokenizer, plan, on_piece) for index, each in enumerate(requests)]
-        replies = []
+        replies, continues = [], is_continued(prompt)
         for index, request in enumerate(requests):
-            detokenizer = Detokenizer(tokenizer, params, continues=not is_chat(prompt)) if tokenizer else None
+            detokenizer = Detokenizer(tokenizer, params, continues) if tokenizer else None
             replies.append(Reply(request, params, index, detokenizer, on_piece))
         return replies
 

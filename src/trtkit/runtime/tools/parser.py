@@ -93,7 +93,7 @@ class ReplyParser:
 
     def _reasoning_part(self) -> Reading[Stage | None]:
         assert self._format.reasoning
-        self._prose, self._strips = "reasoning", None
+        self._prose, self._strips = "reasoning", "" if self._plan.continues else None
         has_closed = yield from self._through(self._format.reasoning.close)
         self._strips = "\n"
         return ("start" if self._format.content else "answer") if has_closed else None

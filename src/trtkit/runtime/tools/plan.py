@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trtkit.runtime.params import SamplingParams
-from trtkit.runtime.text.prompts import ChatOptionError, flag, template_variables
+from trtkit.runtime.text.prompts import ChatOptionError, flag, is_continued, template_variables
 from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.runtime.tools.parameters import Tool
 from trtkit.runtime.tools.reply_format import ReplyFormat
@@ -29,6 +29,7 @@ class ReplyPlan:
     must_call: bool
     is_parallel: bool
     is_guided: bool  # its content is held to a schema, a regex or choices
+    continues: bool = False  # it goes on with the last message, so a space at its start is kept
 
 
 def plan_reply(
@@ -57,10 +58,9 @@ def plan_reply(
     allowed = {} if mode == "none" else tools if names is None else {name: tools[name] for name in names}
     choice = prompt.get("tool_choice")
     is_named = isinstance(choice, Mapping) and choice.get("type") != "allowed_tools"
-    stage = _stage(
-        found, prompt["messages"][-1] if variables.get("continue_final_message") else None, tokens, tokenizer
-    )
-    return ReplyPlan(found, stage, allowed, mode == "required", is_parallel and not is_named, bool(params.guide))
+    must_call, continues = mode == "required", is_continued(prompt)
+    stage = _stage(found, prompt["messages"][-1] if continues else None, tokens, tokenizer)
+    return ReplyPlan(found, stage, allowed, must_call, is_parallel and not is_named, bool(params.guide), continues)
 
 
 def _choice(choice: Any) -> tuple[str, list[str] | None]:
