@@ -18,7 +18,6 @@ from trtkit.kernels.cpu.jit.threads import KernelThreads
 from trtkit.kernels.cpu.ops import CpuOps
 from trtkit.kernels.cpu.precision import Precision
 from trtkit.kernels.cpu.recorder import Recorder
-from trtkit.kernels.cpu.recurrent.ops import RecurrentOps
 from trtkit.kernels.cpu.recurrent.state_memory import StateSlots
 from trtkit.kernels.cpu.sampler import Sampler, SamplingTask
 from trtkit.model.cache_spec import CacheGroup, one_group
@@ -64,8 +63,11 @@ class CpuDecoder:
         )
 
         recorder = Recorder(spec, weights, limits, self.threads)
-        slots = state_slots or StateSlots(limits.max_batch_size)
-        recurrent = RecurrentOps(recorder, slots) if any(spec.states) else None
+        recurrent = None
+        if any(spec.states):
+            from trtkit.kernels.cpu.recurrent.ops import RecurrentOps
+
+            recurrent = RecurrentOps(recorder, state_slots or StateSlots(limits.max_batch_size))
         self._state_planner = recurrent.planner if recurrent else None
         self._lora = None
         if loras:

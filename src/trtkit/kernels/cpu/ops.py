@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from trtkit.kernels.cpu.memory import reserve, rounded_up
 from trtkit.kernels.cpu.precision import Precision
 from trtkit.kernels.cpu.recorder import Recorder, RowBuffer
 from trtkit.kernels.cpu.records import Columns
-from trtkit.kernels.cpu.recurrent.ops import RecurrentOps
 from trtkit.model.cache_spec import CacheGroup
 from trtkit.model.layers import Experts
+
+if TYPE_CHECKING:
+    from trtkit.kernels.cpu.recurrent.ops import RecurrentOps
 
 
 class CpuOps:
