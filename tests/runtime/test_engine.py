@@ -181,7 +181,9 @@ def test_any_traffic_gives_each_request_its_own_reply(
     requests = []
 
     def add(prompt, params, salt, group, top_k=None):
-        requests.append(engine.prepare(prompt[: engine.max_length - 1], params, top_k if params else None))
+        requests.append(
+            engine.prepare(prompt[: engine.max_length - 1], params and replace(params, prompt_logprobs=top_k))
+        )
         requests[-1].cache_salt, requests[-1].group = salt, group
         if params and params.seed == 2:
             Rotating(requests[-1], delay=len(requests) % 2 * 3)
@@ -311,7 +313,7 @@ def test_requests_survive_an_interrupted_step(mode, broken_step, state_pool):
     engine = make_engine(mode == "overlaps", step_tokens=64, pools=pools)
     if mode == "speculates":
         with_draft(engine, pools=pools)
-    requests = [engine.prepare(text(70), exactly(40, temperature=1, seed=seed), 1) for seed in range(3)]
+    requests = [engine.prepare(text(70), exactly(40, temperature=1, seed=seed, prompt_logprobs=1)) for seed in range(3)]
     Rotating(requests[0], delay=1)
     for request in requests:
         engine.add(request)
@@ -429,7 +431,7 @@ def test_a_listener_ends_a_reply_among_accepted_draft_tokens():
 def test_a_scored_prompt_is_computed_once_in_bounded_steps_and_serves_later_requests(overlaps):
     engine, prompt = make_engine(overlaps, step_tokens=2048), text(1500)
     engine.generate([prompt], exactly(1))
-    [scored] = run(engine, engine.prepare(prompt, exactly(4), prompt_logprobs=3))
+    [scored] = run(engine, engine.prepare(prompt, exactly(4, prompt_logprobs=3)))
     assert (scored.prompt_logprobs, scored.reply) == (prompt_logprobs_alone(scored), reply_alone(scored))
     assert (scored.cached_tokens, scored.logits) == (0, None)
     assert (engine.executor.tokens_computed, engine.executor.most_logit_rows) == (1500 + 1503, MAX_SCORING_TOKENS)
@@ -439,7 +441,7 @@ def test_a_scored_prompt_is_computed_once_in_bounded_steps_and_serves_later_requ
 @both_modes
 def test_a_request_that_is_preempted_while_scoring_resumes_from_its_cached_blocks(overlaps):
     engine = make_engine(overlaps, step_tokens=50)
-    request = engine.prepare(text(200), exactly(2), prompt_logprobs=1)
+    request = engine.prepare(text(200), exactly(2, prompt_logprobs=1))
     engine.add(request)
     engine.step()
     engine.step()
@@ -449,10 +451,10 @@ def test_a_request_that_is_preempted_while_scoring_resumes_from_its_cached_block
     assert (request.prompt_logprobs, request.reply) == (prompt_logprobs_alone(request), reply_alone(request))
 
 
-@pytest.mark.parametrize(("params", "top_k"), [(None, 0), (exactly(1), 21), (exactly(1), -1), (exactly(1), "2")])
-def test_bad_prompt_logprobs_are_refused(params, top_k):
+@pytest.mark.parametrize("top_k", [21, -1, "2"])
+def test_bad_prompt_logprobs_are_refused(top_k):
     with pytest.raises(TrtkitError, match="prompt_logprobs"):
-        make_engine().prepare([1, 2], params, top_k)
+        exactly(1, prompt_logprobs=top_k)
 
 
 @pytest.mark.parametrize("kind", ["in turn", "overlapping", "drafting"])

@@ -33,7 +33,7 @@ def test_a_request_longer_than_the_kv_cache_follows_the_reference(windows):
             expected = logits.max(1) - np.log(np.exp(logits).sum(1))
             assert [entry.chosen for entry in request.logprobs] == pytest.approx(expected, abs=1e-2)
 
-        request = engine.prepare(tokens, GREEDY, prompt_logprobs=1)
+        request = engine.prepare(tokens, replace(GREEDY, prompt_logprobs=1))
         engine.add(request)
         while engine.busy:
             engine.step()

@@ -167,8 +167,8 @@ def test_it_drives_tensorrt_llm_too(trtllm, tmp_path):
             assert service.load() == Load(0, 0, None, None)
             with pytest.raises(TrtkitError, match="--backend native"):
                 start(service, ["Hello"], json_schema={})
-        with pytest.raises(TrtkitError, match="prompt_logprobs needs"):
-            llm.engine.prepare([1, 2], SamplingParams(), prompt_logprobs=0)
+        with pytest.raises(TrtkitError, match="neither logits nor log-probabilities"):
+            llm.engine.prepare([1, 2], SamplingParams(prompt_logprobs=0))
 
 
 def test_no_reply_is_taken_before_its_prompt_is_scored(service):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from trtkit.errors import ContextLengthError, TrtkitError
 from trtkit.model.limits import Limits
@@ -51,17 +50,8 @@ class BaseEngine(ABC):
         """The blocks in use and all the blocks, of the pool that keeps most. None where TensorRT-LLM has the cache."""
         return None
 
-    def prepare(
-        self, prompt: Sequence[int], params: SamplingParams | None, prompt_logprobs: int | None = None
-    ) -> Request:
-        """Checks a prompt and makes its request, which without `params` asks for the logits of every position.
-
-        `prompt_logprobs` overrides that of `params`.
-        """
-        if prompt_logprobs is not None:
-            if params is None:
-                raise TrtkitError("A request for logits cannot have prompt_logprobs too.")
-            params = replace(params, prompt_logprobs=prompt_logprobs)
+    def prepare(self, prompt: Sequence[int], params: SamplingParams | None) -> Request:
+        """Checks a prompt and makes its request, which without `params` asks for the logits of every position."""
         self._check_length(len(prompt), reply_room=1 if params and params.max_tokens != 0 else 0)
         tokens = self._checked_tokens(prompt)
         request = self._sampling_request(tokens, params) if params else Request(tokens, None, len(tokens), frozenset())

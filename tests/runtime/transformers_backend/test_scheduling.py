@@ -1,6 +1,7 @@
 """Replies do not depend on what the scheduler does with a request, and the caches stay within the pool."""
 
 import json
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -87,7 +88,7 @@ def test_a_prefix_is_copied_only_under_the_same_salt(opened, passes):
 def test_logits_and_scores_of_a_prompt_that_takes_two_steps(opened, kind):
     engine, network = opened(kind)
     expected = torch.from_numpy(logits_of(network, torch.tensor([TEXTS[1]]))[0])
-    raw, scored = engine.prepare(TEXTS[1], None), engine.prepare(TEXTS[1], GREEDY, prompt_logprobs=0)
+    raw, scored = engine.prepare(TEXTS[1], None), engine.prepare(TEXTS[1], replace(GREEDY, prompt_logprobs=0))
     engine.add(raw)
     engine.add(scored)
     while engine.busy:
