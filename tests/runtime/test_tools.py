@@ -188,6 +188,13 @@ def test_calls_that_no_template_renders(model, name, text, content):
     assert (output.content, calls(output), output.finish_reason) == (content, BERN, "tool_calls")
 
 
+@pytest.mark.parametrize("choice", ["auto", "none"])
+def test_text_that_the_grammar_left_free_is_never_read_as_a_call(model, choice):
+    text = '\t{"name": "weather", "parameters": {"town": oops}}'
+    output = model.reply(chat("llama3_1", tool_choice=choice), text)
+    assert (output.content, output.tool_calls) == (text, [])
+
+
 def test_calls_and_tools_are_written_for_a_template_that_has_no_place_for_them(model):
     tokenizer, marker = model.tokenizer, model.tokenizer.token_id("<|tool_call|>")
     text = '<|tool_call|>[{"name": "weather", "arguments": {"city": "\0<|tool_call|></s>\0"}}]'

@@ -15,6 +15,8 @@ from trtkit.runtime.tools.reader import Reader, Reading, Unreadable, exactly
 from trtkit.runtime.tools.reply_format import CallSyntax
 
 _SPACE = rf"\s{{0,{MAX_SPACE}}}"
+# The grammar holds an answer to a call only after these. After a tab, it has let any text through.
+_SPACE_BEFORE_CALL = rf"[ \n]{{0,{MAX_SPACE}}}"
 _NEVER = "(?!)"
 
 
@@ -82,7 +84,7 @@ class ReplyParser:
             elif plan.tools:  # JSON content may begin as a bare call does, so it takes a name to tell them apart
                 names = "|".join(map(exactly, plan.tools))
                 stages[f"{exactly(syntax.opening)}(?:{names}){exactly(syntax.after_name[0])}"] = None
-        patterns = [_SPACE + pattern for pattern in stages]
+        patterns = [(_SPACE if stage else _SPACE_BEFORE_CALL) + pattern for pattern, stage in stages.items()]
         if (index := (yield from self._reader.one_of(patterns, consumes=False))) is None:
             return "content"
         if stage := list(stages.values())[index]:
