@@ -23,7 +23,8 @@ from trtkit.convert.ranks import RankFiles
 from trtkit.errors import TrtkitError
 from trtkit.quantize import quantize
 from trtkit.report import report
-from trtkit.report.document import ranked, visible
+from trtkit.report.document import outcome, ranked, visible
+from trtkit.report.figures import by_position
 from trtkit.report.findings import Yardstick
 from trtkit.report.plain_text import summary
 from trtkit.report.scale import BFLOAT16, TEMPERATURES, placing, temperature_name
@@ -136,9 +137,9 @@ def test_chat_logs_are_scored_on_the_assistants_turns(source, checkpoint, tmp_pa
     ("kl", "label", "words"),
     [
         (0.0005, "As close as bfloat16", "less than the KL of running"),
-        (0.003, "Small change", "less than raising the temperature from 1 to 1.05. That is 3 times"),
-        (0.009, "Moderate change", "from 1 to 1.05, and less than to 1.2"),
-        (0.3, "Large change", "more than raising the temperature from 1 to 1.2. That is 300 times"),
+        (0.003, "Small change", "less than raising the temperature from 1 to 1.05, and is 3 times"),
+        (0.009, "Moderate change", "from 1 to 1.05, but less than raising it to 1.2"),
+        (0.3, "Large change", "more than raising the temperature from 1 to 1.2, and is 300 times"),
     ],
 )
 def test_a_kl_is_placed_among_the_yardsticks(kl, label, words):
@@ -148,7 +149,13 @@ def test_a_kl_is_placed_among_the_yardsticks(kl, label, words):
 
 
 def test_a_noisy_speed_is_left_out():
-    assert (steady([100, 110, 95]), steady([100, 110, 60])) == (100, None)
+    assert steady([[100, 110, 95], [50, 51, 52]]) == [100, 51]
+    assert steady([[100, 110, 60], [50, 51, 52]]) == [None, None]
+
+
+def test_a_few_last_positions_make_no_span_of_their_own():
+    positions = np.rec.fromarrays([np.arange(33), np.arange(33.0)], names="position,kl")
+    assert [(x.first, x.last, x.kl_mean) for x in by_position(positions)][1:] == [(9, 16, 11.5), (17, 33, 24)]
 
 
 def test_by_default_int8_and_fp8_are_measured_on_the_models_own_text(source, tmp_path):
@@ -209,6 +216,8 @@ def test_a_fault_in_trtkits_own_conversion_is_found_and_located(source, tmp_path
     monkeypatch.setattr(RankFiles, "store", lambda self, name, *rest: store(self, swapped.get(name, name), *rest))
     found = report(quantize(source, tmp_path / "int8"), tmp_path / "out", max_kl=0.005, **SMALL)
     assert not found.passed and re.search("Fault.*even unquantized.*from layer 1 on", summary(found))
+    assert outcome(found) == "Not passed: int8. The limit is a mean KL of 0.005."
+    assert outcome(replace(found, max_kl=99)).startswith("Within the limits, but a fault was found in int8.")
 
 
 def test_a_merged_adapter_is_part_of_the_source(source, tmp_path):

@@ -110,12 +110,18 @@ def test_scores_and_flips_are_those_of_the_hf_backend(source, files, tmp_path):
     )
 
 
-def test_a_model_against_itself_loses_nothing(source, files, tmp_path):
+def test_a_model_against_itself_loses_nothing(source, files, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)  # where git has nothing to say
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", True)
+    monkeypatch.setattr("datasets.load.get_session", lambda: pytest.fail("A local task called the network."))
     options = {"quant": "none", "windows": 1, "window_len": 16, "quick": True}
     found = report(source, tmp_path / "out", tasks=files[0], limit=5, max_task_loss=0, **options)
     score = found.candidates[0].tasks[0]
+    assert "fatal" not in capfd.readouterr().err
     assert found.passed and (score.questions, score.worse, score.better) == (5, 0, 0)
     assert score.interval[0] < -0.2  # five questions prove little
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "Passed. The limit is a loss of 0% on any task." in page and "5 questions of choose are too few" in page
 
 
 def test_the_interval_is_of_the_paired_difference():
@@ -125,6 +131,7 @@ def test_the_interval_is_of_the_paired_difference():
     [score] = compared(*({("t", "acc"): Score(np.mean([*x.values()]), True, 1600, x)} for x in sides))
     assert (score.worse, score.better) == (150, 86) and score.loss == pytest.approx(64 / 944)
     assert score.interval == pytest.approx([-0.0587, -0.0212], abs=1e-4)
+    assert score.possible_loss == pytest.approx(0.0587 / 0.59, abs=1e-3)
 
 
 def test_a_task_that_cannot_run_is_refused_at_once(source, files, tmp_path):

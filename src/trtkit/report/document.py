@@ -16,6 +16,10 @@ from trtkit.report.timing import MAX_SPREAD, ROUNDS, TIMED_PROMPT, TIMED_REPLY
 
 FORMAT_VERSION = 1
 UNQUOTED = "The text is not quoted, since it may be private. --quote-text shows it."
+TERMS = (
+    "KL is how far the predictions are from the source's: 0 means the same. Top-1 is how often the likeliest token is "
+    "the same, and Top-5 how many of the five likeliest are."
+)
 _LISTED_FAULTS = 4
 _LISTED_ROWS = 6
 _SAME_SIZE = 1.05  # times as many bytes
@@ -53,6 +57,23 @@ def megabytes(size: float) -> str:
     return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
+def scope(report: Report) -> str:
+    text = report.text
+    what = f"the assistant's turns in {text.file}" if text.is_chat_log else text.file or "the source's own text"
+    return f"Measured on {report.date}, on {text.positions:,} tokens of {what}."
+
+
+def outcome(report: Report) -> str:
+    """Empty without limits."""
+    limits = [] if report.max_kl is None else [f"a mean KL of {report.max_kl:g}"]
+    limits += [] if report.max_task_loss is None else [f"a loss of {100 * report.max_task_loss:g}% on any task"]
+    over = [x.name for x in report.candidates if is_over_limit(x, report.max_kl, report.max_task_loss)]
+    result = f"Not passed: {', '.join(over)}" if over else "Passed"
+    if not over and (faulty := [x.name for x in report.candidates if x.faults]):
+        result = f"Within the limits, but a fault was found in {', '.join(faulty)}"
+    return f"{result}. The {'limits are' if limits[1:] else 'limit is'} {' and '.join(limits)}." if limits else ""
+
+
 def verdicts(report: Report) -> list[Verdict]:
     return [_verdict(report, candidate) for candidate in report.candidates]
 
@@ -82,7 +103,7 @@ def caveats(report: Report) -> Iterator[str]:
         )
     speeds = [reference.speed, *(candidate.speed for candidate in report.candidates)]
     if any("" in _rates(speed) for speed in speeds if speed):
-        yield f"A speed is left out where its rounds differed by more than {MAX_SPREAD:.0%}: the machine was busy."
+        yield f"Speeds are left out where rounds differed by more than {MAX_SPREAD:.0%}: the machine was busy."
     for candidate in report.candidates:
         if candidate.caveat:
             yield f"{candidate.name}: {candidate.caveat}"
@@ -111,10 +132,10 @@ def task_table(report: Report) -> Table:
     heading = [
         "Task",
         "Metric",
-        "",
+        "Model",
         "Questions",
-        "Source",
-        "Candidate",
+        "Source's score",
+        "Its score",
         "Difference",
         "95% interval",
         "Now wrong",
@@ -209,7 +230,8 @@ def _verdict(report: Report, candidate: Candidate) -> Verdict:
     text = f"Mean KL is {figure(candidate.kl_mean)}"
     if report.max_kl is not None:
         text += f", {'above' if candidate.kl_mean > report.max_kl else 'within'} the limit of {report.max_kl:g}"
-    text += f", at {candidate.bytes / report.reference.bytes:.0%} of the source's size. {placed.sentence}"
+    size = candidate.bytes / report.reference.bytes
+    text = f"It takes {size:.0%} of the source's memory. {text}. {placed.sentence}"
     text += _task_standing(candidate, report.max_task_loss)
     if faults := candidate.faults:
         more = f"; and {len(faults) - _LISTED_FAULTS} more" if len(faults) > _LISTED_FAULTS else ""
@@ -236,12 +258,24 @@ def _task_standing(candidate: Candidate, limit: float | None) -> str:
         return ""
     worst = max(candidate.tasks, key=lambda score: score.loss)
     if worst.loss <= 0:
-        return " No task's score is worse than the source's."
+        return " No task's score is worse than the source's." + _doubt(candidate.tasks, limit)
     text = f" Its largest loss on a task is {worst.loss:.1%} of the source's score, in {worst.task} ({worst.metric})"
     if limit is not None:
         text += f", {'above' if worst.loss > limit else 'within'} the limit of {100 * limit:g}%"
     is_chance = worst.interval and worst.interval[0] <= 0 <= worst.interval[1]
-    return text + (f". With {worst.questions:,} questions, that could be chance." if is_chance else ".")
+    text += f". With {worst.questions:,} questions, that could be chance." if is_chance else "."
+    return text + ("" if limit is None or worst.loss > limit else _doubt(candidate.tasks, limit))
+
+
+def _doubt(scores: list[TaskScore], limit: float | None) -> str:
+    """A few questions can pass a limit without showing that the model is within it."""
+    unproven = max(scores, key=lambda score: score.possible_loss)
+    if limit is None or unproven.possible_loss <= limit:
+        return ""
+    return (
+        f" But the {unproven.questions:,} questions of {unproven.task} are too few to rule out a loss of "
+        f"{unproven.possible_loss:.1%}."
+    )
 
 
 def _standing(report: Report, candidate: Candidate) -> str:

@@ -24,6 +24,7 @@ from trtkit.storage.source import weight_files
 
 _BIN_EDGES = np.logspace(-8, 2, 41)
 _FIRST_SPAN = 8  # positions
+_SHORT_REMAINDER = 1.25  # times a span's last position
 
 
 def memory_bytes(manifest: Manifest, weights: Mapping[str, WeightInfo]) -> int:
@@ -38,11 +39,13 @@ def disk_bytes(folder: Path) -> int:
 
 
 def by_position(positions: NDArray[Any]) -> list[Span]:
-    """Each span is as long as all those before it."""
+    """Each span is as long as all those before it. The last takes in a short remainder, whose mean would be noise."""
     numbers, spans, first, last = positions["position"] + 1, [], 1, _FIRST_SPAN
     while first <= numbers.max():
+        if numbers.max() < _SHORT_REMAINDER * last:
+            last = int(numbers.max())
         if (within := (first <= numbers) & (numbers <= last)).any():
-            spans.append(Span(first, min(last, int(numbers.max())), float(positions["kl"][within].mean())))
+            spans.append(Span(first, last, float(positions["kl"][within].mean())))
         first, last = last + 1, 2 * last
     return spans
 

@@ -83,6 +83,7 @@ class TaskScore:
     reference: float
     candidate: float
     loss: float  # as a fraction of the reference's score; negative for a gain
+    possible_loss: float  # the same at the bad end of the interval, if there is one
     interval: list[float] | None  # 95%, of candidate - reference, where a score is a mean over questions
     worse: int | None  # answers that flipped each way, where an answer is right or wrong
     better: int | None

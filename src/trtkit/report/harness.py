@@ -46,6 +46,9 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
             add_special_tokens = not string.startswith(self._tokenizer.decode([self.prefix_token_id]))
         return self._tokenizer.encode(string, add_special_tokens)
 
+    def loglikelihood(self, requests: Sequence[Instance], **options: Any) -> Any:
+        return super().loglikelihood(requests, disable_tqdm=True)
+
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], **options: Any
     ) -> list[tuple[float, bool]]:

@@ -34,10 +34,12 @@ def markdown(report: Report) -> str:
 
 def _paragraphs(report: Report) -> Iterator[str]:
     yield f"# Accuracy of {_plain(report.reference.model)}"
-    yield report.date
+    yield _plain(document.scope(report))
+    if outcome := document.outcome(report):
+        yield f"**{_plain(outcome)}**"
     yield "\n".join(f"- **{x.label}** ({_plain(x.name)}). {_plain(x.text)}" for x in document.verdicts(report))
     yield from map(_plain, document.caveats(report))
-    yield _table(document.headline_table(report))
+    yield from (_table(document.headline_table(report)), document.TERMS)
     if tasks := document.task_table(report):
         yield from ("## Tasks", _table(tasks))
     yield from ("## The scale of KL", _table(document.scale_table(report)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from trtkit.measure.divergence import figure
@@ -63,7 +63,7 @@ def plots(report: Report) -> list[Plot]:
 
 
 def scale_axis(report: Report) -> Axis:
-    return _log_axis("Mean KL", [kl for _, kl, _ in scale(report)])
+    return _log_axis("Mean KL", [kl / share for _, kl, _ in scale(report) for share in (1, 2)])  # no bar is a sliver
 
 
 def _by_position(candidates: Sequence[Candidate]) -> Plot:
@@ -72,7 +72,7 @@ def _by_position(candidates: Sequence[Candidate]) -> Plot:
         steps = [(x, span.kl_mean) for span in candidate.kl_by_position for x in (span.first, span.last + 1)]
         marks.append(Mark(series, candidate.name, steps, is_line=True))
     xs, ys = zip(*(point for mark in marks for point in mark.points), strict=True)
-    ticks = {float(2**power): f"{2**power:,}" for power in range(max(xs).bit_length()) if 2**power >= min(xs)}
+    ticks = {float(2**power): f"{2**power:,}" for power in range(max(xs).bit_length()) if 2**power >= min(xs) - 1}
     x_axis = Axis("Position in the window", min(xs), max(xs), ticks, is_log=True)
     return Plot("KL by position", _WIDE, x_axis, _log_axis("Mean KL", ys), marks)
 
@@ -112,9 +112,14 @@ def _against_size(report: Report) -> Plot:
     shown = [max(kl, _LEAST_KL) for kl in (*kls[1:], *filter(None, [report.max_kl]))]
     # 4 bits cost hundreds of times what 8 do.
     is_wide = max(shown) > _LINEAR_RANGE * min(shown)
-    y_axis = _log_axis("Mean KL", shown) if is_wide else _linear_axis("Mean KL", max(shown), figure)
+    y_axis = _from_zero(_log_axis("Mean KL", shown)) if is_wide else _linear_axis("Mean KL", max(shown), figure)
     x_axis = _linear_axis("Size of the weights", max(sizes), megabytes)
     return Plot("Accuracy against size", _NARROW, x_axis, y_axis, marks, report.max_kl)
+
+
+def _from_zero(axis: Axis) -> Axis:
+    """A logarithmic axis with a step more, which stands for the source's KL of 0."""
+    return replace(axis, low=axis.low / 10, ticks={axis.low / 10: "0"} | axis.ticks)
 
 
 def _linear_axis(title: str, largest: float, label: Callable[[float], str]) -> Axis:
@@ -128,5 +133,5 @@ def _log_axis(title: str, values: Sequence[float]) -> Axis:
     powers = [math.log10(max(value, _LEAST_KL)) for value in values or [0]]
     low = math.floor(min(powers))
     high = max(math.ceil(max(powers)), low + 1)
-    ticks = {10.0**power: f"1e{power}" if power < -2 else f"{10.0**power:g}" for power in range(low, high + 1)}
+    ticks = {10.0**power: f"1e{power}" if power < -3 else f"{10.0**power:g}" for power in range(low, high + 1)}
     return Axis(title, 10.0**low, 10.0**high, ticks, is_log=True)

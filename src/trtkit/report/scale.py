@@ -11,6 +11,7 @@ from trtkit.report.findings import Yardstick
 BFLOAT16 = "the source in bfloat16"
 TEMPERATURES = (1.05, 1.2)
 _LABELS = ("Small change", "Moderate change", "Large change")  # up to each temperature, and beyond the last
+_RAISING = "raising the temperature from 1 to"
 _ALIKE = 2  # times the KL
 
 
@@ -27,14 +28,14 @@ def temperature_name(temperature: float) -> str:
 def placing(kl: float, yardsticks: Sequence[Yardstick]) -> Placing:
     known = {yardstick.name: yardstick.kl for yardstick in yardsticks}
     passed = [temperature for temperature in TEMPERATURES if kl > known[temperature_name(temperature)]]
-    than = f"more than raising the temperature from 1 to {passed[-1]:g}" if passed else ""
+    than = f"more than {_RAISING} {passed[-1]:g}" if passed else ""
     if len(passed) < len(TEMPERATURES):
         upper = f"{TEMPERATURES[len(passed)]:g}"
-        than = f"{than}, and less than to {upper}" if passed else f"less than raising the temperature from 1 to {upper}"
-    sentence, label = f"It moves predictions {than}.", _LABELS[len(passed)]
+        than = f"{than}, but less than raising it to {upper}" if passed else f"less than {_RAISING} {upper}"
+    sentence, label = f"That moves predictions {than}", _LABELS[len(passed)]
     if rounding := known.get(BFLOAT16):
         ratio = kl / rounding
         times = "less than" if ratio < 1 else f"{figure(float(f'{ratio:.2g}'))} times"
-        sentence += f" That is {times} the KL of running the source in bfloat16."
+        sentence += f", and is {times} the KL of running the source in bfloat16"
         label = "As close as bfloat16" if ratio <= _ALIKE and not passed else label
-    return Placing(label, not passed, sentence)
+    return Placing(label, not passed, f"{sentence}.")

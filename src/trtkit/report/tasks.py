@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from trtkit.runtime.base import BaseEngine
 from trtkit.runtime.text.tokenizer import Tokenizer
 
 _Z = 1.96  # standard errors either way, for a 95% interval
+_SEED = 1234  # the harness's own, so that a task gets the same examples as there
 _REFUSED = {"UNSAFE_CODE": "runs the code that a model writes", "MULTIMODAL": "has images or sound"}
 
 
@@ -42,8 +44,10 @@ class Tasks:
         if not find_spec("lm_eval"):
             raise TrtkitError("--tasks needs lm-evaluation-harness. Install it with: pip install 'trtkit[tasks]'")
         with progress("Loading the tasks"):
+            import datasets
             from lm_eval.tasks import TaskManager
 
+            datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading a local file would call the network
             paths = [Path(name).expanduser() for name in names]
             # Indexing its own thousands of tasks takes seconds.
             self._manager = TaskManager(include_defaults=not all(path.is_file() for path in paths))
@@ -52,7 +56,7 @@ class Tasks:
 
     def scores(self, engine: BaseEngine, tokenizer: Tokenizer | None, max_length: int, name: str) -> Scores:
         """A group is scored over the questions of all its tasks."""
-        from lm_eval import simple_evaluate
+        from lm_eval import evaluate
 
         from trtkit.report.harness import EngineModel
 
@@ -60,9 +64,13 @@ class Tasks:
             raise TrtkitError(f"{name} has no tokenizer to read the tasks with. Leave out --tasks.")
         model = EngineModel(engine, tokenizer, min(max_length, engine.max_length), name)
         tasks = {key: task for parts in self._parts.values() for key, task in parts.items()}
-        found = simple_evaluate(
-            model, tasks=list(tasks.values()), task_manager=self._manager, limit=self._limit, bootstrap_iters=0
-        )
+        # Not `simple_evaluate`, which also runs git and pip for each model, and prints their errors.
+        random.seed(0)
+        np.random.seed(_SEED)
+        for task in tasks.values():
+            task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
+            task.set_fewshot_seed(_SEED)
+        found = evaluate(model, self._manager.load(list(tasks.values())), limit=self._limit, bootstrap_iters=0)
         scores = Scores()
         for title, parts in self._parts.items():
             for part in parts:
@@ -129,4 +137,7 @@ def _compared(task: str, metric: str, source: Score, candidate: Score) -> TaskSc
             center = changes.sum() / count
             error = math.sqrt((worse + better + 1) / count - center**2) / math.sqrt(count)
         interval = [float(center - _Z * error), float(center + _Z * error)]
-    return TaskScore(task, metric, source.questions, source.value, candidate.value, loss, interval, worse, better)
+    possible_loss = max(-sign * end for end in interval) / (abs(source.value) or 1) if interval else loss
+    return TaskScore(
+        task, metric, source.questions, source.value, candidate.value, loss, possible_loss, interval, worse, better
+    )

@@ -27,14 +27,14 @@ def interleaved_rates(openers: Sequence[Callable[[], LLM]]) -> list[Rates | None
     for _, (opener, own) in counted(turns, "Timing each model in turn", ROUNDS * len(openers)):
         with suppress(TrtkitError), opener() as llm:  # it is too short, or so damaged that its replies have failed too
             own.append(measure_speed(llm.engine, llm.spec.vocab_size, 1, TIMED_PROMPT, params, runs=1))
-    return [
-        Rates(steady([x.prefill_tokens_per_s for x in own]), steady([x.decode_tokens_per_s for x in own]))
-        if len(own) == ROUNDS
-        else None
-        for own in rounds
-    ]
+    timed = {index: own for index, own in enumerate(rounds) if len(own) == ROUNDS}
+    prefill = steady([[x.prefill_tokens_per_s for x in own] for own in timed.values()])
+    decode = steady([[x.decode_tokens_per_s for x in own] for own in timed.values()])
+    rates = dict(zip(timed, map(Rates, prefill, decode), strict=True))
+    return [rates.get(index) for index in range(len(openers))]
 
 
-def steady(rates: Sequence[float]) -> float | None:
-    """The median, unless the rounds differ so much that it means nothing."""
-    return median(rates) if max(rates) - min(rates) <= MAX_SPREAD * median(rates) else None
+def steady(models: Sequence[Sequence[float]]) -> list[float | None]:
+    """The median of each model's rounds. If those of any differ much, the machine was busy, and none counts."""
+    is_steady = all(max(rates) - min(rates) <= MAX_SPREAD * median(rates) for rates in models)
+    return [median(rates) if is_steady else None for rates in models]
