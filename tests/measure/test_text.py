@@ -62,6 +62,7 @@ def test_a_short_text_is_one_window(llm, tmp_path):
         ("cut.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3"),
         ("mixed.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}\n{"text": "b"}', "line 2"),
         ("role.jsonl", b'\n{"messages": [{"content": "a"}]}', "line 2.*role"),
+        ("case.jsonl", b'{"messages": [{"role": "Assistant", "content": "a"}]}', 'line 1.*as "assistant"'),
         ("missing.txt", None, "Cannot read"),
     ],
 )

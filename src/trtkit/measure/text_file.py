@@ -21,6 +21,7 @@ from trtkit.storage.json_values import JSON_START, JSON_SUFFIXES, json_values
 
 _Result = TypeVar("_Result")
 _PIECE_CHARACTERS = 2**16
+_ROLES = ("system", "user", "assistant", "tool")
 _MAX_UNUSABLE = 1000  # conversations, after which no more are read
 
 
@@ -168,7 +169,13 @@ def _part(value: Any, place: str, is_log: bool) -> str | _Conversation:
         raise TrtkitError(
             f'{place}: every line must be like {{"text": "..."}}, or every one like {{"messages": [...]}}.'
         )
-    return _Conversation(value, place) if is_log else _checked(value[key] + "\n\n")
+    if not is_log:
+        return _checked(value[key] + "\n\n")
+    # A template would write such a role as it is, and the turn would not be scored.
+    for role in (str(message.get("role")) for message in value[key] if isinstance(message, dict)):
+        if role not in _ROLES and (meant := role.strip().lower()) in _ROLES:
+            raise TrtkitError(f'{place}: write the role {role!r:.100} as "{meant}".')
+    return _Conversation(value, place)
 
 
 def _checked(text: str) -> str:
