@@ -26,6 +26,7 @@ from trtkit.model.recipe import Recipe
 from trtkit.model.weights import Weight
 from trtkit.quantize import quantize
 from trtkit.storage.checkpoint import Checkpoint
+from trtkit.storage.manifest import read_manifest, weights_in_words
 from trtkit.storage.source import locate
 
 
@@ -113,6 +114,7 @@ def test_another_tools_file_gives_that_tools_logits(name, held_as, tmp_path):
     assert (logits - expected).std() < 0.005 * expected.std()
     [up] = (x for x in onnx.load(llm.folder / "model.onnx").graph.initializer if x.name == "stored.layers.0.ffn.up")
     assert up.data_type == getattr(onnx.TensorProto, held_as)
+    assert weights_in_words(read_manifest(llm.folder)).endswith("stored as float16") == (held_as == "FLOAT16")
 
 
 def test_only_fp8_that_stays_fp8_needs_a_newer_card():

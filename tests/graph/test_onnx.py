@@ -109,7 +109,8 @@ def test_the_commands_take_the_folder(tmp_path):
         assert result.exit_code == 0
         return result.stdout
 
-    succeeded("export", "onnx", model, "-o", graph, "--quant", "none", "--max-seq-len", 128)
+    printed = succeeded("export", "onnx", model, "-o", graph, "--quant", "none", "--max-seq-len", 128, "--json")
+    assert json.loads(printed)["dtype"] == "float16"
     assert len(json.loads(succeeded("run", graph, "Hi", "--max-tokens", 3, "--json"))["token_ids"]) == 3
     assert json.loads(succeeded("inspect", graph, "--json"))["stored"]["backend"] == "onnx"
     [candidate] = report(graph, tmp_path / "report", windows=1, window_len=48, quick=True).candidates

@@ -90,7 +90,7 @@ def test_the_command_prints_how_to_start_it(llm, tmp_path):
     words = ["export", "triton", str(llm.folder), "-o", str(tmp_path / "models"), "--name", "tiny", "--json"]
     printed = json.loads(CliRunner().invoke(app, words, catch_exceptions=False).stdout)
     assert [command.split()[:2] for command in printed["start"]] == [["docker", "build"], ["docker", "run"]]
-    assert "/v2/models/tiny/generate" in printed["request"]
+    assert "/v2/models/tiny/generate" in printed["request"] and printed["recipe"] == "not quantized"
     assert "numba" in (tmp_path / "models/Dockerfile").read_text()
     with pytest.raises(TrtkitError, match="tiny/1/engine"):
         LLM(tmp_path / "models")

@@ -11,7 +11,7 @@ MISSED_LIMIT, BAD_INPUT = 1, 2
 def print_checkpoint(folder: Path, as_json: bool, **more: Any) -> None:
     from trtkit.convert.fallback import stored_family
     from trtkit.model.tree_spec import TreeSpec
-    from trtkit.storage.manifest import HELD_FORMATS, read_manifest, weights_in_words
+    from trtkit.storage.manifest import HELD_FORMATS, held_dtype, read_manifest, weights_in_words
 
     manifest = read_manifest(folder)
     spec, recipe = manifest.spec, manifest.recipe
@@ -21,7 +21,7 @@ def print_checkpoint(folder: Path, as_json: bool, **more: Any) -> None:
         fields |= {"family": described.spec.family if described else None, "model_type": spec.model_type}
     else:
         fields["family"] = spec.family
-    fields |= {"dtype": manifest.dtype, "recipe": asdict(recipe) if as_json else weights_in_words(manifest)}
+    fields |= {"dtype": held_dtype(manifest), "recipe": asdict(recipe) if as_json else weights_in_words(manifest)}
     if as_json and HELD_FORMATS in manifest.details:
         fields[HELD_FORMATS] = manifest.details[HELD_FORMATS]
     if manifest.kind == "checkpoint" and (bits := manifest.details.get("bits_per_weight")):

@@ -22,8 +22,9 @@ from trtkit.storage.text_files import GENERATION_CONFIG
 _LIBRARIES = ("trtkit", "numpy", "torch", "nvidia-modelopt")
 _SEAL = "seal"  # a checksum of all the other fields, which shows that someone has edited the manifest itself
 
-# In the details of a Hugging Face folder: the quantized formats in its files, and how many weights lost their codes.
+# In the details of a Hugging Face folder or graph: the quantized formats in it, and how many weights lost their codes.
 HELD_FORMATS, DEQUANTIZED = "held_formats", "dequantized"
+HELD_DTYPE = "held_dtype"  # beside those two, in the details of a graph: its floats are not of the checkpoint's dtype
 
 # An "export" is for other runtimes. To trtkit it is a Hugging Face model like any other.
 Kind = Literal["checkpoint", "engine", "export"]
@@ -60,12 +61,16 @@ class Manifest:
         return " and ".join(self.adapters) or None
 
 
+def held_dtype(manifest: Manifest) -> str:
+    return str(manifest.details.get(HELD_DTYPE, manifest.dtype))
+
+
 def weights_in_words(manifest: Manifest) -> str:
     """Its recipe, and what the files hold where the backend that they are for has no kernel for that."""
     if not (count := manifest.details.get(DEQUANTIZED)):
         return str(manifest.recipe)
     which = f"{count:,} of those weights are" if manifest.details[HELD_FORMATS] else "all its weights are"
-    return f"{manifest.recipe}; {which} stored as {manifest.dtype}"
+    return f"{manifest.recipe}; {which} stored as {held_dtype(manifest)}"
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -9,13 +9,14 @@ from trtkit.build.tensorrt import log
 from trtkit.build.tensorrt.plan import write_plan
 from trtkit.build.tensorrt.probe import largest_activation
 from trtkit.build.tensorrt.target import PlanTarget
+from trtkit.kernels.onnx.formats import HalfConstant, nodes_for
 from trtkit.kernels.onnx.ops import write_graph
 from trtkit.kernels.onnx.passes import DATA_FILE, GRAPH_FILE, PLAN_FILE, max_blocks, profiles
 from trtkit.kernels.onnx.weights import FP16_MAX
 from trtkit.model.costs import model_bytes
 from trtkit.storage.checkpoint import DecoderWeights
 from trtkit.storage.engine_folder import engine_details
-from trtkit.storage.manifest import write_manifest
+from trtkit.storage.manifest import DEQUANTIZED, HELD_DTYPE, HELD_FORMATS, write_manifest
 from trtkit.storage.output import atomic_folder
 from trtkit.storage.text_files import copy_text_files
 
@@ -35,6 +36,8 @@ def write_engine(job: BuildJob, checkpoint: DecoderWeights, target: PlanTarget |
             for name in (GRAPH_FILE, DATA_FILE):
                 (folder / name).unlink()
             fusions = log.fusions(listing, (node.name for node in model.graph.node))
+        quantized = [own for own in checkpoint.formats.values() if own.quantized]
+        held = [own.name for own in quantized if not isinstance(nodes_for(own), HalfConstant)]
         details = engine_details(job.backend.name, limits, fusions_on(fusions)) | {
             "fusions_off": fusions_off(fusions),
             "layout": asdict(replace(checkpoint.layout, tp=1, pp=1, ep=1)),
@@ -42,6 +45,9 @@ def write_engine(job: BuildJob, checkpoint: DecoderWeights, target: PlanTarget |
             "profiles": largest,
             "max_blocks": blocks,
             "largest_activation": amax,
+            HELD_FORMATS: sorted(set(held)),
+            DEQUANTIZED: len(quantized) - len(held),
+            HELD_DTYPE: "float16",
         }
         write_manifest(folder, replace(checkpoint.manifest, kind="engine", details=details))
     close_call = (

@@ -197,7 +197,7 @@ def missing_kernel(uses: Iterable[Use], *, engines: bool) -> Unsupported | None:
                 return Unsupported(f"TensorRT-LLM's engines have no kernel for {what}", "use `trtkit export hf`")
             return Unsupported(
                 f"{PYTORCH_BACKEND} has no kernel for {what}",
-                "build an engine, or choose another --quant, such as none",
+                "build an engine, export with --format compressed-tensors, or choose another --quant",
             )
     return None
 

@@ -38,7 +38,7 @@ from trtkit.serve.triton.repository import (
     turn_to_write,
 )
 from trtkit.storage.engine_folder import EngineFolder
-from trtkit.storage.manifest import MANIFEST, check_contents
+from trtkit.storage.manifest import MANIFEST, check_contents, weights_in_words
 
 _ENTRY = '''"""Triton's entry point. Where trtkit is not installed, the copy beside this file is used."""
 
@@ -66,6 +66,7 @@ class ExportedRepository:
     folder: Path
     name: str
     backend: str
+    recipe: str
     start: list[str]  # shell commands, in order
     start_without_docker: str | None
     request: str
@@ -123,7 +124,8 @@ def export_triton(
     uses_gpu = _uses_gpu(stored, device) or any(_uses_gpu(others[x], _device_of(folder / x)) for x in others)
     start = container.start_commands(folder, stored, image, uses_gpu)
     local = shlex.join(["trtkit", "triton", str(folder)]) if container.needs_own_image(stored) else None
-    return ExportedRepository(folder, name, stored.backend, start, local, container.trial_request(name))
+    recipe = weights_in_words(stored.manifest)
+    return ExportedRepository(folder, name, stored.backend, recipe, start, local, container.trial_request(name))
 
 
 def _other_engines(folder: Path, name: str, stored: EngineFolder) -> dict[str, EngineFolder]:
