@@ -15,6 +15,8 @@ from support.tiny_chat import save_chat_model
 from support.tiny_models import edit_config
 from trtkit import LLM, SamplingParams
 from trtkit.cache import engine_for
+from trtkit.cli.terminal import _json_line
+from trtkit.runtime.outputs import CompletionOutput, RequestOutput, ToolCall
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
@@ -113,6 +115,12 @@ def test_an_input_file_goes_on_past_a_prompt_that_is_too_long(llm):
     assert lines[1]["finish_reason"] == "error"
     assert "600 tokens, and this engine's limit is 512" in lines[1]["error"]
     assert len(lines[3]["token_ids"]) == len(lines[3]["logprobs"]) == 2
+
+
+def test_a_line_of_json_has_the_tool_calls():
+    output = CompletionOutput(0, "", [1], "tool_calls", tool_calls=[ToolCall(0, "1", "weather", "{}", True)])
+    [call] = json.loads(_json_line(RequestOutput(0, [1], [output]), output))["tool_calls"]
+    assert call["function"] == {"name": "weather", "arguments": "{}"}
 
 
 @posix_only

@@ -51,9 +51,13 @@ def test_what_is_not_understood_is_refused(text, message, tmp_path):
         run("report", "model", "--config", tmp_path / "options.yaml")
 
 
-def test_a_shell_completes_options():
-    variables = {"_TRTKIT_COMPLETE": "complete_bash", "COMP_WORDS": "trtkit report --max-", "COMP_CWORD": "2"}
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("report --max-", "--max-kl --max-task-loss"), ("quantize --quant in", "int8 int4")]
+)
+def test_a_shell_completes_options(typed, offered):
+    last = str(len(typed.split()))
+    variables = {"_TRTKIT_COMPLETE": "complete_bash", "COMP_WORDS": f"trtkit {typed}", "COMP_CWORD": last}
     printed = subprocess.run(
         [sys.executable, "-m", "trtkit"], env=os.environ | variables, capture_output=True, text=True
     )
-    assert printed.stdout.split() == ["--max-kl", "--max-task-loss"]
+    assert printed.stdout.split() == offered.split()

@@ -42,7 +42,8 @@ def _entries(path: Path) -> Iterator[tuple[str, list[str]]]:
         # Nodes keep repeated keys, and what was written: YAML would make 1.10 a number and `no` false.
         root = yaml.compose(read_text(path, "option"), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise TrtkitError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        problem = " ".join(str(error).replace('"<unicode string>",', "").split())
+        raise TrtkitError(f"{path} is not valid YAML: {problem}") from None
     if not isinstance(root, yaml.MappingNode):
         raise TrtkitError(f"{path} must have an option on each line, such as `quant: int4`.")
     seen = set()

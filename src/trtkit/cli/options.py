@@ -13,6 +13,11 @@ from trtkit.runtime.config import option_defaults
 
 FORMAT_NAMES = "int8, fp8, fp8-w8a8, int4, nvfp4, nvfp4-w4a4"
 
+
+def quant_option(text: str) -> Any:
+    return Option(metavar="FORMAT", help=text, autocompletion=lambda: FORMAT_NAMES.split(", "))
+
+
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A hub id, or the folder of a Hugging Face model, a checkpoint or an engine.")
 ]
@@ -22,13 +27,13 @@ Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto takes the GPU
 Backend = Annotated[
     str,
     Option(
-        metavar="auto|trtllm|tensorrt|native|transformers",
-        help="auto takes TensorRT-LLM where it can build the model as it is, then native, then transformers.",
+        metavar="NAME",
+        help="trtllm, tensorrt, native or transformers. auto takes TensorRT-LLM where it can build the model as it is, "
+        "then native, then transformers.",
     ),
 ]
 Quant = Annotated[
-    str | None,
-    Option(metavar="FORMAT", help=f"{FORMAT_NAMES} or none. int8 by default; what is quantized keeps its own."),
+    str | None, quant_option(f"{FORMAT_NAMES} or none. int8 by default; what is quantized keeps its own.")
 ]
 Layers = Annotated[
     str | None, Option(metavar="ffn|all", help="ffn by default; all adds attention and the output head.")

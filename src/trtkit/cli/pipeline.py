@@ -22,6 +22,7 @@ from trtkit.cli.options import (
     Pp,
     Quant,
     Tp,
+    quant_option,
 )
 from trtkit.cli.printing import print_checkpoint, print_result
 
@@ -46,15 +47,15 @@ def quantize(
     model: Model,
     output: Output,
     quant: Annotated[
-        str | None,
-        Option(metavar="FORMAT", help=f"{FORMAT_NAMES}. int8 by default. w8a8 and w4a4 round activations too."),
+        str | None, quant_option(f"{FORMAT_NAMES}. int8 by default. w8a8 and w4a4 round activations too.")
     ] = None,
     layers: Layers = None,
     group_size: Annotated[
         int | None, Option(metavar="64|128", help="Columns that share a scale in int4. 128 where the model allows.")
     ] = None,
     text: Annotated[
-        Path | None, Option(metavar="FILE", help="To calibrate and tune on. By default the model writes its own.")
+        Path | None,
+        Option(metavar="FILE", help="Text or chat logs to calibrate and tune on. By default the model writes its own."),
     ] = None,
     tune: Annotated[
         bool, Option("--tune", help="Choose the codes by calibration, and give sensitive parts more bits.")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from trtkit.cli.options import AsJson, KvCache, Layers, Output, count
+from trtkit.cli.options import AsJson, KvCache, Layers, Output, count, quant_option
 from trtkit.cli.printing import MISSED_LIMIT
 from trtkit.progress import note
 
@@ -40,8 +40,7 @@ def report(
         Option(metavar="MODEL", help="The source model: needed if it has moved, or if another tool quantized MODEL."),
     ] = None,
     quant: Annotated[
-        list[str] | None,
-        Option(metavar="Q", help="Of a Hugging Face model: int8 and fp8 by default. Repeatable, and takes none."),
+        list[str] | None, quant_option("To try on a Hugging Face model, or none. Repeatable. int8 and fp8 by default.")
     ] = None,
     layers: Layers = None,
     kv_cache: KvCache = "auto",

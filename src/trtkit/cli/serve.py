@@ -33,9 +33,11 @@ def serve(
         Path | None, Option(metavar="FILE", help="A Jinja template, in place of the model's own.")
     ] = None,
     generation_config: Annotated[
-        bool, Option(help="Sample as the model's generation_config.json says, where a request is silent.")
+        bool, Option(help="Take the sampling defaults from generation_config.json.", rich_help_panel="Requests")
     ] = True,
-    log_requests: Annotated[bool, Option(help="Write a line for each request, without its text.")] = True,
+    log_requests: Annotated[
+        bool, Option(help="Write a line for each request, without its text.", rich_help_panel="Requests")
+    ] = True,
     max_queue: MaxQueue = limits.DEFAULT_MAX_QUEUE,
     max_body_bytes: Annotated[int, count("The largest request.", "Limits")] = limits.DEFAULT_MAX_BODY_BYTES,
     drain_seconds: Annotated[

@@ -113,6 +113,8 @@ def _json_line(result: RequestOutput, output: CompletionOutput) -> str:
         "finish_reason": output.finish_reason,
         "prompt_tokens": len(result.prompt_token_ids),
     }
+    if output.reasoning or output.tool_calls:
+        line |= {key: value for key, value in output.message.items() if key != "role"}
     if output.logprobs is not None:
         line["logprobs"] = [asdict(entry) for entry in output.logprobs]
     if result.prompt_logprobs is not None:
