@@ -60,7 +60,8 @@ def test_block_fp8_is_its_own_source(tmp_path):
 def test_the_report_says_which_is_best(source, tmp_path):
     good, worse = (published(source, tmp_path / quant, quant) for quant in ("int8", "fp8"))
     found = report([good, worse], tmp_path / "out", reference=source, windows=4, window_len=32)
-    assert re.search(r"int8: No fault.*closest to the source.*\nfp8: No fault.*int8 is closer", summary(found))
+    assert re.search(r"int8: .*closest to the source.*\nfp8: .*int8 is closer", summary(found))
+    assert not any(candidate.faults for candidate in found.candidates)
 
 
 def test_a_swap_in_their_files_is_found_although_their_codes_need_not_be_the_nearest(source, tmp_path):
