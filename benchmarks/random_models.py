@@ -64,7 +64,9 @@ def write_random_slice(folder, name):
     fields = config.to_diff_dict() | {"architectures": [type(model).__name__], "dtype": "bfloat16"}
     tensors = {key: TensorInfo(tuple(value.shape), BFLOAT16) for key, value in model.state_dict().items()}
     if config.model_type == "nemotron_h":
-        del fields["num_experts_per_tok"]  # by which llama.cpp would take it for an expert model
+        pattern = SLICES[name]["hybrid_override_pattern"]
+        fields |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        del fields["layers_block_type"], fields["num_experts_per_tok"]
         tensors = {key.replace("model.", "backbone.", 1): info for key, info in tensors.items()}
     if config.model_type == "gpt_oss":
         unconverted = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]

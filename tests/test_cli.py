@@ -15,6 +15,7 @@ from support.tiny_chat import save_chat_model
 from support.tiny_models import edit_config
 from trtkit import LLM, SamplingParams
 from trtkit.cache import engine_for
+from trtkit.cli.prompt_file import read_entries
 from trtkit.cli.terminal import _json_line
 from trtkit.runtime.outputs import CompletionOutput, RequestOutput, ToolCall
 
@@ -224,3 +225,9 @@ def test_a_signal_leaves_nothing_half_written(model, tmp_path, monkeypatch, numb
     assert result.stderr.endswith(message + b"\n")
     assert b"Traceback" not in result.stderr
     assert not list((tmp_path / "engines").iterdir())
+
+
+def test_a_datasets_choices_are_data_and_guided_choice_is_a_setting(tmp_path):
+    (tmp_path / "lines.jsonl").write_text('{"prompt": "a", "choices": ["x"]}\n{"prompt": "a", "guided_choice": ["x"]}')
+    entries = read_entries(tmp_path / "lines.jsonl", SamplingParams())
+    assert [entry.params.choices for entry in entries] == [None, ("x",)]

@@ -69,12 +69,12 @@ def test_a_model_is_built_and_timed(llama):
     assert 0 < result["between_tokens_ms_median"] <= result["between_tokens_ms_p99"]
 
 
-@pytest.mark.parametrize(("name", "element_bytes"), [("llama", 2), ("mixtral", 4)])
-def test_the_kv_cache_is_counted_in_the_type_that_the_cpu_keeps(name, element_bytes, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "kv_cache", "element_bytes"), [("mixtral", "auto", 2), ("llama", "int8", 1)])
+def test_the_kv_cache_is_counted_in_the_type_that_the_cpu_keeps(name, kv_cache, element_bytes, tmp_path, monkeypatch):
     counted, count = [], benchmark.kv_bytes_read
     monkeypatch.setattr(benchmark, "kv_bytes_read", lambda *given: counted.append(count(*given)) or counted[-1])
     model = save_tiny_model(name, tmp_path / "model")
-    bench(model, random_weights=True, device="cpu", input_len=8, output_len=4, runs=1)
+    bench(model, random_weights=True, kv_cache=kv_cache, device="cpu", input_len=8, output_len=4, runs=1)
     config = json.loads((model / "config.json").read_text())
     width = config["hidden_size"] // config["num_attention_heads"] * config["num_key_value_heads"]
     assert counted == [10 * config["num_hidden_layers"] * 2 * width * element_bytes]

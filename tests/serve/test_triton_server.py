@@ -138,7 +138,7 @@ class TestNativeEngine:
             "Shorten the prompt": {"text_input": " " * 4_000_000},
             "at most 64": {"stop_words": ["a"] * 100_000},
             "empty": {"text_input": ""},
-            "max_tokens": {"max_tokens": 0},
+            "max_tokens": {"max_tokens": -1},
             "temperature": {"temperature": -1},
             "bad_words": {"bad_words": "no"},
             "min_p is not": {"min_p": 0.1},

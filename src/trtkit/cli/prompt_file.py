@@ -16,7 +16,9 @@ from trtkit.storage.json_values import JSON_START, JSON_SUFFIXES, json_values
 
 STDIN = Path("-")
 MAX_BYTES = 2**28
-_SAMPLING_KEYS = {field.name for field in fields(SamplingParams)}
+# By key, the field that it sets. Evaluation files have "choices" as data, so two go by the names of vLLM's server.
+_RENAMED = {"choices": "guided_choice", "regex": "guided_regex"}
+_SAMPLING_KEYS = {_RENAMED.get(field.name, field.name): field.name for field in fields(SamplingParams)}
 
 
 @dataclass(frozen=True)
@@ -65,5 +67,5 @@ def _entry(value: Any, params: SamplingParams) -> Entry:
     if not isinstance(value, dict):
         raise TrtkitError('Each request is an object, such as {"prompt": "Hello"}.')
     prompt_key(value)
-    own = {key: value[key] for key in _SAMPLING_KEYS & value.keys() if value[key] is not None}
+    own = {name: value[key] for key, name in _SAMPLING_KEYS.items() if value.get(key) is not None}
     return Entry(value, replace(params, **own) if own else params)
