@@ -1,6 +1,7 @@
 """llama.cpp through its C interface, driven as its own batched benchmark drives it."""
 
 import ctypes
+import json
 from pathlib import Path
 
 import llama_cpp as api
@@ -19,6 +20,8 @@ def convert(model, folder):
 
     source, whole = Path(model.source), folder / "BF16.gguf"
     config = ModelBase.load_hparams(source, False)
+    if config["model_type"] == "nemotron_h":  # transformers' defaults would make it an expert model
+        config = json.loads((source / "config.json").read_text())
     converter = get_model_class(get_model_architecture(config, ModelType.TEXT))
     converter.no_mtp = True
 
@@ -27,7 +30,7 @@ def convert(model, folder):
         self.gguf_writer.add_vocab_size(config["vocab_size"])
 
     converter.set_vocab = no_vocabulary
-    converter(source, gguf.LlamaFileType.MOSTLY_BF16, whole).write()
+    converter(source, gguf.LlamaFileType.MOSTLY_BF16, whole, hparams=config).write()
     if model.quant not in GGUF_TYPES:
         return
     for name in GGUF_TYPES[model.quant]:
