@@ -67,7 +67,7 @@ def write_random_slice(folder, name):
     if config.model_type == "nemotron_h":
         pattern = SLICES[name]["hybrid_override_pattern"]
         fields |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
-        fields = {key: value for key, value in fields.items() if not re.search("expert|moe|block_type", key)}
+        fields = {key: x for key, x in fields.items() if not re.search("expert|moe|block_type|_group$", key)}
         tensors = {key.replace("model.", "backbone.", 1): info for key, info in tensors.items()}
     if config.model_type == "gpt_oss":
         unconverted = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
