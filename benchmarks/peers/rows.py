@@ -122,8 +122,11 @@ TARGETS = {
     **alone_and_batched("1.7b-int8", "SmolLM2-1.7B `int8`", model=LARGER, peers=LLAMAS),
     **alone_and_batched("1.7b-int4", "SmolLM2-1.7B `int4`", model=LARGER, quant="int4", peers=LLAMAS),
     **alone_and_batched("granite", "Granite 3.1 1B-A400M `int8`", model=GRANITE),
-    "qwen3.5": Row("Qwen3.5-9B's layers, `int8`", 1, 256, 33, model="qwen3.5-9b"),
-    "nemotron-h": Row("Nemotron-H-8B's layers, `int8`", 1, 256, 33, model="nemotron-h-8b"),
+    **{
+        f"{key}-{quant}": Row(f"{title}'s layers, `{quant}`", 1, 256, 33, model=title.lower(), quant=quant)
+        for key, title in (("qwen3.5", "Qwen3.5-9B"), ("nemotron-h", "Nemotron-H-8B"))
+        for quant in ("int8", "int4")
+    },
     "gpt-oss": Row("gpt-oss-20b's layers, MXFP4", 1, 256, 33, model="gpt-oss-20b", quant=None),
 }
 WIDE = {
