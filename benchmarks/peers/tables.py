@@ -41,7 +41,7 @@ def asides(result, figure):
             whose = "" if entry["engine"] == OURS else f"{entry['engine']}, "
             yield f"{whose}{entry['aside']}: {number(median(entry[figure]))}"
     if result["bandwidth"] and figure == "decode":
-        read, bandwidth = rates(result, figure)[OURS] * result["step_bytes"], median(result["bandwidth"])
+        read, bandwidth = rates(result, figure)[OURS] * result["step_bytes"], max(result["bandwidth"])
         yield f"{read / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s"
 
 
