@@ -9,6 +9,7 @@ from trtkit.measure.divergence import figure
 from trtkit.report import document
 from trtkit.report.document import Report, Table, visible
 from trtkit.report.findings import Candidate, Choice
+from trtkit.report.verdicts import outcome, verdicts
 
 # An underscore inside a word is no markup. Colons and at signs would make links, mentions and emoji.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
@@ -16,7 +17,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|~&#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=
 
 def summary(report: Report) -> str:
     tables = [_aligned(document.headline_table(report), 1), _aligned(document.task_table(report), 3)]
-    remarks = [f"{x.name}: {x.label}. {x.text}" for x in document.verdicts(report)] + list(document.caveats(report))
+    remarks = [f"{x.name}: {x.label}. {x.text}" for x in verdicts(report)] + list(document.caveats(report))
     return "\n\n".join([*filter(None, tables), "\n".join(map(visible, remarks))])
 
 
@@ -35,9 +36,9 @@ def markdown(report: Report) -> str:
 def _paragraphs(report: Report) -> Iterator[str]:
     yield f"# Accuracy of {_plain(report.reference.model)}"
     yield _plain(document.scope(report))
-    if outcome := document.outcome(report):
-        yield f"**{_plain(outcome)}**"
-    yield "\n".join(f"- **{x.label}** ({_plain(x.name)}). {_plain(x.text)}" for x in document.verdicts(report))
+    if result := outcome(report):
+        yield f"**{_plain(result)}**"
+    yield "\n".join(f"- **{x.label}** ({_plain(x.name)}). {_plain(x.text)}" for x in verdicts(report))
     yield from map(_plain, document.caveats(report))
     yield from (_table(document.headline_table(report)), document.TERMS)
     if tasks := document.task_table(report):

@@ -16,10 +16,11 @@ from trtkit.model.kv_format import KvFormat
 from trtkit.model.recipe import DEFAULT_LAYERS, REPORT_QUANTS, Recipe
 from trtkit.report.accuracy import ReportOptions, measure_accuracy
 from trtkit.report.candidates import candidate_models, open_reference
-from trtkit.report.document import Report, is_over_limit
+from trtkit.report.document import Report
 from trtkit.report.page import html
 from trtkit.report.plain_text import markdown
 from trtkit.report.tasks import Tasks
+from trtkit.report.verdicts import is_over_limit
 from trtkit.runtime.device import choose_device
 from trtkit.storage.files import write_json
 from trtkit.storage.manifest import installed_versions, write_fields
