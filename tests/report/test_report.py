@@ -23,12 +23,13 @@ from trtkit.convert.ranks import RankFiles
 from trtkit.errors import TrtkitError
 from trtkit.quantize import quantize
 from trtkit.report import report
-from trtkit.report.document import outcome, ranked, visible
+from trtkit.report.document import ranked, visible
 from trtkit.report.figures import by_position
 from trtkit.report.findings import Yardstick
 from trtkit.report.plain_text import summary
 from trtkit.report.scale import BFLOAT16, TEMPERATURES, placing, temperature_name
 from trtkit.report.timing import steady
+from trtkit.report.verdicts import outcome
 from trtkit.runtime.text.tokenizer import Tokenizer
 from trtkit.storage.manifest import read_manifest, write_manifest
 
