@@ -319,11 +319,17 @@ def test_closing_ends_the_threads():
         run_sequences(decoder, [[1]], [1])
 
 
-@pytest.mark.parametrize("weight_format", ["bfloat16", "int8"])
+@pytest.mark.parametrize("weight_format", ["bfloat16", "fp8"])
 @pytest.mark.parametrize("name", ["experts", "mla"])
-def test_only_the_routers_of_an_expert_model_multiply_in_float32(name, weight_format):
+def test_nothing_is_rounded_to_16_bits_before_the_router_of_finer_experts(name, weight_format):
     spec = SPECS[name]
-    packed = {key: pack_weight(weight) for key, weight in random_weights(spec, **FORMATS[weight_format]).items()}
+    check(spec, random_weights(spec, **FORMATS[weight_format]), lengths=[70], chunks=[50, 1], tolerance=5e-6)
+
+
+@pytest.mark.parametrize("name", ["experts", "mla"])
+def test_only_the_routers_of_int8_experts_multiply_in_float32(name):
+    spec = SPECS[name]
+    packed = {key: pack_weight(weight) for key, weight in random_weights(spec, **FORMATS["int8"]).items()}
     precision = Precision(spec, packed)
     in_floats = {key for key, mode in precision.gemms.items() if not mode.microkernel.takes_codes}
     routers = {key for key, info in inventory(spec).items() if info.role == "router"}

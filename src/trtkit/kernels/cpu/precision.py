@@ -55,15 +55,22 @@ class Precision:
             raise TrtkitError(f"The CPU kernels cannot compute a model with {feature}.")
         check_packed(spec, weights)
         magnitudes = packed_magnitudes(spec, weights)
-        plan = plan_kv_cache(magnitudes, kv_format, ("int16", "float32"), adds_bias=True)
+        # Rounding tips near ties in routers, which can cost as much as INT8 does. Other experts do without it.
+        routed = (
+            weights[name].format.element
+            for name, info in magnitudes.inventory.items()
+            if info.routed and info.is_multiplied
+        )
+        is_exact = not set(routed) <= {"int8", "int4", "fp4"}
+        plan = plan_kv_cache(magnitudes, kv_format, ("float32",) if is_exact else ("int16", "float32"), adds_bias=True)
         self.caches = [PageFormat(cache, held) for cache, held in zip(spec.caches, plan, strict=True)]
         matrices = _matrices_by_gemm(magnitudes.inventory)
         for name, *others in matrices.values():
             _check_shared_input(name, [weights[part] for part in (name, *others)], magnitudes.inventory[name].shape[-1])
         # A router is small, and its near ties choose between experts.
-        routers = {name for name in matrices if magnitudes.inventory[name].role == "router"}
+        in_floats = {name for name in matrices if is_exact or magnitudes.inventory[name].role == "router"}
         self.gemms = {
-            name: float32_mode(weights[name]) if name in routers else fastest_mode([weights[part] for part in parts])
+            name: float32_mode(weights[name]) if name in in_floats else fastest_mode([weights[part] for part in parts])
             for name, parts in matrices.items()
         }
         for name in self._too_noisy(magnitudes, weights, matrices):
