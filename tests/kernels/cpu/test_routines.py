@@ -65,6 +65,25 @@ def test_code_is_compiled_again_only_if_it_is_damaged_or_stale(tmp_path):
     assert compiles(cache, PYTHONPATH=str(copy.parent))
 
 
+SHARED = """
+import sys
+from trtkit.kernels.cpu.jit import compile_pool, compiler, loader, routines
+compile_pool.default_threads, compile_pool._LEAST_SHARE = lambda: 2, 1
+sys.executable = sys.argv[1]
+own, compile_routine = [], compiler.compile_routine
+compiler.compile_routine = lambda routine: own.append(routine) or compile_routine(routine)
+wanted = [routines.Microkernel(dtype) for dtype in ("float32", "int8")]
+loader.load(wanted)
+assert all(map(loader.address_of, wanted))
+print(len(own))
+"""
+
+
+@pytest.mark.parametrize(("program", "own"), [(sys.executable, "1"), ("false", "2"), ("no-such-program", "2")])
+def test_another_process_shares_the_compiling_if_it_can(tmp_path, program, own):
+    assert python("-c", SHARED, program, NUMBA_CACHE_DIR=str(tmp_path)).stdout.strip() == own
+
+
 def test_a_warm_start_does_not_import_numba():
     decoder_for(BASE, random_weights(BASE))
     assert python("-c", STEP, PYTHONPATH=os.pathsep.join(sys.path)).stdout.strip() == "False"
