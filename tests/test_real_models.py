@@ -5,6 +5,8 @@ TRTKIT_ALL_MODELS=1 pytest tests/test_real_models.py -s    runs every model in e
 
 import os
 import shutil
+from functools import partial
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from support.tiny_models import reference_logits, reference_model
 from trtkit import LLM, SamplingParams
 from trtkit.build import build
 from trtkit.convert import convert
+from trtkit.kernels.cpu.ops import CpuOps
 from trtkit.quantize import quantize
 
 pytestmark = pytest.mark.real_models
@@ -23,11 +26,16 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CASES = [(SMOL, "int8"), (GPT2, "fp8"), (GPT2, "none")]
-if os.environ.get("TRTKIT_ALL_MODELS"):
-    models = (SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", GPT2, GRANITE)
+if ALL_MODELS := os.environ.get("TRTKIT_ALL_MODELS"):
+    models = (SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", GPT2)
     CASES = [(model, quant) for model in models for quant in ("none", "int8", "fp8")]
-EXPERTS_KL = 0.0039 / 4  # a quarter of what INT8 costs Granite: rounding tips a few near ties in its routers
+    CASES += [(GRANITE, "none"), (GRANITE, "fp8")]
 NEAR_TIE = 0.01  # two paths may choose differently where the best two logits are closer than this
+
+
+def mean_kl(expected, found):
+    expected, found = (torch.from_numpy(logits).double().log_softmax(-1) for logits in (expected, found))
+    return (expected.exp() * (expected - found)).sum(-1).mean().item()
 
 
 @pytest.mark.parametrize(("model", "quant"), CASES)
@@ -36,15 +44,40 @@ def test_logits_match_transformers_holding_the_same_weights(tmp_path, model, qua
     checkpoint = convert(model, folder) if quant == "none" else quantize(model, folder, quant=quant)
     with LLM(build(checkpoint, tmp_path / "engine").folder, device="cpu") as llm:
         tokens = llm.tokenizer.encode(TEXT)[:512]
-        ours = torch.from_numpy(llm.logits(tokens))
-    theirs = torch.from_numpy(reference_logits(reference_model(model, checkpoint), tokens))
+        ours = llm.logits(tokens)
+    kl = mean_kl(reference_logits(reference_model(model, checkpoint), tokens), ours)
     shutil.rmtree(tmp_path)
 
-    assert len(tokens) == 512
-    ours, theirs = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
-    kl = (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
     print(f"\n{model} {quant}: KL {kl:.1e}")
-    assert kl <= (EXPERTS_KL if model == GRANITE else 1e-4)
+    assert len(tokens) == 512 and kl <= 1e-4
+
+
+@pytest.mark.skipif(not ALL_MODELS, reason="takes minutes")
+def test_integers_cost_int8_experts_little_and_only_by_tipping_their_routers(tmp_path, monkeypatch):
+    routers, experts = [], CpuOps.experts  # a buffer that is held is not used again by later layers
+    monkeypatch.setattr(CpuOps, "experts", lambda ops, *args: routers.append(args[1]) or experts(ops, *args))
+    checkpoint = quantize(GRANITE, tmp_path / "checkpoint")
+    with LLM(build(checkpoint, tmp_path / "engine").folder, device="cpu") as llm:
+        # One tipped router can make most of a window's KL, so it takes several windows to judge.
+        texts = [TEXT, *sorted(topics.values(), key=len)[-7:]]
+        windows = [llm.tokenizer.encode(text)[:512] for text in texts]
+        ours = [llm.logits(tokens) for tokens in windows]
+        choices = [torch.tensor(own.values.reshape(-1, own.width)[:512]).topk(8).indices for own in routers]
+    source = reference_model(GRANITE)
+    exact = [reference_logits(source, tokens) for tokens in windows]
+    source = reference_model(GRANITE, checkpoint)
+    theirs = [reference_logits(source, tokens) for tokens in windows]
+    shutil.rmtree(tmp_path)
+
+    def route_as_we_did(chosen, router, inputs, outputs):
+        return outputs[0], outputs[0].gather(1, chosen).softmax(-1), chosen
+
+    for layer, chosen in zip(source.model.layers, choices, strict=True):
+        layer.block_sparse_moe.router.register_forward_hook(partial(route_as_we_did, chosen))
+    same_routes = mean_kl(reference_logits(source, windows[-1]), ours[-1])
+    of_format, of_runtime = (np.mean([*map(mean_kl, *pair)]) for pair in ((exact, theirs), (theirs, ours)))
+    print(f"\nKL of INT8: {of_format:.1e}. Of the runtime: {of_runtime:.1e}, or {same_routes:.1e} on the same routes")
+    assert of_runtime <= of_format / 4 and same_routes <= 1e-4
 
 
 @pytest.fixture(scope="module")
