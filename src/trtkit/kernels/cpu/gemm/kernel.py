@@ -91,12 +91,13 @@ def gemm(
                     prefetch(own.scales + (in_stack * outputs + column))
         _prefetch_rows(target + panel * PANEL, stride, addend, panel * PANEL, outputs, order, rows)
 
-    # The main loop. A few rows prefetch all the members' next K tiles in turn, and more only their own member's.
+    # The main loop. A microkernel prefetches its own member's next K tile, or with a few rows all of them in turn.
     distance = _prefetch_distance(rows, max(1, members), matrix.pair_bytes)
     inputs = packed.rows + first * ((packed.width + K_TILE - 1) // K_TILE) * ROW_STRIDE
     for pair in range(0, pairs, K_TILE // 2):
         steps = min(K_TILE // 2, pairs - pair)
-        if pair + steps == pairs and ends_region and following[0]:  # memory would idle until the next GEMM began
+        looks_on = pair + steps == pairs and ends_region and following[0] != 0
+        if looks_on:  # memory would idle until the next GEMM began
             _aim_streams(streams, following + 1, following[0], 0)
         else:
             _aim_streams(streams, starts, members, pair * matrix.pair_bytes + distance)
@@ -105,7 +106,7 @@ def gemm(
             panel = in_stack * panels + first_panel + (member >> epilogue.gated) * apart
             own_sums, rounders = sums + member * rows * PANEL, own.rounders + panel * PANEL
             earlier, tile = own_sums if pair else scratch.zeros, starts[member] + pair * own.pair_bytes
-            if rows > FEW_ROWS:
+            if rows > FEW_ROWS or not (bundles.in_turn or looks_on):
                 _aim_streams(streams, starts + member, 1, pair * own.pair_bytes + distance)
             invoke(own.microkernel, (own_sums, earlier, inputs, inputs + K_TILE, tile, rounders, streams, rows, steps))
         inputs = inputs + rows * ROW_STRIDE

@@ -21,8 +21,8 @@ K_TILE = 256
 ROW_STRIDE = K_TILE + 32
 GROUP_ROWS = 64  # rows that pass over a panel while it is in the processor's cache
 
-# A few rows wait for memory, which a core reads far faster in several streams than in one. So a task takes a bundle
-# of panels that lie apart, and the microkernel prefetches from each in turn.
+# A few rows wait for memory, which some cores read faster in several streams than in one. There a task takes a bundle
+# of panels that lie apart, and the microkernel prefetches from each in turn. Elsewhere a bundle is one panel.
 FEW_ROWS = 4
 BUNDLE_PANELS = 8
 BUNDLE_SPLITS = 4  # more rows wait for arithmetic, and smaller tasks keep the threads even
@@ -67,6 +67,7 @@ class Bundles(NamedTuple):
 
     regions: int
     stride: int
+    in_turn: bool  # whether a few rows prefetch all of a bundle's panels in turn
     # [regions, ADDRESS_WORDS]: the size of each region's first bundle in the next GEMM, or 0, and its panels' addresses
     following: Longs
 

@@ -13,6 +13,7 @@ from trtkit.kernels.cpu.gemm.formats import GemmMode, kernels_for
 from trtkit.kernels.cpu.gemm.layout import (
     ADDRESS_WORDS,
     BUNDLE_PANELS,
+    BUNDLE_SPLITS,
     GROUP_ROWS,
     K_TILE,
     NO_INTS,
@@ -27,6 +28,7 @@ from trtkit.kernels.cpu.gemm.layout import (
 )
 from trtkit.kernels.cpu.jit.language import Ints, Longs
 from trtkit.kernels.cpu.jit.program import KernelCall
+from trtkit.kernels.cpu.jit.target import host
 from trtkit.kernels.cpu.memory import reserve
 from trtkit.kernels.cpu.recorder import Recorder, RowBuffer
 from trtkit.kernels.panels import PANEL
@@ -59,11 +61,16 @@ class GemmOps:
     def group_rows(self, groups: RowGroups, tokens: Longs, matrices: int = 1, choices: Ints = NO_INTS) -> RowGroups:
         """Records the launch that fills `groups`, for a stack of so many `matrices`."""
         places = np.zeros(matrices, np.int32)
-        self._recorder.once(
-            KernelCall(
-                packing.group_rows, groups=groups, choices=choices, matrices=matrices, places=places, tokens=tokens
-            )
+        call = KernelCall(
+            packing.group_rows,
+            groups=groups,
+            choices=choices,
+            matrices=matrices,
+            places=places,
+            tokens=tokens,
+            splits=BUNDLE_SPLITS if host().gains_from_streams else 1,
         )
+        self._recorder.once(call)
         return groups
 
     def multiply(
@@ -150,8 +157,10 @@ class GemmOps:
         """
         regions = min(-(-self._recorder.threads // rows_per_token), panels)
         size = -(-panels // regions)
-        stride = max(-(-size * len(matrices) // BUNDLE_PANELS), min(size, TASKS_PER_THREAD))
-        bundles = Bundles(regions, stride, np.zeros((regions, ADDRESS_WORDS), np.int64))
+        in_turn, stride = host().gains_from_streams, size
+        if in_turn:
+            stride = max(-(-size * len(matrices) // BUNDLE_PANELS), min(size, TASKS_PER_THREAD))
+        bundles = Bundles(regions, stride, in_turn, np.zeros((regions, ADDRESS_WORDS), np.int64))
         # Which matrices of a stack a step reads is not known in advance.
         if self._last_bundles and not is_stack:
             places = [(each.values.ctypes.data, each.values.strides[0]) for each in matrices]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from trtkit.kernels.cpu.gemm.layout import (
-    BUNDLE_SPLITS,
     FEW_ROWS,
     GROUP_ROWS,
     K_TILE,
@@ -32,7 +31,7 @@ TILE_ROWS = 8  # the most that the microkernel holds in registers
 
 @kernel
 def group_rows(
-    _: int, thread: int, groups: RowGroups, choices: Ints, matrices: int, places: Ints, tokens: Longs
+    _: int, thread: int, groups: RowGroups, choices: Ints, matrices: int, places: Ints, tokens: Longs, splits: int
 ) -> None:
     """A counting sort of the tokens' rows by their matrix: their `choices` if given, or else each matrix in turn."""
     count = tokens[0] * groups.rows_per_token
@@ -63,7 +62,7 @@ def group_rows(
         matrix = choices[row] if choices else row % matrices
         groups.order[places[matrix]], groups.places[row] = row, places[matrix]
         places[matrix] += 1
-    splits = BUNDLE_SPLITS if count > group * FEW_ROWS else 1
+    splits = splits if count > group * FEW_ROWS else 1
     groups.starts[group], groups.row_count[0] = count, count
     groups.splits[0], groups.split_count[0] = splits, group * splits
 

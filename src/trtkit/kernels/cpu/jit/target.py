@@ -43,6 +43,11 @@ class HostCpu:
         """Whether vector adders stand idle beside the multipliers, so that it pays to multiply less and add more."""
         return (self.cpu, self.lanes) in (("znver2", 8), ("znver5", 16))
 
+    @property
+    def gains_from_streams(self) -> bool:
+        """Whether a core reads memory faster from several places in turn. Zen 5 loses a third by it."""
+        return self.cpu == "znver2"
+
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
