@@ -135,26 +135,30 @@ def test_every_8_bit_weight_is_multiplied_exactly(cpu, dtype, shaped_for):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "weight_format", "run_inputs", "has_vnni"),
+    ("cpu", "weight_format", "run_inputs", "method"),
     [
-        (AVX2, replace(INT4, has_zero_points=True), 64, False),
-        (AVX2, MXFP4, 32, False),
-        (AVX2, NVFP4, 16, False),
-        (AVX2, INT4, 32, True),
-        (AVX512, INT4, 64, False),
-        (AVX512, replace(INT4, has_zero_points=True), 32, True),
-        (AVX512, NVFP4, 16, True),
+        (AVX2, replace(INT4, has_zero_points=True), 64, "halves"),
+        (AVX2, MXFP4, 32, "halves"),
+        (AVX2, NVFP4, 16, "halves"),
+        (AVX2, INT4, 32, "vnni"),
+        (AVX512, INT4, 64, "halves"),
+        (AVX512, replace(INT4, has_zero_points=True), 32, "vnni"),
+        (AVX512, NVFP4, 16, "vnni"),
+        (AVX512, replace(INT4, has_zero_points=True), 32, "winograd"),
+        (AVX512, MXFP4, 32, "winograd"),
+        (AVX512, NVFP4, 16, "winograd"),
     ],
     ids=name_of,
 )
-def test_inputs_that_bytes_can_hold_are_multiplied_exactly(cpu, weight_format, run_inputs, has_vnni, shaped_for):
-    routine = ByteMicrokernel(layout_of(weight_format), run_inputs=run_inputs, has_vnni=has_vnni)
-    rng = np.random.default_rng(0)
+def test_inputs_that_bytes_can_hold_are_multiplied_exactly(cpu, weight_format, run_inputs, method, shaped_for):
+    has_vnni, winograd = method != "halves", method == "winograd"
+    routine = ByteMicrokernel(layout_of(weight_format), run_inputs=run_inputs, has_vnni=has_vnni, winograd=winograd)
+    rng, top = np.random.default_rng(0), routine.max_code
     weight = coded(rng.standard_normal((PANEL, K_TILE), np.float32), weight_format)
     weight.values[:2] = np.array([-8, 7] if weight_format.is_integer else [-6, 6])[:, None]
     # By run, and even or odd place. The first rows and channels make the largest sums, and the third row is zeros.
-    codes = rng.integers(-127, 128, (MOST_ROWS, K_TILE // run_inputs, run_inputs // 2, 2))
-    codes[:, :, 1], codes[:3] = 127, np.array([127, -127, 0])[:, None, None, None]
+    codes = rng.integers(-top, top + 1, (MOST_ROWS, K_TILE // run_inputs, run_inputs // 2, 2))
+    codes[:, :, 1], codes[:3] = top, np.array([top, -top, 0])[:, None, None, None]
     steps = 2.0 ** rng.integers(-4, 4, (*codes.shape[:2], 1, 1 if has_vnni else 2))
     values = (codes * steps).reshape(MOST_ROWS, K_TILE).astype(np.float32)
 

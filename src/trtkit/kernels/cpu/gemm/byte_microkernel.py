@@ -44,7 +44,7 @@ class ByteEmitter(RunEmitter):
         width = vectors * self.lanes
         pace = -(-self.microkernel.pair_bytes * WORD_CODES // 2 * width // PANEL)
         with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(width)) as (column, _):
-            totals = self._float_totals(rows, vectors)
+            totals = self._started_totals(I64(0), rows, column, vectors)
             with cgutils.for_range(builder, self.runs) as run:
                 readers = self._readers(run.index, column, vectors)
                 sums = self._started_sums(I64(0), rows, vectors, run.index)
@@ -55,7 +55,7 @@ class ByteEmitter(RunEmitter):
                         self._multiply_quad(sums, I64(0), builder.add(first_quad, I64(part)), weights)
                 zero_points = [reader.float_zero_points() for reader in readers if self.layout.has_zero_points]
                 self._add_run(totals, sums, I64(0), run.index, [reader.scales() for reader in readers], zero_points)
-            self._write(totals, I64(0), column, self.earlier)
+            self._write_totals(totals, I64(0), column)
 
     def _decode_run(self, run: Any, readers: list[RecordReader]) -> None:
         builder = self.builder
@@ -76,7 +76,7 @@ class ByteEmitter(RunEmitter):
         def decoded(buffer: Any, line: Any, kind: Any) -> list[Any]:
             return [emit.read(builder, self._in_strip(buffer, line, vector), kind) for vector in range(WHOLE_VECTORS)]
 
-        totals = self._float_totals(rows, WHOLE_VECTORS)
+        totals = self._started_totals(first_row, rows, column, WHOLE_VECTORS)
         with cgutils.for_range(builder, self.runs) as run:
             self._prefetch_lines(run_pace)
             sums = self._started_sums(first_row, rows, WHOLE_VECTORS, run.index)
@@ -88,7 +88,25 @@ class ByteEmitter(RunEmitter):
                 decoded(self.decoded_zero_points, run.index, self.floats) if self.layout.has_zero_points else []
             )
             self._add_run(totals, sums, first_row, run.index, scales, zero_points)
-        self._write(totals, first_row, column, self.earlier)
+        self._write_totals(totals, first_row, column)
+
+    def _started_totals(self, first_row: Any, rows: int, column: Any, vectors: int) -> Sums:
+        """With VNNI a K tile has no scale of its own, so they go on from the earlier tiles'."""
+        totals = self._float_totals(rows, vectors)
+        for row, row_totals in enumerate(totals if self.has_vnni else ()):
+            for vector, total in enumerate(row_totals):
+                source = self._in_sums(self.earlier, first_row, row, column, vector)
+                self.builder.store(emit.read(self.builder, source, self.floats), total)
+        return totals
+
+    def _write_totals(self, totals: Sums, first_row: Any, column: Any) -> None:
+        if not self.has_vnni:
+            self._write(totals, first_row, column, self.earlier)
+            return
+        for row, row_totals in enumerate(totals):
+            for vector, total in enumerate(row_totals):
+                target = self._in_sums(self.sums, first_row, row, column, vector)
+                emit.write(self.builder, target, self.builder.load(total))
 
     def _prefetch_lines(self, count: Any) -> None:
         """The next `count` bytes."""
@@ -100,7 +118,7 @@ class ByteEmitter(RunEmitter):
 
     def _header(self, first_row: Any, row: int, run: Any, word: int, item: Any) -> Any:
         """A vector full of one word of a run's header."""
-        address = header_word(self.builder, self._row(self.inputs, first_row, row), run, word)
+        address = header_word(self.builder, self.microkernel, self._row(self.inputs, first_row, row), run, word)
         return emit.broadcast(self.builder, emit.read(self.builder, address, item), self.lanes)
 
     def _started_sums(self, first_row: Any, rows: int, vectors: int, run: Any) -> Sums:
@@ -108,11 +126,15 @@ class ByteEmitter(RunEmitter):
         starts = (builder.bitcast(self._header(first_row, row, run, START, I32), kind) for row in range(rows))
         return [[cgutils.alloca_once_value(builder, start) for _ in range(vectors)] for start in starts]
 
+    def _quad(self, first_row: Any, row: int, quad: Any) -> Any:
+        """A vector full of one quad of inputs."""
+        source = emit.offset(self.builder, self._row(self.inputs, first_row, row), I32, quad)
+        return emit.broadcast(self.builder, emit.read(self.builder, source, I32), self.lanes)
+
     def _multiply_quad(self, sums: Sums, first_row: Any, quad: Any, weights: Any) -> None:
         builder = self.builder
         for row, row_sums in enumerate(sums):
-            source = emit.offset(builder, self._row(self.inputs, first_row, row), I32, quad)
-            inputs = emit.broadcast(builder, emit.read(builder, source, I32), self.lanes)
+            inputs = self._quad(first_row, row, quad)
             for total, weight in zip(row_sums, weights, strict=True):
                 builder.store(emit.add_quad_products(builder, builder.load(total), weight, inputs), total)
 
@@ -128,7 +150,16 @@ class ByteEmitter(RunEmitter):
                 else:
                     halves = builder.load(run_sum), builder.bitcast(multipliers, self.shorts)
                     value = builder.sitofp(emit.pair_products(builder, *halves), self.floats)
-                if zero_points:
-                    of_inputs = self._header(first_row, row, run, TOTAL, F32)
-                    value = emit.multiply_add(builder, builder.fneg(zero_points[vector]), of_inputs, value)
-                builder.store(emit.multiply_add(builder, value, scales[vector], builder.load(total)), total)
+                zeros = zero_points[vector] if zero_points else None
+                after = self._scaled_run(builder.load(total), value, first_row, row, run, scales[vector], zeros)
+                builder.store(after, total)
+
+    def _scaled_run(
+        self, total: Any, value: Any, first_row: Any, row: int, run: Any, scales: Any, zero_points: Any
+    ) -> Any:
+        """`total` plus a run's `value`, which has its inputs' steps but not yet its weights' scales."""
+        builder = self.builder
+        if zero_points is not None:
+            of_inputs = self._header(first_row, row, run, TOTAL, F32)
+            value = emit.multiply_add(builder, builder.fneg(zero_points), of_inputs, value)
+        return emit.multiply_add(builder, value, scales, total)

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from trtkit.kernels.cpu.gemm import weight_scan
 from trtkit.kernels.cpu.gemm.layout import (
     K_TILE,
-    MAX_BYTE_CODE,
     MAX_WEIGHT_CODE,
     MAX_WEIGHT_NORM,
     MIN_AMAX,
@@ -201,7 +200,9 @@ def byte_mode(weight_format: WeightFormat, inputs_per_scale: int) -> GemmMode | 
     run_inputs = min(wanted, layout.group_size)
     if run_inputs < SHORTEST_BYTE_RUN:
         return None
-    return GemmMode(ByteMicrokernel(layout, run_inputs=run_inputs, has_vnni=has_vnni), QuantParams(MAX_BYTE_CODE))
+    winograd = has_vnni and host().gains_from_winograd
+    microkernel = ByteMicrokernel(layout, run_inputs=run_inputs, has_vnni=has_vnni, winograd=winograd)
+    return GemmMode(microkernel, QuantParams(float(microkernel.max_code)))
 
 
 def weight_steps(sample: Weight, squares: NDArray[np.float32]) -> NDArray[np.float32] | None:

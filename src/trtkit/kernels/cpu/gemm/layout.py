@@ -33,7 +33,6 @@ ADDRESS_WORDS = 4 * BUNDLE_PANELS  # in whole cache lines
 NO_INTS = np.empty(0, np.int32)
 
 MIN_AMAX = 1e-16  # keeps the inverse of a scale finite, and the squares that matter above zero
-MAX_BYTE_CODE = 127  # of an input that is rounded to 8 bits
 MAX_WEIGHT_CODE = 2**13  # of a quantized 16-bit weight, or of a value in a 16-bit KV cache
 MAX_WEIGHT_NORM = 2**15  # the L2 norm of such a weight's codes, over one K tile of one output channel
 

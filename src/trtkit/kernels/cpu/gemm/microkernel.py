@@ -139,17 +139,17 @@ class TileEmitter:
     def _write(self, totals: list[Any], first_row: Any, column: Any, earlier: Any) -> None:
         """Writes `earlier` plus the accumulators, each row's times the scale of its inputs."""
         builder = self.builder
-        corner = builder.add(builder.mul(first_row, I64(PANEL)), column)
-        source, target = (emit.offset(builder, sums, F32, corner) for sums in (earlier, self.sums))
         for row, row_totals in enumerate(totals):
             scale = emit.read(builder, self._row(self.trailers, first_row, row), F32)
             scale = emit.broadcast(builder, scale, self.lanes)
             for vector, total in enumerate(self._row_floats(row_totals)):
-                at = row * PANEL + vector * self.lanes
-                before = emit.read(builder, emit.offset(builder, source, F32, at), self.floats)
-                emit.write(
-                    builder, emit.offset(builder, target, F32, at), emit.multiply_add(builder, total, scale, before)
-                )
+                source, target = (self._in_sums(sums, first_row, row, column, vector) for sums in (earlier, self.sums))
+                before = emit.read(builder, source, self.floats)
+                emit.write(builder, target, emit.multiply_add(builder, total, scale, before))
+
+    def _in_sums(self, sums: Any, first_row: Any, row: int, column: Any, vector: int) -> Any:
+        corner = emit.offset(self.builder, sums, F32, self.builder.add(self.builder.mul(first_row, I64(PANEL)), column))
+        return emit.offset(self.builder, corner, F32, row * PANEL + vector * self.lanes)
 
 
 class MicrokernelEmitter(TileEmitter):

@@ -16,6 +16,7 @@ from trtkit.kernels.cpu.gemm.byte_inputs import ByteQuantizerEmitter
 from trtkit.kernels.cpu.gemm.byte_microkernel import ByteEmitter
 from trtkit.kernels.cpu.gemm.groupwise_microkernel import GroupwiseEmitter
 from trtkit.kernels.cpu.gemm.microkernel import MicrokernelEmitter
+from trtkit.kernels.cpu.gemm.winograd_bytes import WinogradByteEmitter
 from trtkit.kernels.cpu.jit import emit, math_intrinsics, memory_intrinsics, thread_intrinsics
 from trtkit.kernels.cpu.jit.emit import ADDRESS, I64, VOID
 from trtkit.kernels.cpu.jit.language import is_kernel
@@ -62,7 +63,8 @@ def compile_routine(routine: Routine) -> bytes:
 
 def emitted_module(routine: Routine) -> Any:
     module = ir.Module()
-    EMITTERS[type(routine)](module, routine).emit()
+    is_winograd = isinstance(routine, ByteMicrokernel) and routine.winograd
+    (WinogradByteEmitter if is_winograd else EMITTERS[type(routine)])(module, routine).emit()
     return _parsed(module)
 
 

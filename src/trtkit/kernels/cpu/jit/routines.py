@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trtkit.kernels.groupwise import INT4_OFFSET, PANEL, GroupwiseLayout
+from trtkit.kernels.groupwise import INT4_OFFSET, PANEL, WORD_CODES, GroupwiseLayout
 
 FP4_OFFSET = 12  # makes twice any FP4 value an unsigned byte
 
@@ -82,6 +82,17 @@ class ByteMicrokernel(GroupwiseMicrokernel):
     takes_codes: bool = True
     run_inputs: int  # whose products are summed as integers
     has_vnni: bool
+    winograd: bool = False  # it needs VNNI, and 32 registers
+
+    @property
+    def winograd_words(self) -> int:
+        """How many of a run's words take Winograd's inner product. With more, the adders would hold it up."""
+        return min(self.run_inputs // WORD_CODES, 3) if self.winograd else 0
+
+    @property
+    def max_code(self) -> int:
+        """Of an input. Winograd's inner product adds a weight to it, within the byte."""
+        return 127 - (7 if self.layout.element == "int4" else FP4_OFFSET) * self.winograd
 
     @property
     def weight_offset(self) -> int:
