@@ -13,7 +13,7 @@ from trtkit.errors import TrtkitError
 from trtkit.kernels.batch import Paging
 from trtkit.kernels.cpu import Precision
 from trtkit.kernels.cpu.gemm.formats import kernels_for
-from trtkit.kernels.cpu.jit.target import host
+from trtkit.kernels.cpu.jit.target import HostCpu, host
 from trtkit.kernels.cpu.support import computes
 from trtkit.kernels.cuda.support import CUDA_SETTINGS
 from trtkit.kernels.panels import pack_weight
@@ -117,6 +117,17 @@ def test_outliers_beyond_float16(weight_format):
         weights[f"layers.{layer}.ffn_norm"].values[[3, 70]] = 3000
         weights[f"layers.{layer}.qkv"].scales[-2 * BASE.head_size :] *= 1e6  # the values
     check(BASE, weights, lengths=[40], chunks=[33, 1])
+
+
+@pytest.mark.parametrize("experts", [None, Experts(4, 2, 200)])
+def test_reading_in_one_stream_or_in_several_gives_the_same(experts, monkeypatch):
+    spec = replace(BASE, ffn_width=1100, vocab_size=1500, experts=experts)
+    weights, sequences, found = random_weights(spec, **FORMATS["int8"]), random_sequences(spec, [30]), []
+    for in_streams in False, True:
+        monkeypatch.setattr(HostCpu, "gains_from_streams", in_streams)
+        found += run_sequences(decoder_for(spec, weights, 3), sequences, [1, 3, 20])
+    np.testing.assert_array_equal(*found)
+    assert relative_error(found[0], plain_logits(spec, weights, sequences[0])) < TOLERANCE
 
 
 def test_the_largest_codes_do_not_overflow_their_sums():
