@@ -20,6 +20,7 @@ from trtkit.measure.bfloat16 import WidenedGemms
 from trtkit.measure.corpus import model_tokenizer
 from trtkit.measure.divergence import Logits, compare, figure, kl_divergence, paired, perplexity
 from trtkit.measure.network_weights import transformers_has
+from trtkit.measure.onednn import gemms_in_onednn
 from trtkit.measure.reference import Reference
 from trtkit.measure.text_file import Corpus
 from trtkit.progress import counted
@@ -34,6 +35,7 @@ _FAULTY_RUN = 1e-3  # more KL than 16-bit weights can cause, even where they tip
 
 
 class SourceRun:
+    @gemms_in_onednn()
     def __init__(self, model: Model, unquantized: EngineFolder | None, corpus: Corpus, scratch: Path) -> None:
         self.model, self.windows, self._unquantized, self._scratch = model, corpus.windows, unquantized, scratch
         self._turns = corpus.turns
@@ -57,6 +59,7 @@ class SourceRun:
         turns = self._turns or [[range(1, len(window))] for window in self.windows]
         return [np.concatenate([np.arange(turn.start, turn.stop) - 1 for turn in own]) for own in turns]
 
+    @gemms_in_onednn()
     def compared(self, logits: Iterable[Iterable[Logits]], name: str) -> list[NDArray[Any]]:
         """For each window, a `divergence.POSITION` for each scored position."""
         each = counted(zip(self._logits(), logits, self.windows, strict=True), f"Measuring {name}", len(self.windows))
@@ -71,6 +74,7 @@ class SourceRun:
         self.perplexity = perplexity(nll)
         return windows
 
+    @gemms_in_onednn()
     def yardsticks(self, count: int) -> list[Yardstick]:
         """On the first `count` windows."""
         if self._reference:

@@ -12,6 +12,7 @@ from trtkit.convert.model import Model
 from trtkit.convert.write import write_checkpoint
 from trtkit.errors import AccuracyError, TrtkitError
 from trtkit.measure.divergence import check_limit, mean_and_error, with_error
+from trtkit.measure.onednn import gemms_in_onednn
 from trtkit.measure.reference import transformers_has
 from trtkit.model.parallelism import Layout
 from trtkit.model.recipe import Recipe
@@ -43,7 +44,7 @@ def tune_checkpoint(
     check_limit(max_kl)
     weights, dtype = list(model.weights.values()), model.manifest.dtype
     room = _room(model, recipe, bits, max_kl)
-    with scratch_beside(output) as scratch:
+    with scratch_beside(output) as scratch, gemms_in_onednn():
         given = None if text is None else file_texts(model, Path(text), scratch)  # may be refused, so it comes first
         fingerprint = json_checksum([__version__, repr(model.manifest), repr(recipe), given])
         with resumable_folder(Path(output).expanduser().resolve(), fingerprint) as kept:
