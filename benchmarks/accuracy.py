@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trtkit import LLM
 from trtkit.convert.model import open_model
+from trtkit.measure.onednn import gemms_in_onednn
 from trtkit.model.weights import inventory
 from trtkit.progress import counted
 from trtkit.quantize import quantize
@@ -34,13 +35,16 @@ TITLES = {
     "gptq": "llm-compressor GPTQ, groups of 32",
     "auto_round": "AutoRound, groups of 32",
     "iq4_nl": "llama.cpp IQ4_NL, importance matrix",
+    "iq4_xs": "llama.cpp IQ4_XS, importance matrix",
+    "q4_k_m": "llama.cpp Q4_K_M, importance matrix",
     "tuned": "trtkit int4 --bits 4.5",
 }
+IN_256S = "iq4_xs", "q4_k_m"  # only for models whose widths are multiples of 256
 WINDOWS, WINDOW_LEN = 8, 512
 
 
 def float_model(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="eager").eval()
 
 
 class Judge:
@@ -52,7 +56,7 @@ class Judge:
             tokens = tokenizer(Path(path).read_text(encoding="utf-8")[:100_000], add_special_tokens=False).input_ids
             self.windows[kind] = torch.tensor(tokens[: WINDOWS * WINDOW_LEN]).view(WINDOWS, WINDOW_LEN)
         source = float_model(name)
-        self.head = source.lm_head
+        self.head, self.divisor = source.lm_head, getattr(source.config, "logits_scaling", 1)
         if not cache.exists():
             with torch.no_grad():
                 hidden = {kind: source.model(x, use_cache=False).last_hidden_state for kind, x in self.windows.items()}
@@ -64,7 +68,7 @@ class Judge:
         found = dict.fromkeys(self.windows, 0.0)
         work = [(kind, index) for kind in self.windows for index in range(WINDOWS)]
         for kind, index in counted(work, "Measuring", len(work)):
-            expected = self.head(self.hidden[kind][index]).log_softmax(-1)
+            expected = (self.head(self.hidden[kind][index]) / self.divisor).log_softmax(-1)
             logprobs = logits_of(self.windows[kind][index]).log_softmax(-1)
             found[kind] += float((expected.exp() * (expected - logprobs)).sum(-1).mean()) / WINDOWS
         return found
@@ -101,9 +105,9 @@ def measure(key, options, judge, tokenizer):
             return own_row(key, options, judge)
         case "tuned":
             return own_row(key, options, judge, bits=4.5)
-        case "iq4_nl":
+        case "iq4_nl" | "iq4_xs" | "q4_k_m":
             library = Installation(options.folder, "llama.cpp").built_libraries() / "libggml-base.so"
-            round_weights = partial(quantizers.llama_cpp, library=library, type_name="IQ4_NL")
+            round_weights = partial(quantizers.llama_cpp, library=library, file_type=key.upper())
         case "gptq":
             round_weights = partial(quantizers.llm_compressor_gptq, tokenizer=tokenizer)
         case "auto_round":
@@ -111,12 +115,13 @@ def measure(key, options, judge, tokenizer):
     return peer_row(round_weights, options, judge)
 
 
+@gemms_in_onednn()
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", action="append", required=True, metavar="KIND=FILE")
-    parser.add_argument("--only", nargs="+", choices=TITLES, default=list(TITLES))
+    parser.add_argument("--only", nargs="+", choices=TITLES, default=[key for key in TITLES if key not in IN_256S])
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     texts, tokenizer = dict(x.split("=", 1) for x in options.text), AutoTokenizer.from_pretrained(options.model)

@@ -1,45 +1,72 @@
 """Other tools' 4-bit quantizers. Each rounds a float32 model's attention and FFN matrices, and returns their bits."""
 
 import ctypes
+from collections import Counter
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
+
+from peers.rows import cpu_has
+from trtkit.progress import counted
 
 GROUP_SIZE = 32  # with a 16-bit scale, 4.5 bits a weight
 
 
 def matrices(model):
-    return [module for module in model.model.layers.modules() if isinstance(module, torch.nn.Linear)]
+    """By name. Each expert is one."""
+    for name, weight in model.model.layers.named_parameters():
+        if weight.ndim > 1 and "router" not in name:
+            yield from ((name, matrix) for matrix in weight.data.view(-1, *weight.shape[-2:]))
 
 
-def llama_cpp(model, calibration, *, library, type_name):
+class InputSquares(TorchFunctionMode):
+    """For each matrix's address: the sum of each input's squares, and the number of tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.sums, self.tokens = Counter(), Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear:
+            rows, address = args[0].flatten(0, -2), args[1].data_ptr()
+            self.sums[address] += rows.square().sum(0)
+            self.tokens[address] += len(rows)
+        return function(*args, **kwargs or {})
+
+
+def ggml_type(file_type, name, layers):
+    """llama-quantize's choice, for a model without grouped queries. Q4_K_M widens two matrices in half the layers."""
+    if file_type != "Q4_K_M":
+        return file_type
+    layer, eighth = int(name.split(".")[0]), layers // 8
+    has_more_bits = layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
+    return "Q6_K" if has_more_bits and name.endswith(("v_proj.weight", "down_proj.weight")) else "Q4_K"
+
+
+def llama_cpp(model, calibration, *, library, file_type):
     """ggml's own quantizer. Its importance matrix is each input's mean square, as llama-imatrix gathers it."""
     import gguf
 
-    squares = dict.fromkeys(matrices(model), 0)
-
-    def gather(linear, inputs):
-        squares[linear] += inputs[0].square().mean((0, 1))
-
-    hooks = [linear.register_forward_pre_hook(gather) for linear in squares]
-    with torch.no_grad():
-        for window in calibration:
+    with torch.no_grad(), InputSquares() as squares:
+        for window in counted(calibration, "Gathering the importance matrix", len(calibration)):
             model.model(torch.tensor([window]), use_cache=False)
-    for hook in hooks:
-        hook.remove()
 
     quantize = ctypes.CDLL(str(library)).ggml_quantize_chunk
     quantize.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_void_p]
-    kind = gguf.GGMLQuantizationType[type_name]
-    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    for linear, total in squares.items():
-        (rows, columns), importance = linear.weight.shape, total / len(calibration)
+    stored = count = 0
+    for name, weight in matrices(model):
+        kind = gguf.GGMLQuantizationType[ggml_type(file_type, name, len(model.model.layers))]
+        (block_size, block_bytes), (rows, columns) = gguf.GGML_QUANT_SIZES[kind], weight.shape
         if columns % block_size:
-            raise SystemExit(f"{type_name} needs widths that are multiples of {block_size}, and one is {columns}.")
+            raise SystemExit(f"{file_type} needs widths that are multiples of {block_size}, and one is {columns}.")
+        tokens = squares.tokens[weight.data_ptr()]
+        importance = squares.sums[weight.data_ptr()] / tokens if tokens else torch.ones(columns)
         blocks = np.empty((rows, columns // block_size * block_bytes), np.uint8)
-        quantize(kind, linear.weight.data_ptr(), blocks.ctypes.data, 0, rows, columns, importance.data_ptr())
-        linear.weight.data = torch.from_numpy(gguf.dequantize(blocks, kind))
-    return 8 * block_bytes / block_size
+        quantize(kind, weight.data_ptr(), blocks.ctypes.data, 0, rows, columns, importance.data_ptr())
+        weight.copy_(torch.from_numpy(gguf.dequantize(blocks, kind)))
+        stored, count = stored + blocks.nbytes, count + weight.numel()
+    return 8 * stored / count
 
 
 def llm_compressor_gptq(model, calibration, *, tokenizer):
@@ -71,7 +98,7 @@ def auto_round(model, calibration, *, tokenizer):
         dataset=[torch.tensor([window]) for window in calibration],
         nsamples=len(calibration),
         seqlen=len(calibration[0]),
-        amp=False,
+        amp=torch.cuda.is_available() or cpu_has("bf16"),
         device_map="cuda" if torch.cuda.is_available() else "cpu",
     )
     rounder.quantize()
