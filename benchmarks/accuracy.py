@@ -107,7 +107,8 @@ def measure(key, options, judge, tokenizer):
             return own_row(key, options, judge, bits=4.5)
         case "iq4_nl" | "iq4_xs" | "q4_k_m":
             library = Installation(options.folder, "llama.cpp").built_libraries() / "libggml-base.so"
-            round_weights = partial(quantizers.llama_cpp, library=library, file_type=key.upper())
+            cache = options.folder / "importance.pt"
+            round_weights = partial(quantizers.llama_cpp, library=library, file_type=key.upper(), cache=cache)
         case "gptq":
             round_weights = partial(quantizers.llm_compressor_gptq, tokenizer=tokenizer)
         case "auto_round":

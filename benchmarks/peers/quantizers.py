@@ -44,24 +44,30 @@ def ggml_type(file_type, name, layers):
     return "Q6_K" if has_more_bits and name.endswith(("v_proj.weight", "down_proj.weight")) else "Q4_K"
 
 
-def llama_cpp(model, calibration, *, library, file_type):
-    """ggml's own quantizer. Its importance matrix is each input's mean square, as llama-imatrix gathers it."""
-    import gguf
-
-    with torch.no_grad(), InputSquares() as squares:
+@torch.no_grad()
+def importance_matrix(model, calibration):
+    """For each matrix, each input's mean square, as llama-imatrix gathers it."""
+    with InputSquares() as squares:
         for window in counted(calibration, "Gathering the importance matrix", len(calibration)):
             model.model(torch.tensor([window]), use_cache=False)
+    places = [(weight.data_ptr(), weight.shape[1]) for _, weight in matrices(model)]
+    return [squares.sums[at] / squares.tokens[at] if squares.tokens[at] else torch.ones(size) for at, size in places]
 
+
+def llama_cpp(model, calibration, *, library, file_type, cache):
+    """ggml's own quantizer. The file `cache` keeps the importance matrix."""
+    import gguf
+
+    if not cache.exists():
+        torch.save(importance_matrix(model, calibration), cache)
     quantize = ctypes.CDLL(str(library)).ggml_quantize_chunk
     quantize.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_void_p]
     stored = count = 0
-    for name, weight in matrices(model):
+    for (name, weight), importance in zip(matrices(model), torch.load(cache), strict=True):
         kind = gguf.GGMLQuantizationType[ggml_type(file_type, name, len(model.model.layers))]
         (block_size, block_bytes), (rows, columns) = gguf.GGML_QUANT_SIZES[kind], weight.shape
         if columns % block_size:
             raise SystemExit(f"{file_type} needs widths that are multiples of {block_size}, and one is {columns}.")
-        tokens = squares.tokens[weight.data_ptr()]
-        importance = squares.sums[weight.data_ptr()] / tokens if tokens else torch.ones(columns)
         blocks = np.empty((rows, columns // block_size * block_bytes), np.uint8)
         quantize(kind, weight.data_ptr(), blocks.ctypes.data, 0, rows, columns, importance.data_ptr())
         weight.copy_(torch.from_numpy(gguf.dequantize(blocks, kind)))

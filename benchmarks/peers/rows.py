@@ -112,15 +112,13 @@ def in_format(quant):
 
 
 DEFAULT = {"quant": "int8", "layers": "ffn"}
-LLAMAS = ("llama.cpp", "ik_llama.cpp")
+FASTEST = ("llama.cpp", "ik_llama.cpp", "OpenVINO")
 WITH_PROMPTS = tuple(peer for peer in PEERS if peer != "ik_llama.cpp")  # its benchmark takes no prompt
 TARGETS = {
     **alone_and_batched("int8", "SmolLM2-360M `int8`", peers=PEERS, asides=(in_format("fp8"), in_format("none"))),
-    **alone_and_batched(
-        "int4", "SmolLM2-360M `int4`", quant="int4", peers=(*LLAMAS, "OpenVINO"), asides=(in_format("nvfp4"),)
-    ),
-    **alone_and_batched("1.7b-int8", "SmolLM2-1.7B `int8`", model=LARGER, peers=LLAMAS),
-    **alone_and_batched("1.7b-int4", "SmolLM2-1.7B `int4`", model=LARGER, quant="int4", peers=LLAMAS),
+    **alone_and_batched("int4", "SmolLM2-360M `int4`", quant="int4", peers=FASTEST, asides=(in_format("nvfp4"),)),
+    **alone_and_batched("1.7b-int8", "SmolLM2-1.7B `int8`", model=LARGER, peers=FASTEST),
+    **alone_and_batched("1.7b-int4", "SmolLM2-1.7B `int4`", model=LARGER, quant="int4", peers=FASTEST),
     **alone_and_batched("granite", "Granite 3.1 1B-A400M `int8`", model=GRANITE),
     **{
         f"{key}-{quant}": Row(f"{title}'s layers, `{quant}`", 1, 256, 33, model=title.lower(), quant=quant)

@@ -41,8 +41,9 @@ def asides(result, figure):
             whose = "" if entry["engine"] == OURS else f"{entry['engine']}, "
             yield f"{whose}{entry['aside']}: {number(median(entry[figure]))}"
     if result["bandwidth"] and figure == "decode":
-        read, bandwidth = rates(result, figure)[OURS] * result["step_bytes"], max(result["bandwidth"])
-        yield f"{read / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s"
+        # Round by round, since other guests of a cloud machine change the bandwidth from one second to the next.
+        pairs = zip(rounds_of(result, OURS, figure), result["bandwidth"], strict=True)
+        yield f"{median(rate * result['step_bytes'] / bandwidth for rate, bandwidth in pairs):.0%} of bandwidth"
 
 
 def table(results):
