@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from trtkit.kernels.batch import Batch
 from trtkit.kernels.cuda.attention.plan import DECODING_TOKENS, PlanSize
-from trtkit.kernels.cuda.launch import ceil_div, padded
+from trtkit.kernels.cuda.launch import ceil_div, only_compiling, padded
 from trtkit.kernels.cuda.ops import CudaOps
 from trtkit.kernels.cuda.packed_batch import Sections, flatten, padding, view
 from trtkit.kernels.cuda.state import DeviceState
@@ -73,11 +73,18 @@ class CudaDecoder:
             sizes.add(min(tokens, self._limits.max_num_tokens))
             tokens *= 2
         steps = {self._padded_sections(size, prefill) for size in sizes for prefill in (False, True)}
-        for sections in sorted(steps, reverse=True):
-            head = self._start(padding(sections), sections)
-            for rows in (1, min(sections.tokens, logit_rows)):
-                head(0, rows)
-            advance(1 / len(steps))
+
+        def run_each(start: Callable[[Sections], Head]) -> None:
+            for sections in sorted(steps, reverse=True):
+                head = start(sections)
+                for rows in (1, min(sections.tokens, logit_rows)):
+                    head(0, rows)
+                advance(0.5 / len(steps))
+
+        self._input.zero_()
+        with only_compiling():
+            run_each(self._forward)
+        run_each(lambda sections: self._start(padding(sections), sections))
 
     def _padded_sections(self, size: int, prefill: bool) -> Sections:
         """Sizes that a batch of decoding requests can have get a second graph, without the prefill kernel."""

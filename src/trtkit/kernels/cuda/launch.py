@@ -4,6 +4,11 @@ From Hopper on, a kernel may start while its predecessor runs. It can read weigh
 `await_inputs` before it touches any memory that another kernel of the step writes or reads.
 """
 
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -16,6 +21,8 @@ from trtkit.machine import OLDEST_FP8_SM
 
 FIRST_OVERLAPPING_SM = tl.constexpr(90)
 INTERPRETER_SM = tl.constexpr(0)
+
+_only_compiling = ContextVar("only_compiling", default=False)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,19 @@ def card() -> Card:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     sm = card().sm
-    kernel[grid](*args, SM=sm, launch_pdl=sm >= FIRST_OVERLAPPING_SM.value, enable_fp_fusion=True, **options)
+    options |= {"SM": sm, "launch_pdl": sm >= FIRST_OVERLAPPING_SM.value, "enable_fp_fusion": True}
+    kernel.run(*args, grid=grid, warmup=_only_compiling.get(), **options)
+
+
+@contextmanager
+def only_compiling() -> Iterator[None]:
+    """Kernels that are launched within it do not run. They compile side by side, and are ready when it ends."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+        before = _only_compiling.set(True)
+        try:
+            yield
+        finally:
+            _only_compiling.reset(before)
 
 
 def padded(size: int, least: int = 1) -> int:
