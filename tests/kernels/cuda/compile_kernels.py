@@ -54,7 +54,7 @@ SAMPLING = SamplingMetadata(SamplingParams(), 0.5, [], 0)
 
 # A model, its FFN's format, its KV cache's, and steps of (requests, tokens of each).
 CASES = [
-    (LLAMA_8B, "int8", AUTO_KV, [(1, 1), (8, 1), (64, 1), (128, 1), (256, 1), (1, 4096)]),
+    (LLAMA_8B, "int8", AUTO_KV, [(1, 1), (8, 1), (64, 1), (128, 1), (256, 1), (1, 4096), (1, 8192)]),
     (LLAMA_8B, "fp8-w8a8", KvFormat("fp8", (0.1,)), [(1, 1), (8, 1), (1, 4096)]),
     (LLAMA_8B, "fp8", KvFormat("int8"), [(32, 1)]),
     (GEMMA_9B, "none", AUTO_KV, [(1, 1), (1, 4096)]),
@@ -159,12 +159,12 @@ def real_shapes(kernels):
 
 
 @triton.jit
-def _no_wait(sums, SM: triton.language.constexpr):
-    return sums
+def _no_wait(codes, SM: triton.language.constexpr):
+    return codes
 
 
 def without_the_wait(kernels):
-    gemm_kernel._await_wgmma = _no_wait
+    gemm_kernel.after_wgmma = _no_wait
     multiply_up("int8", gemm_kernel.gemm, 256)
     return describe(kernels[0])
 

@@ -40,7 +40,8 @@ def test_every_kernel_at_real_shapes(card):
     assert [kernel for kernel in kernels if kernel["shared"] > shared_bytes or kernel["early_writes"]] == []
     assert {kernel["quant"] for kernel in kernels if kernel["fp8_mma"]} == ({"fp8-w8a8"} if sm >= 89 else set())
     llama = [kernel for kernel in kernels if kernel["quant"] in ("int8", "int4", "nvfp4-w4a4")]
-    assert all(kernel["copies_in_flight"] for kernel in llama if kernel["name"] in ("_attend", "_gemm"))
+    assert all(kernel["copies_in_flight"] for kernel in llama if kernel["name"] == "_gemm")
+    assert any(kernel["copies_in_flight"] for kernel in llama if kernel["name"] == "_attend")  # the one for prefill
     assert not any(kernel["detours"] for kernel in llama if kernel["name"] == "_gemm" and kernel["quant"] != "int8")
 
 

@@ -120,6 +120,13 @@ def test_long_requests_are_split_beside_short_ones(name):
     check(spec, random_weights(spec, "float32"), "float32", [(200, 2), (1, 1), (7, 1)])
 
 
+def test_splits_are_merged_block_by_block(monkeypatch):
+    monkeypatch.setattr("trtkit.kernels.cuda.attention.kernel._FEW_MERGES", 0)
+    monkeypatch.setattr("trtkit.kernels.cuda.attention.kernel._SPLIT_BLOCK", 2)
+    spec = replace(SPECS["grouped"], layers=1)
+    check(spec, random_weights(spec, "float32"), "float32", [(150,), (1,)])
+
+
 def test_a_step_too_long_for_a_graph(monkeypatch):
     monkeypatch.setattr("trtkit.kernels.cuda.decoder.GRAPH_TOKENS", 16)
     spec = replace(BASE, layers=1)

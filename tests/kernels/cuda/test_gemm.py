@@ -52,10 +52,16 @@ def test_gemms_at_sizes_that_fit_no_tile(form, tokens, gated, code_format, float
     check(form, tokens, 74, 2232, code_format, float_format, gated)
 
 
+def test_rows_that_the_tma_cannot_copy():
+    check("gemm", 70, 74, 203, "int8", "float16", False)
+
+
 @needs_gpu
 @pytest.mark.parametrize("code_format", ["int8", "fp8"])
 @pytest.mark.parametrize(("rows", "inputs", "gated"), [(28672, 4096, True), (4096, 14336, False)])
-@pytest.mark.parametrize(("form", "tokens"), [("gemv", 1), ("gemm", 16), ("gemm", 64), ("gemm", 300), ("cublas", 2048)])
+@pytest.mark.parametrize(
+    ("form", "tokens"), [("gemv", 1), *(("gemm", n) for n in (16, 32, 64, 128, 300, 4096)), ("cublas", 2048)]
+)
 def test_gemms_at_real_sizes(form, tokens, rows, inputs, gated, code_format):
     check(form, tokens, rows, inputs, code_format, "bfloat16", gated)
 

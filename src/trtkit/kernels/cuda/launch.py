@@ -41,6 +41,11 @@ class Card:
         """FP8 tensor cores, which the interpreter imitates."""
         return self.sm >= OLDEST_FP8_SM or self.sm == INTERPRETER_SM.value
 
+    @property
+    def has_tma(self) -> bool:
+        """Hopper's engine that copies whole tiles, which the interpreter imitates too."""
+        return self.sm in (90, INTERPRETER_SM.value)
+
 
 @cache
 def card() -> Card:
@@ -100,15 +105,19 @@ def idle(SM: tl.constexpr) -> None:
 def prefetch_rows(
     first: tl.tensor, rows: tl.tensor, ROW_BYTES: tl.constexpr, BYTES: tl.constexpr, SM: tl.constexpr
 ) -> None:
-    """Asks the L2 cache for the first `BYTES` of each row, a thread to a row, and does not wait."""
+    """Asks the L2 cache for the first `BYTES` of each row, a thread to a row, and does not wait.
+
+    They are read once, so they are the first to be evicted again.
+    """
     if SM >= FIRST_OVERLAPPING_SM and BYTES > 0 and ROW_BYTES % 16 == 0:
         tl.inline_asm_elementwise(
             """{
-            .reg .b32 row; .reg .b64 address; .reg .pred wanted;
+            .reg .b32 row; .reg .b64 address, policy; .reg .pred wanted;
+            createpolicy.fractional.L2::evict_first.b64 policy;
             mov.u32 row, %tid.x;
             setp.lt.s32 wanted, row, $2;
             mad.wide.u32 address, row, $3, $1;
-            @wanted cp.async.bulk.prefetch.L2.global [address], $4;
+            @wanted cp.async.bulk.prefetch.L2.global.L2::cache_hint [address], $4, policy;
             mov.u32 $0, 0;
             }""",
             "=r,l,r,r,r",

@@ -69,6 +69,20 @@ def dequantize(values: tl.tensor, ELEMENT: tl.constexpr, DTYPE: tl.constexpr, SM
 
 
 @triton.jit
+def after_wgmma(codes: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    """The same codes, once Hopper's tensor cores have finished with the weights before them.
+
+    Before 3.9, Triton dequantizes the next weights into registers that a `wgmma` in flight still reads. This is the
+    last moment to wait, so the loop's copies and barriers still overlap the multiplication.
+    """
+    if SM == 90:
+        PACK: tl.constexpr = 32 // codes.dtype.primitive_bitwidth
+        WAIT: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, $1;"
+        codes = tl.inline_asm_elementwise(WAIT, "=r,r", [codes], codes.dtype, is_pure=True, pack=PACK)
+    return codes
+
+
+@triton.jit
 def nearest_float8(x: tl.tensor) -> tl.tensor:
     """The nearest e4m3 number, in float32."""
     x = tl.clamp(x, -448.0, 448.0)

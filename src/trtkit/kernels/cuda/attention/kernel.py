@@ -24,6 +24,8 @@ SPLITS = tl.constexpr(6)  # of how many
 TILE_FIELDS = tl.constexpr(7)
 
 MAX_SPLITS = tl.constexpr(64)
+# A few merges load all their splits at once. More take them in blocks, so that their programs all fit on the card.
+_FEW_MERGES, _SPLIT_BLOCK = 32, 8
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -58,13 +60,13 @@ def choose_tiling(attention: AttentionSpec, element_bytes: int, decoding: bool) 
 
     # Triton spends half of the pipeline on the block table's load, so it takes five stages to load the next keys
     # during the current ones. That needs two buffers for keys and values, or three where tensor cores read shared
-    # memory in the background.
+    # memory in the background. Decoding is faster with more programs instead, except under MLA's heavy arithmetic.
     rope_bytes = padded(attention.rope.dims) * element_bytes if attention.mla and attention.rope else 0
     buffers = 3 if 90 <= card().sm < 120 else 2
     buffer_bytes = keys * (head_bytes + (rope_bytes or head_bytes))
     query_and_score_bytes = rows * (head_bytes + rope_bytes + keys * element_bytes)
     fits = query_and_score_bytes + buffers * buffer_bytes + 1024 <= card().shared_bytes
-    return AttentionTiling(rows, keys, warps, stages=5 if fits else 2)
+    return AttentionTiling(rows, keys, warps, stages=5 if fits and (attention.mla or not decoding) else 2)
 
 
 def tiles_to_fill_card(attention: AttentionSpec) -> int:
@@ -124,6 +126,7 @@ def attend(
     if merges is not None:
         grid = (len(merges) * kv_heads, min(tiling.rows, group))
         warps = min(padded(dims, 128) // 32, 16)
+        shape["SPLIT_BLOCK"] = MAX_SPLITS.value if grid[0] <= _FEW_MERGES else _SPLIT_BLOCK
         launch(_merge_splits, grid, partial, log_sums, tiles, merges, queries, num_warps=warps, **shape)
 
 
@@ -326,6 +329,7 @@ def _merge_splits(
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    SPLIT_BLOCK: tl.constexpr,  # splits in one turn of the loop
     SM: tl.constexpr,
 ) -> None:
     """Grid: (merges x KV heads, programs that take a tile's rows in turn).
@@ -341,20 +345,24 @@ def _merge_splits(
     first_token = tl.load(tile + FIRST_TOKEN).to(tl.int64)
     first_row = tl.load(tile + FIRST_ROW)
     query_len = tl.load(tile + QUERY_LEN)
-    splits = tl.arange(0, MAX_SPLITS)
+    splits = tl.load(tile + SPLITS)
     channels = tl.arange(0, DIM_BLOCK)
-    used = splits < tl.load(tile + SPLITS)
     await_inputs(SM)
 
     row = first_row + tl.program_id(1)
     while row < tl.minimum(first_row + ROWS, query_len * GROUP):
-        indices = ((first_tile + splits) * KV_HEADS + kv_head) * ROWS + row - first_row
-        inside = used[:, None] & (channels < DIMS)[None, :]
-        results = tl.load(partial + indices[:, None] * DIMS + channels[None, :], inside, other=0.0)
-        weights = tl.load(log_sums + indices, used, other=-float("inf"))
-        weights = tl.exp2(weights - tl.max(weights))
-        merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+        largest, total, merged = -float("inf"), 0.0, tl.zeros((DIM_BLOCK,), tl.float32)
+        for first in range(0, splits, SPLIT_BLOCK):
+            own = first + tl.arange(0, SPLIT_BLOCK)
+            indices = ((first_tile + own) * KV_HEADS + kv_head) * ROWS + row - first_row
+            inside = (own < splits)[:, None] & (channels < DIMS)[None, :]
+            results = tl.load(partial + indices[:, None] * DIMS + channels[None, :], inside, other=0.0)
+            logs = tl.load(log_sums + indices, own < splits, other=-float("inf"))
+            new_largest = tl.maximum(largest, tl.max(logs))
+            weights, rescale = tl.exp2(logs - new_largest), tl.exp2(largest - new_largest)
+            merged = merged * rescale + tl.sum(results * weights[:, None], 0)
+            largest, total = new_largest, total * rescale + tl.sum(weights)
 
         head = ((first_token + row // GROUP) * KV_HEADS + kv_head) * GROUP + row % GROUP
-        tl.store(out + head * DIMS + channels, merged, channels < DIMS)
+        tl.store(out + head * DIMS + channels, merged / total, channels < DIMS)
         row += tl.num_programs(1)

@@ -8,7 +8,7 @@ from trtkit.kernels.cuda.gemm.float8_inputs import on_float8_cores
 from trtkit.kernels.cuda.gemm.input_rounding import rounded_inputs
 from trtkit.kernels.cuda.gemm.matrix import Matrix, matrix_rows, unshuffle
 from trtkit.kernels.cuda.gemm.nibbles import PANEL_ROWS, dequantized_tile, matrix_panel
-from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch
+from trtkit.kernels.cuda.launch import await_inputs, card, ceil_div, launch
 from trtkit.kernels.cuda.numerics import activate, dequantize
 
 _BLOCK = 2048
@@ -19,7 +19,7 @@ def suits_cublas(matrix: Matrix, tokens: int) -> bool:
     """Experts, and GEMMs on FP8 tensor cores, always stay with our own kernel."""
     if matrix.values.ndim == 3 or on_float8_cores(matrix):
         return False
-    return tokens >= matrix.path.cublas_tokens
+    return tokens >= (matrix.path.cublas_tokens_with_tma if card().has_tma else matrix.path.cublas_tokens)
 
 
 def cublas_gemm(

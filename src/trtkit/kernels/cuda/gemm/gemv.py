@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from trtkit.kernels.cuda.gemm.input_rounding import rounded_inputs
-from trtkit.kernels.cuda.gemm.matrix import SHUFFLE_GROUP, Matrix, epilogue, matrix_rows
-from trtkit.kernels.cuda.gemm.nibble_gemv import nibble_sums
+from trtkit.kernels.cuda.gemm.matrix import SHUFFLE_GROUP, Matrix, by_row, epilogue, matrix_rows
+from trtkit.kernels.cuda.gemm.nibble_gemv import nibble_sums, prefetch_panels
 from trtkit.kernels.cuda.gemm.nibbles import PANEL_ROWS
 from trtkit.kernels.cuda.launch import await_inputs, ceil_div, launch, padded, prefetch_rows
 from trtkit.kernels.cuda.numerics import dequantize
@@ -25,10 +25,13 @@ class GemvTiling:
 def choose_tiling(matrix: Matrix) -> GemvTiling:
     """Each thread loads 16 bytes of every row at once."""
     warp_inputs = 32 * 16 * matrix.pack // matrix.values.element_size()
-    warps = min(padded(ceil_div(matrix.inputs, warp_inputs)), 4)
-    # 4-bit rows come in whole panels. More of them share the work on the inputs, if they still fill the card.
-    rows = 16 if matrix.pack > 1 and (matrix.gated or matrix.rows > 4096) else 8
-    return GemvTiling(rows=rows, inputs=warps * warp_inputs, warps=warps, prefetch=2048)
+    warps = min(padded(ceil_div(matrix.inputs, warp_inputs)), 4 if matrix.format.quantized else 8)
+    # Codes take more arithmetic for each byte, so more rows share the work on the inputs, if they still fill the card.
+    if matrix.pack > 1:
+        rows, prefetch = 16 if matrix.gated or matrix.rows > 4096 else 8, 4096  # in whole panels
+    else:
+        rows, prefetch = 4 if warps == 8 else 8, 2048
+    return GemvTiling(rows, warps * warp_inputs, warps, prefetch)
 
 
 def gemv(
@@ -122,15 +125,23 @@ def _gemv(
     rows = matrix_rows(first, OUTPUTS, GATED, ROWS, RUN)
 
     # An expert's weights cannot be prefetched, because the router may not have chosen it yet.
+    expert = 0
     if experts is None:
         for half in tl.static_range(HALVES):
             start = values + (first + half * OUTPUTS).to(tl.int64) * WIDTH
             prefetch_rows(start, tl.minimum(ROWS // HALVES, OUTPUTS - first), WIDTH * ITEM, PREFETCH, SM)
-    await_inputs(SM)
-    expert = 0
-    if experts is not None:
+    else:
+        await_inputs(SM)
         expert = tl.load(experts + part)
         rows += expert * (HALVES * OUTPUTS)
+    row_scales, row_bias = by_row(scales, rows, 1.0), by_row(bias, rows, 0.0)
+    if group_scales is not None:
+        prefetch_panels(group_scales, first, expert, ROWS, OUTPUTS, GATED, GROUPS, SM)
+    if experts is None:
+        await_inputs(SM)
+    outputs = first + tl.arange(0, ROWS // HALVES)[:, None]
+    if residual is not None:
+        before = tl.load(residual + outputs, outputs < OUTPUTS)
 
     vector += part * VECTOR_STRIDE
     if group_scales is None:
@@ -145,12 +156,11 @@ def _gemv(
     if norm is not None:
         # The norm's factor is the same for every input, so it can come last.
         totals *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)
-    result = epilogue(totals, rows, scales, bias, True, ACTIVATION, GATED, RUN)
-    outputs = first + tl.arange(0, ROWS // HALVES)[:, None]
+    result = epilogue(totals, row_scales, row_bias, ACTIVATION, GATED, RUN)
     if routing_weights is not None:
         result *= tl.load(routing_weights + part)
     if residual is not None:
-        result = tl.load(residual + outputs, outputs < OUTPUTS) + RESIDUAL_SCALE * result
+        result = before + RESIDUAL_SCALE * result
     tl.store(out + part * OUTPUTS + outputs, result, outputs < OUTPUTS)
 
 

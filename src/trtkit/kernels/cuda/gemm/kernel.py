@@ -1,47 +1,18 @@
 """GEMM on tensor cores: with one matrix, or grouped, with the experts that each token chose."""
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from trtkit.kernels.cuda.gemm.float8_inputs import on_float8_cores, quantize_inputs
 from trtkit.kernels.cuda.gemm.input_rounding import rounded_inputs
-from trtkit.kernels.cuda.gemm.matrix import Matrix, epilogue, matrix_rows, unshuffle
+from trtkit.kernels.cuda.gemm.matrix import Matrix, by_row, epilogue, matrix_rows, unshuffle
 from trtkit.kernels.cuda.gemm.nibbles import PACK, dequantized_tile, matrix_panel
+from trtkit.kernels.cuda.gemm.tiling import GemmTiling, choose_tiling
 from trtkit.kernels.cuda.launch import await_inputs, card, ceil_div, launch, padded, prefetch_rows
-from trtkit.kernels.cuda.numerics import dequantize
+from trtkit.kernels.cuda.numerics import after_wgmma, dequantize
 from trtkit.kernels.cuda.routing import Routes
-
-
-@dataclass(frozen=True)
-class GemmTiling:
-    tokens: int
-    rows: int
-    inputs: int
-    warps: int
-    stages: int  # of Triton's software pipeline
-    splits: int = 1  # split-K: programs that divide the inputs among them, each leaving a part of the sum
-    prefetch: int = 0  # bytes of each row to ask for while the kernel before still runs
-
-
-def choose_tiling(tokens: int, matrix: Matrix, input_bytes: int) -> GemmTiling:
-    """Few tokens wait on memory, and want many small programs. Many want large tiles, which dequantize less often."""
-    tile_tokens = min(padded(tokens, 16), 512 // input_bytes, 256 if card().has_large_shared_memory else 128)
-    few = tile_tokens <= 64
-    rows, inputs = (64, 256 // input_bytes) if few else (128, max(128 // input_bytes, 64))
-
-    stage_bytes = rows * matrix.row_bytes(inputs) + inputs * tile_tokens * input_bytes
-    stages = max(2, min(4, card().shared_bytes // stage_bytes))
-
-    # An activation needs the whole sum. Long prompts are not split either, so that all lengths use one kernel.
-    splits = 1
-    if not matrix.activation and tokens <= 1024:
-        tiles = ceil_div(matrix.rows, rows) * ceil_div(tokens, tile_tokens)
-        splits_to_fill_card = card().processors * (2 if few else 1) // tiles
-        splits = max(1, min(8, splits_to_fill_card, matrix.inputs // 512))
-    return GemmTiling(tile_tokens, rows, inputs, 4 if few else 8, stages, splits, prefetch=512 if few else 0)
 
 
 def gemm(
@@ -69,7 +40,7 @@ def gemm(
     else:
         (parts, tokens), experts, splits = routes.experts.shape, len(routes.counts), 1
         # Tiles suit an expert that gets twice the mean number of tokens. Each expert's last may be nearly empty.
-        tiling = choose_tiling(min(2 * parts * tokens // experts + 1, 128), matrix, x.element_size())
+        tiling = choose_tiling(min(2 * parts * tokens // experts + 1, 256), matrix, x.element_size())
         token_tiles = min(parts * tokens // tiling.tokens + experts, parts * tokens)
 
     out = x.new_empty((parts, tokens, matrix.outputs), dtype=dtype)
@@ -79,6 +50,7 @@ def gemm(
         _gemm,
         (token_tiles * ceil_div(matrix.rows, tiling.rows), splits),
         x=x,
+        x_tiles=None if routes else _for_tma(x, tiling),
         values=values,
         scales=matrix.scales,
         bias=matrix.bias,
@@ -111,9 +83,18 @@ def gemm(
     return out
 
 
+def _for_tma(x: torch.Tensor, tiling: GemmTiling) -> TensorDescriptor | None:
+    """Threads that copied a large tile of inputs themselves would leave the tensor cores idle meanwhile."""
+    is_aligned = x.data_ptr() % 16 == 0 and x.stride(0) * x.element_size() % 16 == 0
+    if card().has_tma and is_aligned and tiling.tokens >= 64:
+        return TensorDescriptor.from_tensor(x, [tiling.tokens, tiling.inputs])
+    return None
+
+
 @triton.jit(do_not_specialize=["tokens", "x_rows", "token_tiles"])
 def _gemm(
     x: tl.tensor,  # [x_rows, INPUTS]
+    x_tiles: tl.tensor,  # the same for the TMA to copy, or None
     values: tl.tensor,  # [rows, WIDTH], for each expert if there are any
     scales: tl.tensor,  # [rows], or None
     group_scales: tl.tensor,  # in panels, for 4-bit codes; else None
@@ -191,6 +172,7 @@ def _gemm(
         live = targets < tokens
         sources = targets
 
+    row_scales, row_bias = by_row(scales, rows, 1.0), by_row(bias, rows, 0.0)
     columns = split * SPLIT_INPUTS + tl.arange(0, STEP)[None, :]
     weights = values + rows.to(tl.int64)[:, None] * WIDTH + columns
     inputs = x + sources.to(tl.int64)[:, None] * INPUTS + columns
@@ -198,36 +180,25 @@ def _gemm(
     for offset in range(0, SPLIT_INPUTS, STEP):
         if group_scales is None:
             tile = tl.load(weights + offset, (columns + offset < WIDTH) | EVEN, other=0.0)
-        x_tile = tl.load(inputs + offset, ((columns + offset < INPUTS) | EVEN) & live[:, None], other=0.0)
+        if x_tiles is None:
+            x_tile = tl.load(inputs + offset, ((columns + offset < INPUTS) | EVEN) & live[:, None], other=0.0)
+        else:
+            x_tile = x_tiles.load([token_tile * TOKENS, split * SPLIT_INPUTS + offset])
         if group_scales is not None:
             panels = matrix_panel(first, tl.arange(0, ROWS // RUN), expert, OUTPUTS, GATED)
             tile = dequantized_tile(
                 values, group_scales, zero_points, rows, panels, split * SPLIT_INPUTS + offset,
-                ELEMENT, WIDTH, GROUP, GROUPS, STEP, EVEN, x.dtype.element_ty, SM,
+                ELEMENT, WIDTH, GROUP, GROUPS, STEP, EVEN, x.dtype.element_ty, SM, FOR_MMA=True,
             )  # fmt: skip
-            sums = _await_wgmma(tl.dot(tile, x_tile.T, sums), SM)
         elif ELEMENT != "float" and input_scale is None:
-            tile = unshuffle(dequantize(tile, ELEMENT, x.dtype.element_ty, SM))
-            sums = _await_wgmma(tl.dot(tile, x_tile.T, sums), SM)
-        else:
-            sums = tl.dot(tile, x_tile.T, sums)
+            tile = unshuffle(dequantize(after_wgmma(tile, SM), ELEMENT, x.dtype.element_ty, SM))
+        sums = tl.dot(tile, x_tile.T, sums)
 
     if input_scale is not None:
-        sums *= input_scale
-    result = epilogue(sums, rows, scales, bias, split == 0, ACTIVATION, GATED, RUN)
+        row_scales *= input_scale
+    result = epilogue(sums, row_scales, tl.where(split == 0, row_bias, 0.0), ACTIVATION, GATED, RUN)
     if routing_weights is not None:
         result *= tl.load(routing_weights + targets, live)[None, :]
     outputs = first + tl.arange(0, ROWS // HALVES)[:, None]
     destinations = out + (split * tokens + targets).to(tl.int64)[None, :] * OUTPUTS + outputs
     tl.store(destinations, result, live[None, :] & (outputs < OUTPUTS))
-
-
-@triton.jit
-def _await_wgmma(sums: tl.tensor, SM: tl.constexpr) -> tl.tensor:
-    """Reads the accumulator, which makes Triton wait for the `wgmma` that writes it.
-
-    Before 3.9, Triton leaves it in flight, and loads the next weights into the registers that it is still reading.
-    """
-    if SM == 90:
-        sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [sums], tl.float32, is_pure=True, pack=1)
-    return sums

@@ -105,21 +105,26 @@ def matrix_rows(
 
 
 @triton.jit
+def by_row(table: tl.tensor, rows: tl.tensor, MISSING: tl.constexpr) -> tl.tensor:
+    """Scales or biases as [rows, 1]. Kernels load them before their loop, so that the epilogue waits for nothing."""
+    if table is None:
+        found = tl.full((rows.shape[0], 1), MISSING, tl.float32)
+    else:
+        found = tl.load(table + rows).to(tl.float32)[:, None]
+    return found
+
+
+@triton.jit
 def epilogue(
     sums: tl.tensor,  # [rows, tokens]
-    rows: tl.tensor,  # from `matrix_rows`
-    scales: tl.tensor,
+    scales: tl.tensor,  # this and `bias` are from `by_row`
     bias: tl.tensor,
-    adds_bias: tl.tensor,  # under split-K, only one split does
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
     """Applies the rows' scales, the bias, the activation and the gate. Returns [outputs, tokens]."""
-    if scales is not None:
-        sums *= tl.load(scales + rows)[:, None]
-    if bias is not None:
-        sums += tl.where(adds_bias, tl.load(bias + rows).to(tl.float32), 0.0)[:, None]
+    sums = sums * scales + bias
     if GATED:
         pairs = sums.reshape(sums.shape[0] // (2 * RUN), 2, RUN, sums.shape[1]).permute(0, 2, 3, 1)
         gate, up = pairs.split()

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from trtkit.kernels.cuda.gemm.nibbles import BLOCK, OFFSET, PANEL_ROWS, matrix_panel, scale_values
+from trtkit.kernels.cuda.launch import prefetch_rows
 
 # Inputs are multiplied by 2 to this power, which keeps both them and their products with codes far from float32's ends.
 _LIFT = tl.constexpr(90)
@@ -71,6 +72,18 @@ def nibble_sums(
             scales = _load_panels(group_scales, groups, first, expert, 0, ROWS, OUTPUTS, GATED, GROUPS, EVEN)
             sums += group_sums * scale_values(scales, group)
     return tl.sum(sums, 1) * (1 / UNIT), squares
+
+
+@triton.jit
+def prefetch_panels(
+    group_scales: tl.tensor, first: tl.tensor, expert: tl.tensor,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, GROUPS: tl.constexpr, SM: tl.constexpr,
+) -> None:  # fmt: skip
+    """The loop loads a group's scale only after its products, and would wait for memory a second time."""
+    BYTES: tl.constexpr = 2 * GROUPS * PANEL_ROWS
+    for index in tl.static_range(ROWS // PANEL_ROWS):
+        panel = group_scales + matrix_panel(first, index, expert, OUTPUTS, GATED) * (GROUPS * PANEL_ROWS)
+        prefetch_rows(panel, 1, BYTES, BYTES, SM)
 
 
 @triton.jit

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 
 from trtkit.kernels.cuda.launch import INTERPRETER_SM
+from trtkit.kernels.cuda.numerics import after_wgmma
 from trtkit.kernels.groupwise import INT4_OFFSET, PANEL, layout_of
 from trtkit.model.formats import WeightFormat
 
@@ -146,6 +147,7 @@ def dequantized_tile(
     EVEN: tl.constexpr,  # the tile lies within the matrix
     DTYPE: tl.constexpr,
     SM: tl.constexpr,
+    FOR_MMA: tl.constexpr = False,
 ) -> tl.tensor:
     """[rows, STEP] weights in the inputs' order, with their group scales. The caller applies the rows' scales."""
     ROWS: tl.constexpr = rows.shape[0]
@@ -159,6 +161,8 @@ def dequantized_tile(
     if zero_points is not None:
         zeros = _load_groups(zero_points, panels, start, GROUP, GROUPS, STEP, EVEN).to(tl.float32)
 
+    if FOR_MMA:
+        codes = after_wgmma(codes, SM)
     if SM == INTERPRETER_SM or tl.float32 == DTYPE:  # the interpreter runs no assembly
         first = _code_values(codes, zeros, ELEMENT) * scales
         second = _code_values(codes >> 4, zeros, ELEMENT) * scales

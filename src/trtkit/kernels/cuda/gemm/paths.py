@@ -30,14 +30,15 @@ Element = Literal["float", "int8", "e4m3", "int4", "e2m1"]
 class GemmPath:
     element: Element
     cublas_tokens: int  # from this many tokens on, cuBLAS takes over from the GEMM kernel
+    cublas_tokens_with_tma: int  # the same on Hopper, where that kernel is faster
     fp8_inputs: bool = False  # inputs are quantized to e4m3, and FP8 tensor cores are used where the card has them
 
 
-_FLOATS = GemmPath("float", cublas_tokens=65)
+_FLOATS = GemmPath("float", 65, 65)
 # cuBLAS needs quantized weights dequantized first. That moves up to three bytes for each, and takes as long as a GEMM
 # of about 400 tokens.
-_CUBLAS_TOKENS_QUANTIZED = 1024
-_INT8, _FP8, _INT4, _FP4 = (GemmPath(element, _CUBLAS_TOKENS_QUANTIZED) for element in ("int8", "e4m3", "int4", "e2m1"))
+_INT8, _FP8, _INT4 = (GemmPath(element, 1024, 4097) for element in ("int8", "e4m3", "int4"))
+_FP4 = GemmPath("e2m1", 1024, 1024)  # which takes the kernel the most instructions to dequantize
 # Other tools choose other groups, and may add zero points.
 _INT4_FORMATS = [
     replace(INT4, group_size=size, has_zero_points=asymmetric)
