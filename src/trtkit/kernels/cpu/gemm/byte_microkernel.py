@@ -29,6 +29,8 @@ Sums = list[list[Any]]  # accumulators, by row and vector
 
 
 class ByteEmitter(RunEmitter):
+    microkernel: ByteMicrokernel
+
     def __init__(self, module: ir.Module, microkernel: ByteMicrokernel) -> None:
         super().__init__(module, microkernel, microkernel.run_inputs)
         self.has_vnni, self.bytes = microkernel.has_vnni, ir.VectorType(I8, 4 * self.lanes)

@@ -63,8 +63,10 @@ def compile_routine(routine: Routine) -> bytes:
 
 def emitted_module(routine: Routine) -> Any:
     module = ir.Module()
-    is_winograd = isinstance(routine, ByteMicrokernel) and routine.winograd
-    (WinogradByteEmitter if is_winograd else EMITTERS[type(routine)])(module, routine).emit()
+    if isinstance(routine, ByteMicrokernel) and routine.winograd:
+        WinogradByteEmitter(module, routine).emit()
+    else:
+        EMITTERS[type(routine)](module, routine).emit()
     return _parsed(module)
 
 
