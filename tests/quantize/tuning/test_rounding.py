@@ -70,6 +70,19 @@ def test_each_side_lowers_the_error_on_other_tokens_and_the_estimate_foretells_i
     assert 0.9 < expected_kl(weight, curvature, [weight_format], amax)[0] / both < 2
 
 
+@pytest.mark.parametrize("weight_format", [INT4_G64, NVFP4, FP8], ids=str)
+def test_a_row_that_the_text_left_almost_silent_stays_near_its_values(weight_format):
+    weight, outputs = torch.randn(96, 128), mixer(96)
+    outputs[:, 5] = 0.005 * outputs[:, 6:].sum(1) + 0.001 * outputs[:, 5]
+    rounder = Rounder(weight_format, torch.eye(128), float(weight.abs().max()))
+    alone, with_feedback = (
+        torch.from_numpy(rounder.round(weight, moments).dequantized()) - weight
+        for moments in ([], [outputs.T @ outputs + 1e-7 * torch.eye(96)])
+    )
+    assert (with_feedback.norm(dim=1) / weight.norm(dim=1)).max() < 0.2
+    assert (outputs @ with_feedback).square().sum() < 0.7 * (outputs @ alone).square().sum()
+
+
 def test_drift_is_undone_where_the_input_predicts_it_and_chance_is_left_alone():
     exact, fault = torch.randn(4000, 32), 0.02 * torch.randn(32, 32)
     predictable, chance = InputDrift(32, CPU), InputDrift(32, CPU)

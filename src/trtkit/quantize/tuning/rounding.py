@@ -14,6 +14,7 @@ from trtkit.model.formats import WeightFormat
 from trtkit.model.weights import Weight, join_rows
 from trtkit.quantize.tuning.curvature import Curvature, ldl
 from trtkit.quantize.tuning.grids import Floats, grids_of, nearest, round_groups, round_tile
+from trtkit.quantize.tuning.row_feedback import row_feedback
 
 _TILE = 64
 # The error of rounding a GEMM's inputs, as a share of their square.
@@ -47,7 +48,8 @@ class Rounder:
         if moment is not None:
             row_order = _row_order(values, moment)
             ordered = scales[row_order]
-            feedback = (ldl(moment, row_order)[0] * ordered / ordered[:, None]).numpy()
+            errors = _nearest_errors(values, own, self._amax)
+            feedback = (row_feedback(moment, row_order, values, errors) * ordered / ordered[:, None]).numpy()
         codes, group_scales = self._round_ordered((values / scales[:, None])[row_order][:, self._order], feedback)
         rows, columns = row_order.argsort().numpy(), self._order.argsort().numpy()
         codes = codes[rows].take(columns, axis=1)
