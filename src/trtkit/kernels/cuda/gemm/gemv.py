@@ -29,8 +29,10 @@ def choose_tiling(matrix: Matrix) -> GemvTiling:
     # Codes take more arithmetic for each byte, so more rows share the work on the inputs, if they still fill the card.
     if matrix.pack > 1:
         rows, prefetch = 16 if matrix.gated or matrix.rows > 4096 else 8, 4096  # in whole panels
+    elif warps == 8:
+        rows, prefetch = 4 if matrix.gated or matrix.rows > 8192 else 2, 2048
     else:
-        rows, prefetch = 4 if warps == 8 else 8, 2048
+        rows, prefetch = 8, 2048
     return GemvTiling(rows, warps * warp_inputs, warps, prefetch)
 
 
