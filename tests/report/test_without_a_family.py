@@ -43,11 +43,13 @@ def mean_kl(source, network):
     return float((p.exp() * (p - q)).sum(-1).mean())
 
 
-def test_16_8_and_4_bits_are_on_one_plot_and_the_model_writes_the_text(source, tmp_path):
+def test_16_8_and_4_bits_are_on_one_plot_and_the_model_writes_the_text(source, tmp_path, monkeypatch):
+    # Both sides must use one GEMM library: another order of sums gives a KL in float32 a noise of about 1e-7.
+    monkeypatch.setattr("trtkit.measure.onednn._is_exact", lambda: False)
     found = report(source, tmp_path / "out", quant=["none", "int8", "int4"], windows=2, window_len=24)
     floats, int8, int4 = found.candidates
-    # Two GEMM libraries may sum in different orders, and a KL in float32 then has a noise of about 1e-7.
-    assert floats.kl_mean < 1e-6 < int8.kl_mean < int4.kl_mean / 30 and not any(x.faults for x in found.candidates)
+    assert floats.kl_mean < 1e-9 and 1e-6 < int8.kl_mean < int4.kl_mean / 30
+    assert not any(x.faults for x in found.candidates)
     assert [round(x.bits, 1) for x in found.candidates] == [16, 8.2, 4.1]
     assert found.reference.bytes == floats.bytes > int8.bytes > int4.bytes
     plot = plots(found)[-1]
