@@ -1,7 +1,7 @@
 """How much of the earlier rows' errors each row takes up, within the range where the curvature holds.
 
 A neuron whose gate stayed shut on the calibration text seems to cost nothing, so plain LDLQ would heap other rows'
-errors on it, until it opens on other text. The same goes for an attention head that looked only at the first token.
+errors on it, until it opens on other text.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ def choose_tiling(matrix: Matrix) -> GemvTiling:
     # Codes take more arithmetic for each byte, so more rows share the work on the inputs, if they still fill the card.
     if matrix.pack > 1:
         rows, prefetch = 16 if matrix.gated or matrix.rows > 4096 else 8, 4096  # in whole panels
-    elif warps == 8:
+    elif warps == 8:  # wide rows of floats, where attention's small matrices were fastest two rows at a time
         rows, prefetch = 4 if matrix.gated or matrix.rows > 8192 else 2, 2048
     else:
         rows, prefetch = 8, 2048
